@@ -1,0 +1,1 @@
+"""Commands that make or fetch token shards."""

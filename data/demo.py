@@ -1,0 +1,39 @@
+"""The demo corpus: prose from the documentation that comes with Python and numpy."""
+
+import ast
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+NOT_DOCUMENTATION = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings"}
+DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def prose(text: str) -> str:
+    """The paragraphs that are mostly words, unwrapped."""
+    paragraphs = (" ".join(paragraph.split()) for paragraph in text.split("\n\n") if ">>>" not in paragraph)
+    return "\n\n".join(p for p in paragraphs if len(p) >= 40 and sum(c.isalpha() or c == " " for c in p) > 0.9 * len(p))
+
+
+def docstrings(root: Path) -> Iterator[str]:
+    """One document for each module. The modules are parsed, not imported."""
+    for path in sorted(root.rglob("*.py")):
+        if NOT_DOCUMENTATION.isdisjoint(path.relative_to(root).parts):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                nodes = [ast.parse(path.read_bytes())]
+            found = []
+            while nodes:
+                node = nodes.pop()
+                found.append(ast.get_docstring(node) or "")
+                nodes += [child for child in reversed(node.body) if isinstance(child, DOCUMENTED)]  # type: ignore[misc]
+            yield "\n\n".join(found)
+
+
+def demo_documents() -> Iterator[str]:
+    sources = topics.values(), docstrings(Path(sysconfig.get_path("stdlib"))), docstrings(Path(np.__file__).parent)
+    return (text for source in sources for text in map(prose, source) if len(text) >= 200)

@@ -1,0 +1,48 @@
+"""Writing token shards in the llm.c format, which train_gpt.py defines and reads."""
+
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from train_gpt import SHARD_HEADER_BYTES, SHARD_MAGIC, SHARD_VERSION
+
+
+def shard_header(count: int) -> bytes:
+    return np.array([SHARD_MAGIC, SHARD_VERSION, count], "<i4").tobytes().ljust(SHARD_HEADER_BYTES, b"\0")
+
+
+class ShardWriter:
+    """Streams tokens into `folder/<kind>_000000.bin` and on, starting a new shard at each `limit` tokens."""
+
+    def __init__(self, folder: Path, kind: str, limit: int) -> None:
+        self.folder, self.kind, self.limit = folder, kind, limit
+        self.total = self.count = 0
+        self.file: BinaryIO | None = None
+        self.paths: list[Path] = []
+
+    def write(self, tokens: np.ndarray) -> None:
+        """Keep these tokens in one shard, if one can hold them."""
+        if self.count + len(tokens) > self.limit:
+            self.close()
+        for start in range(0, len(tokens), self.limit):
+            if start:
+                self.close()
+            if self.file is None:
+                self.paths.append(self.folder / f"{self.kind}_{len(self.paths):06d}.bin")
+                self.file = self.paths[-1].open("wb")
+                self.file.write(shard_header(0))
+            part = tokens[start : start + self.limit]
+            self.file.write(part.astype("<u2").tobytes())
+            self.count += len(part)
+        self.total += len(tokens)
+
+    def close(self) -> None:
+        if self.file is not None:
+            with self.file as file:
+                file.seek(0)
+                file.write(shard_header(self.count))
+                file.flush()
+                os.fsync(file.fileno())
+        self.file, self.count = None, 0

@@ -1,0 +1,105 @@
+"""What the tests share: small data, and ways to run the real commands."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import train_gpt as tg
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="other people's data is not part of the project")
+CPU = torch.device("cpu")
+ENV = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+
+VOCAB = 128
+TOY = dict(
+    vocab_size=VOCAB, heads=2, head_dim=8, bigram_rows=251, bigram_dim=8, sign_rows=16, ngram_rows=1000, steps=12,
+    step_tokens=256, window_unit=2, val_tokens=1000, val_micro_tokens=256, val_every=4, device="cpu", precision="fp32",
+)  # fmt: skip
+
+
+def toy_config(**settings):
+    return tg.make_config(TOY | {"compile": False} | settings)
+
+
+def toy_flags(**settings):
+    """The flags of a run that takes a second or two."""
+    flags = []
+    for name, value in (TOY | {"compile": False} | settings).items():
+        if isinstance(value, bool):
+            flags.append(tg.flag(name if value else f"no_{name}"))
+        else:
+            flags += [tg.flag(name), *map(str, value if isinstance(value, tuple) else [value])]
+    return flags
+
+
+def write_shard(path, tokens, magic=20240520, version=1):
+    """Written from the format's description, so that it checks the product's reader and writer."""
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, version, len(tokens)
+    path.write_bytes(header.tobytes() + np.asarray(tokens, "<u2").tobytes())
+    return path
+
+
+def learnable_tokens(seed, count, vocab=VOCAB):
+    random = np.random.RandomState(seed)
+    tokens = random.randint(vocab - 1, size=count)
+    for i in np.flatnonzero(random.rand(count) < 0.8):
+        tokens[i] = (5 * tokens[i - 1] + 3) % min(vocab - 1, 127)
+    tokens[random.rand(count) < 0.04] = vocab - 1
+    return tokens
+
+
+def write_data(folder, vocab=VOCAB, count=6000):
+    folder.mkdir(exist_ok=True)
+    for seed, name in enumerate(("toy_val_0", "toy_train_1", "toy_train_2", "toy_train_3")):
+        write_shard(folder / f"{name}.bin", learnable_tokens(seed, count, vocab))
+    return folder
+
+
+def command(script, *args, ranks=None, torchrun=()):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [sys.executable, *([*launcher, *torchrun] if ranks else []), str(ROOT / script), *map(str, args)]
+
+
+def run(script, *args, ranks=None, status=0, env=None, **options):
+    done = subprocess.run(
+        command(script, *args, ranks=ranks), capture_output=True, text=True, env=ENV | (env or {}), timeout=540, **options
+    )
+    assert done.returncode == status, done.stdout[-2000:] + done.stderr[-4000:]
+    return done
+
+
+def refusal(main, monkeypatch, capsys, *args):
+    """Call a command's entry point in this process, expect it to refuse, and return its one line."""
+    monkeypatch.setattr(sys, "argv", ["command", *map(str, args)])
+    assert main() == 1
+    errors = capsys.readouterr().err
+    assert errors.splitlines()[-1].startswith("error: ")
+    return errors.splitlines()[-1]
+
+
+def val_losses(log):
+    found = re.findall(r"^step:(\d+)/\d+ val_loss:(\S+)", log.read_text(), re.MULTILINE)
+    return {int(step): float(loss) for step, loss in found}
+
+
+def opened_trainer(config, kernels=None):
+    """A trainer in which every gate, table and zero-initialised matrix has been moved off its start."""
+    kernels = kernels or tg.Kernels(CPU)
+    trainer = tg.Trainer(config, tg.World(kernels.device), kernels, np.arange(config.padded_vocab) // 2 - 1)
+    for name, parameter in trainer.model.named_parameters():
+        noise = np.random.RandomState(sum(name.encode())).standard_normal(parameter.shape)
+        parameter.data += 0.2 * torch.tensor(noise).to(parameter)
+    return trainer
+
+
+def batch_of(trainer, tokens, plan, training=False):
+    return trainer.loader.work([tg.unpacked(trainer.config, tokens)], plan, training).batches[0]
