@@ -277,13 +277,16 @@ SIZES: dict[str, dict[str, Any]] = {  # as presets, each of these also undoes th
         val_micro_tokens=16_384, checkpoint_at_end=True,
     ),
     "tiny": dict(
-        heads=2, head_dim=32, bigram_rows=65_536, bigram_dim=16, ngram_rows=1_000_000, step_tokens=1024,
+        heads=2, head_dim=16, bigram_rows=65_536, bigram_dim=16, ngram_rows=1_000_000, step_tokens=1024,
         window_unit=16, candidates=(1024, 2048, 4096), long_documents="split", val_tokens=32_768,
-        val_micro_tokens=2048, checkpoint_at_end=True, steps=180, val_every=60, fuse=8,
+        val_micro_tokens=2048, checkpoint_at_end=True, steps=200, val_every=50, fuse=8, lr_mul=("head=4",),
     ),
 }  # fmt: skip
 PRESETS: dict[str, dict[str, Any]] = {
-    **{size: {name: getattr(Config, name) for other in SIZES.values() for name in other} | SIZES[size] for size in SIZES},
+    **{
+        size: {name: getattr(Config, name) for other in SIZES.values() for name in other} | SIZES[size]
+        for size in SIZES
+    },
     "record88": dict(loop_passes=1, loop_gate="none"),
     "fast": dict(loop_passes=1, loop_gate="none", layers="lean", sampled_softmax=True),
 }
@@ -514,13 +517,13 @@ class Context(NamedTuple):
 
 
 def region(method: Function) -> Function:
-    """Compile this method as one graph. Layers that take the same branches share it, at any number of tokens."""
+    """Compile this method as one graph. Layers that take the same branches share it, at any number of tokens.
+    A CPU takes longer to compile a graph than it wins back, unless several layers train with it."""
 
     @functools.wraps(method)
     def call(self: Any, *args: Any) -> Any:
-        if self.kernels.device.type == "cpu" and not torch.is_grad_enabled():
-            return method(self, *args)  # a CPU validation is over sooner than its compilation
-        return self.kernels.run(method, self, *args)
+        pays = self.kernels.device.type != "cpu" or (getattr(self, "common", False) and torch.is_grad_enabled())
+        return self.kernels.run(method, self, *args) if pays else method(self, *args)
 
     return typing.cast(Function, call)
 
@@ -665,7 +668,7 @@ class Attention(nn.Module):
 
     def __init__(self, config: Config, kernels: Kernels, layer: Layer, gates_values: bool) -> None:
         super().__init__()
-        self.kernels, self.layer, self.heads = kernels, layer, config.heads
+        self.kernels, self.layer, self.heads, self.common = kernels, layer, config.heads, not layer.key_shift
         self.q, self.k, self.v, self.o = (uniform(config.dim, config.dim, (0.75 / config.dim) ** 0.5) for _ in range(4))
         self.qkv_scale, self.o_scale = constant(0.5), constant(1)
         self.head_gate = constant(0, config.heads, GATE_CHANNELS)
@@ -747,7 +750,7 @@ class Block(nn.Module):
 
     def __init__(self, config: Config, kernels: Kernels, layer: Layer, last: bool) -> None:
         super().__init__()
-        self.kernels, self.layer = kernels, layer
+        self.kernels, self.layer, self.common = kernels, layer, layer.attention and layer.bigram and not last
         self.attention = Attention(config, kernels, layer, gates_values=not last) if layer.attention else None
         self.skip = Skip() if layer.skip_from else None
         self.mlp = MLP(config.dim, kernels)
@@ -820,7 +823,7 @@ class GPT(nn.Module):
         vectors = lookup(hashes.table if fetched is None else fetched, batch.hash_rows) if hashes else None
         e = lookup(self.head if plan.tied else self.embed, batch.tokens)
         x0, hashed = self.enter(e, first, vectors, batch.hash_signs)
-        attend = {}
+        attend: dict[tuple[str, bool], Attend] = {}
         for window, paired in {(layer.window, layer.paired) for layer in self.layers if layer.attention}:
             slots = 2 if paired else 1  # documents double, but the window counts slots
             attend[window, paired] = self.kernels.attention(
@@ -845,7 +848,9 @@ class GPT(nn.Module):
         return plus(x0, hashes.scale * hashed), hashed
 
     @region
-    def enter_last(self, x0: Tensor, middle: Tensor, late: Tensor, ve: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def enter_last(
+        self, x0: Tensor, middle: Tensor, late: Tensor, ve: Tensor
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         x0_value, middle_value, late_value, x0_in, middle_in, late_in, low_heads, high_heads, *mix = self.last_mix(late)
         low, high = ve.chunk(2, 1)
         extra = torch.cat((low_heads * low, high_heads * high), 1)
@@ -867,8 +872,7 @@ class GPT(nn.Module):
         parts = states.detach().split([len(targets.ids) for targets in batch.targets])
         if not torch.is_grad_enabled():
             return torch.cat([self.kernels.score(x, self.head, t) for x, t in zip(parts, batch.targets, strict=True)])
-        with torch.no_grad():
-            results = [self.kernels.learn(x, self.head, t) for x, t in zip(parts, batch.targets, strict=True)]
+        results = [self.kernels.learn(x, self.head, t) for x, t in zip(parts, batch.targets, strict=True)]
         losses, grads = zip(*itertools.chain(*results), strict=True)
         states.backward(torch.cat(grads))
         return torch.cat(losses)
@@ -953,20 +957,42 @@ def fp8_head_backward(grad: Tensor, x: Tensor, head: Tensor) -> tuple[Tensor, Te
     return x_grad, fp8_matmul(grad.T, x.T, FP8_GRAD_SCALE, FP8_STATE_SCALE)
 
 
-def plain_loss(logits: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype, scale: float) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its gradient over `scale` as `dtype`. The cap bounds the logits: exp needs no maximum."""
-    squashed, hit = squash(logits), squash(logits.gather(1, ids))
-    odds = (CAP * squashed).exp()
-    total = odds.sum(1, keepdim=True)
-    slope = weights * (CAP / CAP_WIDTH / scale)
-    grad = odds * squashed * (1 - squashed) * (slope.sum(1, keepdim=True) / total)
-    grad.scatter_add_(1, ids, -slope * hit * (1 - hit))
-    return (weights * (total.log() - CAP * hit)).sum(1), grad.to(dtype)
+def capped_odds(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """squash(logits), and the softmax's numerator. The cap bounds it, so no maximum needs to be found first."""
+    if not (logits.is_cpu and torch.compiler.is_compiling()):
+        return squash(logits), (CAP * (squash(logits) - 0.5)).exp()
+
+    def exp_16(x: Tensor) -> Tensor:  # exp(16 x) for |x| <= 1: inlined, this takes half the time of the library's exp
+        xx = x * x
+        y = 1 + x + xx * (1 / 2 + x * (1 / 6)) + xx * xx * (1 / 24 + x * (1 / 120) + xx * (1 / 720 + x * (1 / 5040)))
+        return y.square().square().square().square()
+
+    squashed = 1 / (1 + exp_16(((logits.float() + CAP_SHIFT) * (-1 / 16 / CAP_WIDTH)).clamp(-1, 1)))
+    return squashed, exp_16((squashed - 0.5) * (CAP / 16))
+
+
+def cross_entropy(total: Tensor, hits: Tensor, weights: Tensor) -> Tensor:
+    return (weights * (total.log() - CAP * (squash(hits) - 0.5))).sum(1)
 
 
 def validation_loss(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    total = (CAP * squash(logits)).exp().sum(1, keepdim=True)
-    return (weights * (total.log() - CAP * squash(logits.gather(1, ids)))).sum(1)
+    return cross_entropy(capped_odds(logits)[1].sum(1, keepdim=True), logits.gather(1, ids), weights)
+
+
+def softmax_slopes(logits: Tensor, weight: Tensor) -> Tensor:
+    squashed, odds = capped_odds(logits)
+    total = odds.sum(1, keepdim=True)
+    logits.copy_(odds * squashed * (1 - squashed) * weight)
+    return total
+
+
+def plain_loss(logits: Tensor, ids: Tensor, weights: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and a factor. The logits become the gradient over that factor: in place, and in one sweep,
+    because the softmax's denominator can be applied later, to the narrow side of each product."""
+    hits = logits.gather(1, ids)
+    total, hit = kernels.run(softmax_slopes, logits, weights.sum(1, keepdim=True)), squash(hits)
+    logits.scatter_add_(1, ids, (-weights * total * hit * (1 - hit)).to(logits.dtype))
+    return cross_entropy(total, hits, weights), CAP / CAP_WIDTH / total
 
 
 def loss_kernel(
@@ -974,7 +1000,7 @@ def loss_kernel(
     K: tl.constexpr, CAP: tl.constexpr, SHIFT: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """plain_loss in Triton, a row per program. The second sweep finds the row still in the cache."""
+    """Each row's loss, and its gradient over SCALE. The second sweep finds the row still in the cache."""
     row = tl.program_id(0).to(tl.int64)
     logits, grad, ids, weights = logits + row * V, grad + row * V, ids + row * K, weights + row * K
     totals = tl.zeros([BLOCK], tl.float32)
@@ -1003,7 +1029,9 @@ def jitted_loss_kernel() -> Any:
     return triton.jit(loss_kernel)
 
 
-def triton_loss(logits: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype, scale: float) -> tuple[Tensor, Tensor]:
+def triton_loss(
+    logits: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype, scale: float
+) -> tuple[Tensor, Tensor]:
     losses, grad = weights.new_empty(len(logits)), torch.empty_like(logits, dtype=dtype)
     if not logits.is_meta:
         constants = logits.shape[1], ids.shape[1], CAP, CAP_SHIFT, CAP_WIDTH, scale
@@ -1051,36 +1079,50 @@ class Kernels:
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return Fp8Linear.apply(x, weight) if self.fp8 and torch.is_grad_enabled() else F.linear(x, weight)
 
-    def chunks(self, x: Tensor, head: Tensor, targets: Targets) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """A CPU wants logits that stay in its cache. A GPU wants enough rows to fill it, with memory to spare."""
-        rows = 128 * (50_304 // len(head) or 1) if self.device.type == "cpu" else 16_384 if self.triton else 2048
-        return zip(x.split(rows), targets.ids.split(rows), targets.weights.split(rows), strict=True)
+    def chunks(self, x: Tensor, vocab: int, targets: Targets) -> Iterator[tuple[Tensor, ...]]:
+        """States, ids, weights and room for logits. A CPU wants those to stay in its cache; a GPU, to be kept busy."""
+        rows = 128 * max(1, 50_304 // vocab) if self.device.type == "cpu" else 16_384 if self.triton else 2048
+        room = x.new_empty(0 if self.fp8 and torch.is_grad_enabled() else min(rows, len(x)), vocab)
+        for part in zip(x.split(rows), targets.ids.split(rows), targets.weights.split(rows), strict=True):
+            yield *part, room[: len(part[0])].detach()
 
     def score(self, x: Tensor, head: Tensor, targets: Targets) -> Tensor:
-        chunks = self.chunks(x, head, targets)
-        return torch.cat([self.run(validation_loss, F.linear(rows, head), *wanted) for rows, *wanted in chunks])
+        chunks = self.chunks(x, len(head), targets)
+        return torch.cat([self.run(validation_loss, torch.mm(x, head.T, out=room), *y) for x, *y, room in chunks])
 
     def learn(self, x: Tensor, head: Tensor, targets: Targets) -> list[tuple[Tensor, Tensor]]:
         """Add to head.grad, and return the losses and the gradient of x, chunk by chunk."""
         assert head.grad is not None
-        sampled, results = targets.candidates, []
-        weight = head.detach() if sampled is None else head.index_select(0, sampled)
+        sampled, learn_chunk = targets.candidates, self.learn_in_fp8 if self.fp8 else self.learn_chunk
+        weight = head.detach() if sampled is None else head.detach().index_select(0, sampled)
         weight_grad = head.grad if sampled is None else torch.zeros_like(weight)
-        loss = triton_loss if self.triton else functools.partial(self.run, plain_loss)
-        for rows, ids, weights in self.chunks(x, weight, targets):
-            if self.fp8:
-                logits, *operands = self.fused(fp8_head_forward)(rows, weight)
-                losses, grad = loss(logits, ids, weights, torch.float8_e5m2, FP8_GRAD_SCALE)
-                rows_grad, more = self.fused(fp8_head_backward)(grad, *operands)
-                weight_grad += more
-            else:
-                losses, grad = loss(F.linear(rows, weight), ids, weights, self.dtype, 1.0)
-                rows_grad = grad @ weight
-                weight_grad.addmm_(grad.T, rows)
-            results.append((losses, rows_grad))
+        results = [learn_chunk(weight, weight_grad, *chunk) for chunk in self.chunks(x, len(weight), targets)]
         if sampled is not None:
             head.grad.index_add_(0, sampled, weight_grad)
         return results
+
+    def learn_chunk(self, head: Tensor, head_grad: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
+        x, ids, weights, room = chunk
+        logits = torch.mm(x, head.T, out=room)
+        if self.triton:
+            losses, grad = triton_loss(logits, ids, weights, self.dtype, 1.0)
+            head_grad.addmm_(grad.T, x)
+            return losses, grad @ head
+        losses, factor = plain_loss(logits, ids, weights, self)
+        head_grad.addmm_(logits.T, (x * factor).to(x.dtype))
+        return losses, (logits @ head * factor).to(x.dtype)
+
+    def learn_in_fp8(self, head: Tensor, head_grad: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
+        x, ids, weights, _ = chunk
+        logits, *operands = self.fused(fp8_head_forward)(x, head)
+        if self.triton:
+            losses, grad = triton_loss(logits, ids, weights, torch.float8_e5m2, FP8_GRAD_SCALE)
+        else:
+            losses, factor = plain_loss(logits, ids, weights, self)
+            grad = self.fused(to_fp8)(logits, FP8_GRAD_SCALE / factor, torch.float8_e5m2)
+        x_grad, more = self.fused(fp8_head_backward)(grad, *operands)
+        head_grad += more
+        return losses, x_grad
 
 
 def exercise_attention(kernels: Kernels, head_dim: int) -> Sequence[Tensor]:
@@ -1090,15 +1132,16 @@ def exercise_attention(kernels: Kernels, head_dim: int) -> Sequence[Tensor]:
     return y, *torch.autograd.grad(y, (q, k, v), grad)
 
 
-@torch.no_grad()
 def exercise_head(kernels: Kernels) -> Sequence[Tensor]:
     x, head = (torch.randn(rows, 64).to(kernels.device, kernels.dtype) for rows in (64, 4224))
-    head.mul_(0.2).grad = torch.zeros_like(head)
+    head.mul_(0.2).grad = grad = torch.zeros_like(head)
     targets = Targets(torch.randint(4224, (64, 4)).to(kernels.device), torch.rand(64, 4).to(kernels.device), None)
-    return *kernels.learn(x, head, targets)[0], head.grad
+    return *kernels.learn(x, head, targets)[0], grad
 
 
-def adopt(kernels: Kernels, name: str, exercise: Callable[..., Sequence[Tensor]], tolerance: float, **fast: Any) -> bool:
+def adopt(
+    kernels: Kernels, name: str, exercise: Callable[..., Sequence[Tensor]], tolerance: float, **fast: Any
+) -> bool:
     """Switch to an optional kernel if it launches, and agrees with the current one on a small input."""
     try:
         results = []
@@ -1246,7 +1289,14 @@ def muon_update(
 
 
 def adam_update(
-    weight: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, beta1: Tensor, beta2: Tensor, lr: Tensor, decay: Tensor
+    weight: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    beta1: Tensor,
+    beta2: Tensor,
+    lr: Tensor,
+    decay: Tensor,
 ) -> None:
     grad = grad.float() * GRAD_SCALE
     mean.lerp_(grad, 1 - beta1)
@@ -1327,7 +1377,10 @@ class MuonBank(Bank):
     def new_state(self) -> dict[str, Tensor]:
         rows, columns = self.unit
         self.float_weight = self.weight.to(torch.float32, copy=True)
-        return {"momentum": self.zeros(rows, columns), "variance": self.zeros(*(rows, 1) if rows >= columns else (1, columns))}
+        return {
+            "momentum": self.zeros(rows, columns),
+            "variance": self.zeros(*(rows, 1) if rows >= columns else (1, columns)),
+        }
 
     @property
     def master(self) -> Tensor:
@@ -1429,7 +1482,9 @@ class Optimizer:
             elif is_large(name):
                 key = (RowBank if group.optimizer == "rows" else AdamBank, shape[1:], name)
             layouts.setdefault(key, {})[name] = parameter, group
-        banks = [kind(members, unit, model.kernels, world, tag is not None) for (kind, unit, tag), members in layouts.items()]
+        banks = [
+            kind(members, unit, model.kernels, world, tag is not None) for (kind, unit, tag), members in layouts.items()
+        ]
         # Muon goes first: its arithmetic then hides the tables' long transfers.
         self.banks: list[Bank] = sorted(banks, key=lambda bank: bank.every)
         self.head, self.embed = (next(b for b in banks if name in b.parameters) for name in ("head", "embed"))
@@ -1500,7 +1555,7 @@ def load_tokenizer(folder: str | None = None) -> tiktoken.Encoding:
             str(Path(folder, name).resolve(strict=True)) if folder else hf_hub_download("openai-community/gpt2", name)
             for name in GPT2_FILES
         )
-        ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, vocab, *GPT2_FILES.values())
+        ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, vocab, GPT2_FILES["merges.txt"], GPT2_FILES["vocab.json"])
     except Exception as error:  # the hub client, the file system and the hash check each have their own
         raise UsageError(
             f"cannot load GPT-2's tokenizer from {folder or 'the hub'} ({error}); "
@@ -1519,6 +1574,11 @@ def prefix_table(config: Config) -> np.ndarray:
         for text, token in ids.items():
             table[token] = next((ids[text[:n]] for n in range(len(text) - 1, 0, -1) if text[:n] in ids), -1)
     return table
+
+
+def shard_header(count: int) -> bytes:
+    """What precedes a shard's `count` little-endian uint16 tokens: the llm.c format."""
+    return np.array([SHARD_MAGIC, SHARD_VERSION, count], "<i4").tobytes().ljust(SHARD_HEADER_BYTES, b"\0")
 
 
 def open_shard(path: Path) -> np.ndarray:
@@ -1597,7 +1657,12 @@ class Packer:
     """
 
     def __init__(self, config: Config, paths: Sequence[Path], position: Position) -> None:
-        self.config, self.paths, self.at, self.split = config, paths, replace(position), config.long_documents == "split"
+        self.config, self.paths, self.at, self.split = (
+            config,
+            paths,
+            replace(position),
+            config.long_documents == "split",
+        )
         self.fillers = np.random.RandomState(0).permutation(config.padded_vocab)
         self.passed = 0  # tokens taken or dropped
         self.open()
@@ -1658,7 +1723,7 @@ class Packer:
             return None
         chosen = np.zeros(vocab, bool)
         chosen[targets] = True
-        distinct = np.count_nonzero(chosen)
+        distinct = int(chosen.sum())
         size = next(fits for fits in softmax_sizes(self.config) if fits >= max(size, distinct))
         if size == vocab:
             return None
@@ -1875,26 +1940,28 @@ class Log:
         self.bar: Any = None
 
     def check(self, resuming: bool) -> None:
+        """Only a run that is resumed may write where one has been, and only if it is the same run."""
+        older = list_checkpoints(run_folder(self.config))
         if not resuming:
-            taken = self.path if self.path.exists() else next(iter(list_checkpoints(run_folder(self.config))), None)
+            taken = self.path if self.path.exists() else next(iter(older), None)
             require(not taken, f"{taken} belongs to an earlier run; choose another --run-id, or --resume that run")
         elif self.path.exists():
             settings = re.search(r"^Settings: (\{.*\})$", self.path.read_text("utf-8", "replace"), re.MULTILINE)
             if settings is None:
                 raise UsageError(f"{self.path} is not this trainer's log; choose another --run-id")
             check_same_run(restore_settings(json.loads(settings[1])), asdict(self.config), self.path)
+        elif older:
+            check_same_run(saved_settings(older[-1]), asdict(self.config), older[-1])
 
-    def open(self, header: Sequence[str], resumed_from: int | None) -> None:
+    def open(self, header: Sequence[str], step: int, resuming: bool) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        if resumed_from is not None and self.path.exists():
-            self.file = self.path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
-            self.file.write("\n")  # a kill may have cut the last line short
-        else:
-            self.file = self.path.open("x", encoding="utf-8", errors="backslashreplace", buffering=1)
-            self.file.write("\n".join([own_source().removesuffix("\n"), LOG_RULE, *header, LOG_RULE, ""]))
-        print(f"Log: {self.path}", *header, sep="\n", flush=True)
-        if resumed_from is not None:
-            self.line(f"resumed from step {resumed_from} with {header[2]}; {header[5]}")
+        self.file = self.path.open("a" if resuming else "x", encoding="utf-8", errors="backslashreplace", buffering=1)
+        print(f"Log: {self.path}", *(line for line in header if not line.startswith("Settings")), sep="\n", flush=True)
+        fresh = self.file.tell() == 0
+        opening = [own_source().removesuffix("\n"), LOG_RULE, *header, LOG_RULE] if fresh else [""]
+        self.file.write("\n".join([*opening, ""]))  # resumed, it starts a new line: a kill may have cut the last short
+        if step or not fresh:
+            self.line("; ".join([f"resumed from step {step}", *(x for x in header if x.startswith(("Hard", "Kern")))]))
 
     def line(self, text: str, routine: bool = False) -> None:
         if self.active:
@@ -1935,8 +2002,19 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         version = checkpoint["version"]
     except Exception as error:  # a damaged archive can raise nearly anything
         raise UsageError(f"{path} is damaged, or is not this trainer's checkpoint ({type(error).__name__})") from error
-    require(version == CHECKPOINT_VERSION, f"{path} has format version {version}; this trainer reads {CHECKPOINT_VERSION}")
+    require(
+        version == CHECKPOINT_VERSION, f"{path} has format version {version}; this trainer reads {CHECKPOINT_VERSION}"
+    )
     return checkpoint
+
+
+def saved_settings(path: Path) -> dict[str, Any]:
+    saved = restore_settings(read_checkpoint(path)["settings"])
+    unknown = sorted(set(saved) - {item.name for item in fields(Config)})
+    require(
+        not unknown, f"{path} has settings that this source lacks ({', '.join(unknown)}); use the source in its log"
+    )
+    return saved
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path, keep: int) -> None:
@@ -1989,7 +2067,9 @@ def import_state(optimizer: Optimizer, world: World, path: Path) -> None:
         checkpoint = read_checkpoint(path)  # mapped afresh, so that no more than one bank of it is ever resident
         for name, parameter in bank.parameters.items():
             for key, own in {"weight": bank.master, **bank.state}.items():
-                saved = (checkpoint["weights"][name] if key == "weight" else checkpoint["optimizer"][name][key]).flatten()
+                saved = (
+                    checkpoint["weights"][name] if key == "weight" else checkpoint["optimizer"][name][key]
+                ).flatten()
                 at = (bank.offsets[name] - bank.own.start) * own[0].numel()
                 target = own.view(-1)[max(at, 0) : max(at + len(saved), 0)]
                 target.copy_(saved[max(-at, 0) :][: len(target)])
@@ -2091,14 +2171,16 @@ class Monitor:
     """Shares each step's loss, and any wish to stop, among the ranks. A report is read one step late, when it has long
     arrived, so the device never waits for the host; and all ranks read it at the same step, so all stop together."""
 
-    def __init__(self, world: World, progress: Progress) -> None:
-        self.world, self.progress = world, progress
+    def __init__(self, world: World, log: Log, progress: Progress) -> None:
+        self.world, self.log, self.progress = world, log, progress
         self.reports: deque[tuple[int, Tensor, Any]] = deque()
         self.caught = self.stop_signal = 0  # by this rank; agreed by all
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
-        handlers = {n: signal.signal(n, lambda n, _: setattr(self, "caught", n)) for n in (signal.SIGINT, signal.SIGTERM)}
+        handlers = {
+            n: signal.signal(n, lambda n, _: setattr(self, "caught", n)) for n in (signal.SIGINT, signal.SIGTERM)
+        }
         try:
             yield
         finally:
@@ -2120,12 +2202,15 @@ class Monitor:
             self.stop_signal = signal.SIGTERM if terminated else signal.SIGINT if interrupted else self.stop_signal
 
     def check(self, kind: str, loss: float, step: int) -> None:
-        require(math.isfinite(loss), f"non-finite {kind} loss ({loss}) at step {step}; no checkpoint was overwritten")
+        if not math.isfinite(loss):
+            self.log.line(f"diverged at step {step}")
+            self.world.on_first(lambda: None)  # no rank leaves, and gets the others killed, before that line is written
+            raise UsageError(f"non-finite {kind} loss ({loss}) at step {step}; no checkpoint was overwritten")
 
 
 def train(trainer: Trainer, log: Log, progress: Progress, position: Position, shards: dict[str, list[int]]) -> int:
     """Train to the end, or to a signal; returns the exit status. The clock runs for data and updates alone."""
-    config, world, monitor = trainer.config, trainer.world, Monitor(trainer.world, progress)
+    config, world, monitor = trainer.config, trainer.world, Monitor(trainer.world, log, progress)
 
     def due(every: int) -> bool:
         return every > 0 and progress.step % every == 0
@@ -2205,6 +2290,13 @@ def settings_parser(description: str) -> Parser:
     return parser
 
 
+def training_parser() -> Parser:
+    parser = settings_parser("Train a GPT with a bigram hash, a smear gate and tanh-gated recurrent attention.")
+    parser.add_argument("--resume", metavar="PATH", help="a checkpoint or its folder; auto: this --run-id's, if any")
+    parser.add_argument("--dry-run", action="store_true", help="check the settings and the data, and stop")
+    return parser
+
+
 def wants_gpu(device: str) -> bool:
     require(device != "cuda" or torch.cuda.is_available(), "--device cuda: torch finds no GPU; use --device cpu")
     return device != "cpu" and torch.cuda.is_available()
@@ -2219,6 +2311,8 @@ def make_config(given: dict[str, Any], saved: dict[str, Any] | None = None) -> C
     settings = dict(PRESETS[size] if saved is None else saved)
     for name in presets:
         settings |= PRESETS[name] | (FAST_BY_SIZE[size] if name == "fast" else {})
+    if saved is None and "lr_mul" in flags:  # a preset's other groups keep their values
+        flags["lr_mul"] = (*settings["lr_mul"], *flags["lr_mul"])
     config = Config(**settings | flags)
     check_config(config)
     return config
@@ -2233,9 +2327,7 @@ def resolve_run(given: dict[str, Any], resume: str | None) -> tuple[Config, Path
     if resume is None:
         return make_config(given), None
     path = find_checkpoint(Path(resume))
-    saved = restore_settings(read_checkpoint(path)["settings"])
-    unknown = sorted(set(saved) - {item.name for item in fields(Config)})
-    require(not unknown, f"{path} has settings that this source lacks ({', '.join(unknown)}); use the source in its log")
+    saved = saved_settings(path)
     if path.resolve().parent.name == saved["run_id"]:  # the run follows its folder, wherever that is now
         saved["out"] = os.path.relpath(path.resolve().parents[1])
     config = make_config(given, saved)
@@ -2243,16 +2335,19 @@ def resolve_run(given: dict[str, Any], resume: str | None) -> tuple[Config, Path
     return config, path
 
 
-def check_same_data(path: Path, shards: dict[str, list[int]], folder: str) -> None:
-    saved = read_checkpoint(path)["shards"]
-    changed = sorted(name for name in saved | shards if saved.get(name) != shards.get(name))
-    require(not changed, f"the data in {folder} has changed since {path} was written: {', '.join(changed[:3])}")
+def resume_point(path: Path, shards: dict[str, list[int]], config: Config) -> tuple[Progress, Position]:
+    saved = read_checkpoint(path)
+    changed = sorted(name for name in saved["shards"] | shards if saved["shards"].get(name) != shards.get(name))
+    require(not changed, f"the data in {config.data} has changed since {path} was written: {', '.join(changed[:3])}")
+    return Progress(**saved["progress"]), Position(**saved["position"])
 
 
 @contextlib.contextmanager
 def join_world(config: Config) -> Iterator[World]:
     size, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
-    require(size <= config.micro_batches, f"{size} ranks need --micro-batches {size} or more, not {config.micro_batches}")
+    require(
+        size <= config.micro_batches, f"{size} ranks need --micro-batches {size} or more, not {config.micro_batches}"
+    )
     gpu = wants_gpu(config.device)
     device = torch.device("cuda", local_rank) if gpu else torch.device("cpu")
     if gpu:
@@ -2265,16 +2360,15 @@ def join_world(config: Config) -> Iterator[World]:
     # torchrun's store outlives a restart, so each attempt takes keys of its own.
     store, rank, _ = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    dist.init_process_group("nccl" if gpu else "gloo", store=store, rank=rank, world_size=size, device_id=device if gpu else None)
+    dist.init_process_group(
+        "nccl" if gpu else "gloo", store=store, rank=rank, world_size=size, device_id=device if gpu else None
+    )
     yield World(device, rank, size, connected=gpu or size > 1)
     dist.destroy_process_group()  # not after an error: it would wait for ranks that may never come
 
 
 def run(argv: Sequence[str]) -> int:
-    parser = settings_parser("Train a GPT with a bigram hash, a smear gate and tanh-gated recurrent attention.")
-    parser.add_argument("--resume", metavar="PATH", help="a checkpoint or its folder; auto: this --run-id's, if any")
-    parser.add_argument("--dry-run", action="store_true", help="check the settings and the data, and stop")
-    given = vars(parser.parse_args(argv))
+    given = vars(training_parser().parse_args(argv))
     resume, dry_run = given.pop("resume", None), given.pop("dry_run", False)
     config, checkpoint = resolve_run(given, resume)
     own_source()  # read now: the file may be edited while the run goes on
@@ -2284,24 +2378,20 @@ def run(argv: Sequence[str]) -> int:
         log = Log(config, world)
         world.on_first(lambda: log.check(resuming=resume is not None))
         shards, data_lines = check_data(config)
-        progress, position = Progress(), Position()
-        if checkpoint:
-            check_same_data(checkpoint, shards, config.data)
-            progress = Progress(**read_checkpoint(checkpoint)["progress"])
-            position = Position(**read_checkpoint(checkpoint)["position"])
-        kernels, prefixes = select_kernels(config, world.device), prefix_table(config)
-        header = describe_run(config, world, kernels, argv) + data_lines
+        progress, position = resume_point(checkpoint, shards, config) if checkpoint else (Progress(), Position())
+        prefixes = prefix_table(config)
         if dry_run:
-            print(*header, sep="\n")
+            print(*data_lines, sep="\n")
             return 0
+        kernels = select_kernels(config, world.device)
         trainer = Trainer(config, world, kernels, prefixes)
         if checkpoint:
             check_weights(trainer.model, checkpoint)
-        world.on_first(lambda: log.open(header, progress.step if checkpoint or log.path.exists() and resume else None))
+        header = describe_run(config, world, kernels, argv) + data_lines
+        world.on_first(lambda: log.open(header, progress.step, resuming=resume is not None))
         if checkpoint and read_checkpoint(checkpoint)["source"] != own_source():
             log.line("warning: the source has changed since the checkpoint was written")
-        if world.rank == 0:
-            print("Warming up, off the clock" + ": a first compilation takes a minute or two" * config.compile, flush=True)
+        log.line("warming up, off the clock" + "; a first compilation takes a minute or two" * config.compile)
         started, first_loss = time.perf_counter(), trainer.warm_up()
         log.line(f"warm-up took {time.perf_counter() - started:.1f} s")
         if checkpoint:
@@ -2322,7 +2412,9 @@ def guarded(command: Callable[[Sequence[str]], int | None]) -> int:
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
             raise
-        message = "out of memory: raise --micro-batches, lower --val-micro-tokens or --ngram-rows, or use a smaller --preset"
+        message = (
+            "out of memory: raise --micro-batches, lower --val-micro-tokens or --ngram-rows, or use a smaller --preset"
+        )
     print("error:", *message.splitlines(), file=sys.stderr, flush=True)
     return 1
 

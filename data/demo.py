@@ -1,8 +1,7 @@
 """The demo corpus: prose from the documentation that comes with Python and numpy."""
 
-import ast
+import re
 import sysconfig
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -10,7 +9,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 NOT_DOCUMENTATION = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings"}
-DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+DOCSTRING = re.compile(r'(?:\A|:\n)\s*r?"""(.*?)"""', re.DOTALL)
 
 
 def prose(text: str) -> str:
@@ -20,18 +19,10 @@ def prose(text: str) -> str:
 
 
 def docstrings(root: Path) -> Iterator[str]:
-    """One document for each module. The modules are parsed, not imported."""
+    """One document for each module."""
     for path in sorted(root.rglob("*.py")):
         if NOT_DOCUMENTATION.isdisjoint(path.relative_to(root).parts):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                nodes = [ast.parse(path.read_bytes())]
-            found = []
-            while nodes:
-                node = nodes.pop()
-                found.append(ast.get_docstring(node) or "")
-                nodes += [child for child in reversed(node.body) if isinstance(child, DOCUMENTED)]  # type: ignore[misc]
-            yield "\n\n".join(found)
+            yield "\n\n".join(DOCSTRING.findall(path.read_text("utf-8", "replace")))
 
 
 def demo_documents() -> Iterator[str]:

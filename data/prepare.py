@@ -1,6 +1,7 @@
 """Turn text, JSON Lines, Parquet or nanoGPT token files into training and validation shards."""
 
 import hashlib
+import itertools
 import os
 import re
 import shutil
@@ -47,10 +48,11 @@ def tokenized(documents: Iterable[Document], tokenizer: str | None) -> Iterator[
     def jobs() -> Iterator[list[Document | None]]:
         job, size = list[Document | None](), 0
         for document in documents:
-            text = isinstance(document, str)
-            if text:
+            parts: Iterable[Document] = [document]
+            if isinstance(document, str):
                 load_tokenizer(tokenizer)  # here, so that the threads do not each load it
-            for part in [START, *parts_of(document)] if isinstance(document, str) else [document]:
+                parts = itertools.chain([START], parts_of(document))
+            for part in parts:
                 job.append(part)
                 size += len(part)
                 if size >= JOB_CHARACTERS:
@@ -75,7 +77,7 @@ def tokenized(documents: Iterable[Document], tokenizer: str | None) -> Iterator[
             while running:
                 yield from running.popleft().result()
 
-    parts = []
+    parts: list[np.ndarray] = []
     for part in results():
         if part is None:
             yield np.concatenate(parts)
@@ -175,7 +177,9 @@ def run(argv: Sequence[str]) -> None:
 
 def write_shards(args: Namespace, files: list[Path], val_files: list[Path], folder: Path) -> tuple[ShardWriter, ...]:
     train, val = ShardWriter(folder, "train", args.shard_tokens), ShardWriter(folder, "val", 2**31 - 1)
-    with tqdm(unit=" tokens", unit_scale=True, leave=False, mininterval=0.1 if sys.stderr.isatty() else 10, delay=1) as bar:
+    with tqdm(
+        unit=" tokens", unit_scale=True, leave=False, mininterval=0.1 if sys.stderr.isatty() else 10, delay=1
+    ) as bar:
 
         def read(paths: list[Path], demo: bool = False) -> Iterator[np.ndarray]:
             texts = demo_documents() if demo else (text for path in paths for text in read_documents(path, args.field))

@@ -6,11 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from train_gpt import SHARD_HEADER_BYTES, SHARD_MAGIC, SHARD_VERSION
-
-
-def shard_header(count: int) -> bytes:
-    return np.array([SHARD_MAGIC, SHARD_VERSION, count], "<i4").tobytes().ljust(SHARD_HEADER_BYTES, b"\0")
+from train_gpt import shard_header
 
 
 class ShardWriter:

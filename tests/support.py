@@ -71,7 +71,12 @@ def command(script, *args, ranks=None, torchrun=()):
 
 def run(script, *args, ranks=None, status=0, env=None, **options):
     done = subprocess.run(
-        command(script, *args, ranks=ranks), capture_output=True, text=True, env=ENV | (env or {}), timeout=540, **options
+        command(script, *args, ranks=ranks),
+        capture_output=True,
+        text=True,
+        env=ENV | (env or {}),
+        timeout=540,
+        **options,
     )
     assert done.returncode == status, done.stdout[-2000:] + done.stderr[-4000:]
     return done

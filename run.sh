@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# ./run.sh [flags]             set up, get data and train; ./run.sh --help lists the flags
+# ./run.sh test [pytest args]  lint, check types and test
+# ./run.sh gpu-check [PART]    check and time the CUDA path on one GPU
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+
+has() { # PYTHON MODULE...: are these installed, and a torch that is new enough?
+  "$1" - "${@:2}" 2>/dev/null <<'PY'
+import importlib.metadata, importlib.util, sys
+recent = tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) >= (2, 11)
+sys.exit(not (recent and all(map(importlib.util.find_spec, sys.argv[1:]))))
+PY
+}
+
+set_up() { # EXTRAS MODULE...: sets $python to the current one if it has the modules, and else to that of .venv
+  local extras=$1 modules=(numpy tiktoken huggingface_hub "${@:2}")
+  python=$(command -v python3)
+  has "$python" "${modules[@]}" && return
+  python=$root/.venv/bin/python
+  has "$python" "${modules[@]}" && return
+  echo "Installing into $root/.venv" >&2
+  [ -x "$root/.venv/bin/pip" ] || python3 -m venv "$root/.venv"
+  "$python" -m pip install -r "$root/requirements.txt" >&2
+  [ -z "$extras" ] || "$python" -m pip install -e "$root[$extras]" >&2
+}
+
+case "${1:-}" in
+  test)
+    set_up tools,dev scipy matplotlib pyarrow transformers pytest xdist ruff mypy build
+    cd "$root"
+    "$python" -m ruff check .
+    "$python" -m ruff format --check .
+    "$python" -m mypy
+    exec "$python" -m pytest -q -n 2 --dist worksteal "${@:2}"
+    ;;
+  gpu-check)
+    set_up ""
+    exec "$python" "$root/tools/gpu_check.py" "${@:2}"
+    ;;
+  *)
+    set_up ""
+    exec "$python" "$root/tools/launch.py" "$@"
+    ;;
+esac

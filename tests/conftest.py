@@ -1,0 +1,19 @@
+import pytest
+import torch
+from support import run, toy_flags, write_data
+
+torch.set_num_threads(1)  # the tests themselves run side by side
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def text_run(tmp_path_factory):
+    """The folder of a short run with GPT-2's vocabulary, so with the prefix loss, and with the loop on."""
+    folder = tmp_path_factory.mktemp("text")
+    flags = toy_flags(vocab_size=50257, data=write_data(folder / "data", 50257), steps=6, val_every=0, val_tokens=600)
+    run("train_gpt.py", *flags, "--out", folder, "--run-id", "text")
+    return folder / "text"

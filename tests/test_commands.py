@@ -1,0 +1,55 @@
+"""The ways in: ./run.sh, the installed commands, and the benchmark."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ENV, ROOT, toy_flags, val_losses
+
+from tools import bench
+
+
+def test_run_sh_trains_and_refuses_in_one_line(data, tmp_path):
+    command = [ROOT / "run.sh", *toy_flags(data=data, run_id="x", depth=2)]
+    subprocess.run(command, cwd=tmp_path, env=ENV, check=True)
+    assert "Command: torchrun " in (tmp_path / "logs" / "x.txt").read_text().split("=" * 100)[1]
+    again = subprocess.run(command, cwd=tmp_path, env=ENV, capture_output=True, text=True)
+    assert again.returncode == 1 and "Traceback" not in again.stderr
+    assert "belongs to an earlier run" in again.stderr.splitlines()[-1]
+
+
+def test_the_wheel_works_outside_the_checkout(data, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.bin", "logs", "build", "*.egg-info"))
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
+    shutil.rmtree(source)
+    assert not {"data", "tools", "tests"} & {path.name for path in site.iterdir()}
+
+    def installed(name, *args):
+        env = ENV | {"PYTHONPATH": str(site)}
+        return subprocess.check_output([site / "bin" / name, *args], cwd=tmp_path, env=env, text=True)
+
+    installed("train-gpt", *toy_flags(data=data, run_id="x", depth=2))
+    assert (tmp_path / "logs" / "x.txt").read_text().startswith((ROOT / "train_gpt.py").read_text())
+    losses = val_losses(tmp_path / "logs" / "x.txt")
+    assert losses[12] < losses[0] - 0.1
+    assert "3.27848" in installed("gpt-compare", "record88-8xh100", "logs")
+    names = ("prepare", "cached_fineweb10B"), ("sample", "evaluate", "bench", "sweep")
+    modules = [
+        f"looped_nanogpt_{kind}.{name}" for kind, some in zip(("data", "tools"), names, strict=True) for name in some
+    ]
+    code = f"import {', '.join(modules)}"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
+
+
+def test_the_benchmark_holds_us_against_the_baseline(capsys):
+    bench.run([*toy_flags(depth=2), "--baseline", "--pairs", "1", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    ours, theirs = (
+        sum(s["steps"] * s[key] for s in result["stages"]) for key in ("ms_per_step", "baseline_ms_per_step")
+    )
+    assert result["speedup_over_baseline"] == pytest.approx(theirs / ours)
+    assert "speedup_over_baseline" in bench.render(result)

@@ -1,0 +1,40 @@
+"""What needs a GPU, and the rehearsal of `./run.sh gpu-check` where there is none."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from device_checks import CHECKS, GPU
+from support import ENV, ROOT, run, toy_flags, val_losses
+
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+
+
+@needs_gpu
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+def test_fast_kernels(check):
+    check()
+
+
+@needs_gpu
+def test_nccl_run_agrees_with_the_cpu_and_resumes_there(data, tmp_path):
+    flags = toy_flags(preset="tiny", data=data, out=tmp_path, checkpoint_every=5, ngram=True)
+    run("train_gpt.py", *flags, "--run-id", "cpu")
+    run("train_gpt.py", *flags, "--run-id", "gpu", "--device", "cuda", ranks=min(2, torch.cuda.device_count()))
+    run("train_gpt.py", "--resume", tmp_path / "gpu" / "step_000005.pt", "--device", "cpu", "--run-id", "moved")
+    expected = val_losses(tmp_path / "cpu.txt")
+    assert val_losses(tmp_path / "gpu.txt") == pytest.approx(expected, abs=1e-3)
+    assert val_losses(tmp_path / "moved.txt")[12] == pytest.approx(expected[12], abs=1e-3)
+
+
+@pytest.mark.skipif(GPU, reason="with a GPU it is no rehearsal")
+def test_gpu_check_rehearses_on_a_cpu(tmp_path):
+    done = subprocess.run([ROOT / "run.sh", "gpu-check", "--out", tmp_path], env=ENV, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    readme, bench = (tmp_path / "README.md").read_text(), json.loads((tmp_path / "bench.json").read_text())
+    assert readme.count(": passed\n") == readme.count("a rehearsal") == 5
+    assert bench["settings"]["loop_passes"] == 1 and bench["ratio_to_record88"] is None and bench["top_kernels"]
+    assert [stage["tokens_per_step"] for stage in bench["stages"]] == [128, 256, 384, 384]
+    assert bench["projected_s"] == pytest.approx(sum(s["steps"] * s["ms_per_step"] for s in bench["stages"]) / 1000)
+    assert sum(stage["steps"] for stage in bench["stages"]) == bench["settings"]["steps"]

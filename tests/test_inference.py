@@ -1,0 +1,85 @@
+"""Sampling from a checkpoint, and scoring it."""
+
+import itertools
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from support import learnable_tokens, opened_trainer, refusal, run, toy_config, val_losses, write_shard
+
+import train_gpt as tg
+from tools import evaluate, sample
+from tools.trained import Trained, checkpoint_parser
+
+
+def load(path):
+    return Trained(checkpoint_parser("").parse_args([str(path)]))
+
+
+def saved(trainer):
+    for bank in trainer.optimizer.banks:
+        bank.master.copy_(bank.weight)
+    return trainer.save(tg.Progress(trainer.config.steps), tg.Position(), {})
+
+
+@pytest.mark.parametrize("settings", [{}, {"ngram": True, "loop_gate": "token", "loop_carry": "restart"}])
+def test_the_samplers_distribution_is_the_trainers_at_every_position(settings, tmp_path):
+    trainer = opened_trainer(toy_config(out=str(tmp_path), run_id="x", **settings))
+    tokens, plan, trained = learnable_tokens(1, 50), tg.plan_step(trainer.config, 12), load(saved(trainer))
+    work = trainer.loader.work([tg.unpacked(trainer.config, tokens)], plan)
+    states = trainer.model(work.batches[0], plan, work.route and trainer.optimizer.rows.fetch(work.route))
+    expected = (23 * tg.squash(states @ trainer.model.head.T)).log_softmax(1)
+    got = torch.stack([trained.next_logits(tokens[:n].tolist()) for n in range(1, 50)]).log_softmax(1)
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+
+
+def test_padding_is_never_sampled_and_top_k_holds(tmp_path):
+    trainer = opened_trainer(toy_config(out=str(tmp_path), run_id="x", vocab_size=20, depth=2))
+    trained = load(saved(trainer))  # 108 of its 128 ids are padding
+    assert set(itertools.islice(sample.generate(trained, [19], 100.0, 0, seed=0), 100)) == set(range(20))
+    likeliest = trained.next_logits([19])[:20].argsort(descending=True).tolist()
+    assert {next(sample.generate(trained, [19], 100.0, 3, seed)) for seed in range(30)} == set(likeliest[:3])
+    assert next(sample.generate(trained, [19], 0, 0, seed=0)) == likeliest[0]
+
+
+def test_sampling_follows_the_seed(text_run, capsys):
+    flags = [str(text_run), "--prompt", "Héllo <|endoftext|>", "--tokens", "8"]
+    first = run("tools/sample.py", *flags).stdout
+    assert first.startswith(flags[2]) and len(first) > len(flags[2]) + 8
+    sample.run(flags)
+    assert capsys.readouterr().out == first
+    sample.run([*flags, "--seed", "1"])
+    assert capsys.readouterr().out != first
+
+
+def test_evaluation_repeats_the_logs_last_loss(text_run, tmp_path):
+    done = run("tools/evaluate.py", text_run, "--json", "--loop-passes", 2, 4, "--plot", tmp_path / "gate.png")
+    two, four = json.loads(done.stdout)
+    assert round(two["val_loss"], 4) == val_losses(text_run.with_suffix(".txt"))[6]
+    assert four["loop_passes"] == 4 and four["val_loss"] != two["val_loss"]
+    assert (tmp_path / "gate.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bits_per_byte_counts_the_bytes_of_the_text(text_run, tmp_path, capsys):
+    text = "Größe is 大きさ."
+    tokens = [50256, *tg.load_tokenizer().encode(text)]
+    evaluate.run([str(text_run), "--json", "--data", str(write_shard(tmp_path / "any.bin", tokens))])
+    (result,) = json.loads(capsys.readouterr().out)
+    assert result["bits_per_byte"] == pytest.approx(
+        result["val_loss"] * (len(tokens) - 1) / math.log(2) / len(text.encode())
+    )
+
+
+def test_hellaswag_picks_the_likeliest_ending(text_run, tmp_path, capsys, monkeypatch):
+    trained, encode = load(text_run), tg.load_tokenizer().encode
+    endings = ["cat", "the", "of", "dog"]
+    best = int(np.argmax([trained.next_logits([50256, *encode("A man")])[encode(" " + e)[0]] for e in endings]))
+    rows = [{"ctx": "A man", "endings": endings, "label": label} for label in (best, str(best), best, (best + 1) % 4)]
+    path = tmp_path / "items.jsonl"
+    path.write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)), encoding="utf-8")
+    evaluate.run([str(text_run), "--hellaswag", str(path)])
+    assert "hellaswag:0.7500 hellaswag_by_total:0.7500 items:4" in capsys.readouterr().out
+    path.write_text("\n" + json.dumps(rows[0] | {"label": ""}))
+    assert "line 2: the label ''" in refusal(evaluate.main, monkeypatch, capsys, text_run, "--hellaswag", path)

@@ -1,0 +1,239 @@
+"""Time each stage of the schedule on random tokens. Takes the trainer's flags, and needs no data or network."""
+
+import argparse
+import contextlib
+import functools
+import importlib.util
+import itertools
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+if not __package__:  # run as a script from a checkout
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    __package__ = "tools"
+
+import train_gpt as tg
+
+from .baseline import Baseline
+from .logs import PUBLISHED
+from .report import render_table
+
+MEAN_DOCUMENT = 700
+RECORD_WORK = "heads", "head_dim", "steps", "step_tokens", "vocab_size"
+
+
+def write_random_data(config: tg.Config, folder: Path) -> None:
+    """Zipf-distributed tokens, so that as few are distinct as in text, in documents of log-normal length."""
+    random = np.random.RandomState(0)
+    for kind, count in (("train", 40 * config.step_tokens + 100_000), ("val", config.val_micro_tokens + 1)):
+        tokens = ((config.vocab_size - 1) ** random.rand(count) - 1).astype("<u2")
+        starts = np.cumsum(2 + random.lognormal(np.log(MEAN_DOCUMENT) - 0.5, 1, count // 100).astype(int))
+        tokens[[0, *starts[starts < count]]] = config.start_token
+        (folder / f"{kind}.bin").write_bytes(tg.shard_header(count) + tokens.tobytes())
+
+
+def matmul_rate(kernels: tg.Kernels, world: tg.World) -> float:
+    """The best FLOP/s of a large square product in the run's dtype."""
+    size = 8192 if world.device.type == "cuda" else 1024
+    a, best = torch.randn(size, size, device=world.device).to(kernels.dtype), 0.0
+    for _ in range(8):
+        world.synchronize()
+        started = time.perf_counter()
+        for _ in range(4):
+            torch.mm(a, a)
+        world.synchronize()
+        best = max(best, 8 * size**3 / (time.perf_counter() - started))
+    return best
+
+
+def flops_per_token(config: tg.Config, plan: tg.Plan) -> float:
+    """Forward and backward products of the layers and the head. Attention counts as if every window were full."""
+    span, total = tg.loop_span(config), 6.0 * config.dim * plan.candidates
+    for index, layer in enumerate(tg.layer_table(config)):
+        keys = min(plan.window_tokens[layer.window], MEAN_DOCUMENT, plan.longest_document)
+        flops = 48 * config.dim**2 + layer.attention * (24 * config.dim**2 + 12 * config.dim * keys)
+        total += flops * (plan.loop_passes if index in span else 1)
+    return total
+
+
+def phases(config: tg.Config) -> list[tuple[tg.Plan, int]]:
+    """Each stretch of steps that do the same work, as its first plan and its length."""
+    plans = (tg.plan_step(config, step) for step in range(config.steps))
+    stretches = (list(same) for _, same in itertools.groupby(plans, lambda p: (p.stage, p.candidates, p.loop_passes)))
+    return [(stretch[0], len(stretch)) for stretch in stretches]
+
+
+def time_steps(step: Callable[[], Any], world: tg.World, pairs: int) -> float:
+    """Median seconds per step over pairs of steps, since Adam runs on every second one. The first pair is not timed."""
+    times = []
+    for _ in range(pairs + 1):
+        world.synchronize()
+        started = time.perf_counter()
+        step()
+        step()
+        world.synchronize()
+        times.append((time.perf_counter() - started) / 2)
+    return statistics.median(times[1:])
+
+
+def stepper(trainer: tg.Trainer, plan: tg.Plan) -> Callable[[], Any]:
+    """Endless steps like this plan's, through the real loader. Their numbers lie past the run's one-off events."""
+    numbers = itertools.count(2 * trainer.config.steps)
+    feed = trainer.loader.training((plan._replace(step=step) for step in numbers), tg.Position())
+
+    def step() -> None:
+        plan, work, _ = next(feed)
+        trainer.step(work, plan)
+
+    return step
+
+
+def traffic(trainer: tg.Trainer, ranks: int) -> int:
+    """Bytes that a rank would send per step in the last stage, with ring collectives, averaged over odd and even."""
+    config, total = trainer.config, 0.0
+    for bank in trainer.optimizer.banks:
+        if isinstance(bank, tg.RowBank):
+            units = 2 * sum(tg.plan_step(config, config.steps - 1).micro_tokens) // ranks
+        else:
+            units = tg.round_up(sum(bank.counts), ranks if bank.sharded else 1)
+        total += 2 * (ranks - 1) / ranks * units * bank.weight[0].nbytes / bank.every
+    return round(total)
+
+
+def profile(step: Callable[[], Any], world: tg.World, trace: Path) -> list[dict[str, Any]]:
+    step()
+    with torch.profiler.profile() as profiler:
+        step()
+        step()
+        world.synchronize()
+    if world.rank == 0:
+        profiler.export_chrome_trace(str(trace))
+    events, gpu = profiler.key_averages(), world.device.type == "cuda"
+    if gpu:
+        times = {e.key: e.self_device_time_total for e in events if e.device_type == torch.autograd.DeviceType.CUDA}
+    else:
+        times = {event.key: event.self_cpu_time_total for event in events}
+    top = sorted(times, key=times.__getitem__, reverse=True)[:15]
+    return [
+        {"name": name, "ms_per_step": times[name] / 2000, "share": times[name] / sum(times.values())} for name in top
+    ]
+
+
+def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dict[str, Any]:
+    started = time.perf_counter()
+    kernels = tg.select_kernels(config, world.device)
+    prefixes = np.random.RandomState(0).randint(-1, config.vocab_size, config.padded_vocab)
+    trainer = tg.Trainer(config, world, kernels, prefixes)
+    trainer.warm_up()
+    compile_s, start_memory = time.perf_counter() - started, tg.peak_memory_mib(world.device)[0]
+    rate, stages = matmul_rate(kernels, world), []
+    for plan, steps in phases(config):
+        if world.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        seconds, tokens = time_steps(stepper(trainer, plan), world, args.pairs), sum(plan.micro_tokens)
+        stages.append({
+            "stage": plan.stage, "steps": steps, "tokens_per_step": tokens, "softmax": plan.candidates,
+            "ms_per_step": 1000 * seconds, "tokens_per_s": tokens / seconds,
+            "matmul_share": flops_per_token(config, plan) * tokens / seconds / rate / world.size,
+            "peak_memory_mib": tg.peak_memory_mib(world.device)[0],
+        })  # fmt: skip
+    projected = sum(stage["steps"] * stage["ms_per_step"] for stage in stages) / 1000
+    hardware, record = tg.describe_hardware(world), json.loads((PUBLISHED / "record88-1xh100.json").read_text())
+    comparable = (
+        world.size == 1 and "H100" in hardware and all(getattr(config, k) == getattr(tg.Config, k) for k in RECORD_WORK)
+    )
+    result = {
+        "hardware": hardware, "torch": torch.__version__, "kernels": kernels.summary(), "stages": stages,
+        "matmul_flops": rate, "compile_s": compile_s, "projected_s": projected,
+        "tokens_per_s": sum(stage["steps"] * stage["tokens_per_step"] for stage in stages) / projected,
+        "peak_memory_mib": max(start_memory, *(stage["peak_memory_mib"] for stage in stages)),
+        "ratio_to_record88": projected / record["seconds"][0] if comparable else None,
+        "bytes_sent_per_step": {ranks: traffic(trainer, ranks) for ranks in (8, 64)},
+    }  # fmt: skip
+    if args.profile:
+        longest = max(phases(config), key=lambda phase: phase[1] * sum(phase[0].micro_tokens))[0]
+        result |= {"top_kernels": profile(stepper(trainer, longest), world, args.trace), "trace": str(args.trace)}
+    if args.baseline:
+        del trainer
+        result["speedup_over_baseline"] = time_baseline(config, kernels, world, stages, args.pairs) / projected
+    return result
+
+
+def time_baseline(
+    config: tg.Config, kernels: tg.Kernels, world: tg.World, stages: list[dict[str, Any]], pairs: int
+) -> float:
+    """Add the baseline's figures to each stage, and return its projected time."""
+    baseline = Baseline(config, kernels, max(plan.longest_document for plan, _ in phases(config)))
+    times: dict[tuple[int, ...], float] = {}
+    for stage, (plan, _) in zip(stages, phases(config), strict=True):
+        if plan.micro_tokens not in times:
+            times[plan.micro_tokens] = time_steps(functools.partial(baseline.step, plan), world, pairs)
+        stage["baseline_ms_per_step"] = 1000 * times[plan.micro_tokens]
+    return sum(stage["steps"] * stage["baseline_ms_per_step"] for stage in stages) / 1000
+
+
+def render(result: dict[str, Any]) -> str:
+    columns = {
+        "stage": ("stage", "d"), "steps": ("steps", "d"), "tokens_per_step": ("tokens/step", "d"),
+        "softmax": ("softmax", "d"), "ms_per_step": ("ms/step", ".1f"), "tokens_per_s": ("tokens/s", ".0f"),
+        "matmul_share": ("of matmul rate", ".0%"), "peak_memory_mib": ("peak MiB", "d"),
+        "baseline_ms_per_step": ("baseline ms/step", ".1f"),
+    }  # fmt: skip
+    shown = {key: column for key, column in columns.items() if key in result["stages"][0]}
+    rows = [[format(stage[key], form) for key, (_, form) in shown.items()] for stage in result["stages"]]
+    lines = [
+        f"{result['hardware']}, torch {result['torch']}, matmul rate {result['matmul_flops'] / 1e9:.0f} GFLOP/s",
+        result["kernels"],
+        render_table([[title for title, _ in shown.values()], *rows], markdown=False),
+        f"start-up and compilation: {result['compile_s']:.1f} s; peak memory: {result['peak_memory_mib']} MiB",
+        f"whole run, projected: {result['projected_s']:.1f} s at {result['tokens_per_s']:.0f} tokens/s",
+    ]
+    lines += [f"{key}: {result[key]:.2f}" for key in ("ratio_to_record88", "speedup_over_baseline") if result.get(key)]
+    lines += [f"{k['share']:6.1%} {k['ms_per_step']:8.2f} ms  {k['name'][:100]}" for k in result.get("top_kernels", [])]
+    return "\n".join(lines + [f"trace: {result.get('trace')}"] * ("trace" in result))
+
+
+def run(argv: Sequence[str]) -> None:
+    parser = tg.settings_parser(str(__doc__))
+    own = [
+        parser.add_argument("--json", action="store_true", default=False, help="print one object"),
+        parser.add_argument("--baseline", action="store_true", default=False, help="also time transformers' GPT-2"),
+        parser.add_argument(
+            "--profile", action="store_true", default=False, help="name the top kernels, write a trace"
+        ),
+        parser.add_argument("--trace", type=Path, default=Path("trace.json"), help="where the trace goes"),
+        parser.add_argument("--pairs", type=int, default=3, metavar="N", help="timed pairs of steps per stage (3)"),
+    ]
+    given = vars(parser.parse_args(argv))
+    args = argparse.Namespace(**{action.dest: given.pop(action.dest) for action in own})
+    config = tg.make_config(given)
+    tg.require(args.pairs >= 1, f"--pairs {args.pairs}: must be at least 1")
+    if args.baseline:
+        tg.require(
+            importlib.util.find_spec("transformers"), "--baseline needs transformers; run: pip install transformers"
+        )
+    with tg.join_world(config) as world, tempfile.TemporaryDirectory() as folder:
+        tg.require(world.size == 1 or not args.baseline, "--baseline runs on one rank; launch it without torchrun")
+        write_random_data(config, Path(folder))
+        with contextlib.redirect_stdout(sys.stderr):
+            result = measure(replace(config, data=folder, repeat_data=True), world, args)
+        if world.rank == 0:
+            print(json.dumps(result | {"settings": asdict(config)}, indent=1) if args.json else render(result))
+
+
+def main() -> int:
+    return tg.guarded(run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,93 @@
+"""Compare groups of runs: tables, tests, a plot, a diff of settings and source."""
+
+import argparse
+import difflib
+import json
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+if not __package__:  # run as a script from a checkout
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    __package__ = "tools"
+
+from . import report
+from .cli import UsageError, guarded, need, note
+from .logs import Group, read_group
+from .plot import plot
+
+
+def diff(base: Group, other: Group) -> Iterator[str]:
+    """Each group's first run stands for it."""
+    if not (base.runs and other.runs):
+        yield f"{base.name} and {other.name}: a published result has no settings or source to compare\n"
+        return
+    a, b = base.runs[0], other.runs[0]
+    yield f"settings of {a.file} -> {b.file}\n"
+    if a.settings and b.settings:
+        changed = [k for k in a.settings | b.settings if k != "run_id" and a.settings.get(k) != b.settings.get(k)]
+        yield from [f"  {key}: {a.settings.get(key)} -> {b.settings.get(key)}\n" for key in changed] or ["  the same\n"]
+    else:
+        yield "  not in both logs\n"
+    if a.source and b.source:
+        lines = a.source.splitlines(keepends=True), b.source.splitlines(keepends=True)
+        yield from list(difflib.unified_diff(*lines, a.file, b.file)) or ["the sources are the same\n"]
+    else:
+        yield f"no source in {b.file if a.source else a.file}\n"
+
+
+def extract(groups: Sequence[Group], folder: Path) -> None:
+    """The file's name is always train_gpt.py: nothing in a log chooses a path."""
+    sources = {run.source for group in groups for run in group.runs}
+    if len(sources) != 1 or None in sources:
+        cause = "several different sources" if len(sources - {None}) > 1 else "a run with no source"
+        raise UsageError(f"--extract takes logs of one source, and found {cause if sources else 'no log'}")
+    run, target = next(run for group in groups for run in group.runs), folder / "train_gpt.py"
+    assert run.source is not None
+    folder.mkdir(parents=True, exist_ok=True)
+    if target.is_symlink() or (target.exists() and target.read_text("utf-8", "replace") != run.source):
+        raise UsageError(f"{target} exists and is not this source; choose another folder")
+    target.write_text(run.source, encoding="utf-8")
+    print(f"wrote {target}")
+    if command := run.header_line("Command"):
+        try:
+            print(f"It was run as: {report.printable(shlex.join(shlex.split(command)))}")
+        except ValueError as error:
+            note(f"the logged command is damaged: {error}")
+
+
+def run(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("groups", nargs="+", metavar="GROUP", help="a log, a folder of logs, or a published result")
+    parser.add_argument("--target", type=float, default=3.28, help="the loss to get below (3.28)")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the curves to a .png, .svg or .pdf")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print one object")
+    output.add_argument("--markdown", action="store_true", help="print tables for a pull request")
+    output.add_argument("--diff", action="store_true", help="print how settings and source differ from the first group")
+    output.add_argument("--extract", type=Path, metavar="DIR", help="write the logged source to DIR/train_gpt.py")
+    args = parser.parse_args(argv)
+    if not 0 < args.target < float("inf"):
+        raise UsageError(f"--target {args.target}: must be a positive number")
+    if args.diff and len(args.groups) < 2:
+        raise UsageError("--diff needs two groups")
+    groups = [read_group(name, note) for name in args.groups]
+    if args.extract:
+        extract(groups, args.extract)
+    elif args.diff:
+        sys.stdout.writelines(line for group in groups[1:] for line in diff(groups[0], group))
+    else:
+        need("scipy")
+        result = report.compare(groups, args.target)
+        print(json.dumps(result, indent=1) if args.json else report.render(result, args.markdown))
+    if args.plot:
+        plot(groups, args.target, args.plot)
+
+
+def main() -> int:
+    return guarded(run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

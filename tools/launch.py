@@ -1,0 +1,53 @@
+"""What ./run.sh does once Python is set up: get the data, check the run, and hand over to torchrun."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+if not __package__:  # run as a script from a checkout
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import train_gpt as tg
+
+ROOT = Path(__file__).resolve().parents[1]
+TOKENS_PER_SHARD = 60_000_000  # of a FineWeb shard's 100M, a safe figure for what cut documents leave
+
+
+def fetch_data(config: tg.Config, gpu: bool) -> list[str]:
+    """FineWeb with GPUs, and the demo corpus without. Returns the flags that name it."""
+    folder = os.path.relpath(ROOT / "data" / ("fineweb10B" if gpu else "demo"))
+    if gpu:
+        tokens = sum(sum(tg.plan_step(config, step).micro_tokens) for step in range(config.steps))
+        command = ["cached_fineweb10B.py", str(min(103, -(-tokens // TOKENS_PER_SHARD)))]
+    else:
+        command = ["prepare.py", "--demo", "--overwrite", *(["--tokenizer", config.tokenizer] if config.tokenizer else [])]
+    if gpu or not any(Path(folder).glob("*val*.bin")):
+        done = subprocess.run([sys.executable, ROOT / "data" / command[0], *command[1:], "--out", folder])
+        if done.returncode:
+            sys.exit(done.returncode)
+    return ["--data", folder] + ["--repeat-data"] * (not gpu)
+
+
+def run(argv: Sequence[str]) -> None:
+    given = vars(tg.training_parser().parse_args(argv))
+    resume, _ = given.pop("resume", None), given.pop("dry_run", False)
+    config, checkpoint = tg.resolve_run(given, resume)
+    gpu = tg.wants_gpu(config.device)
+    if "data" not in given and not checkpoint:
+        argv = [*fetch_data(config, gpu), *argv]
+    # Refusals come now, in one line, rather than from under torchrun's traceback.
+    with contextlib.redirect_stdout(None if "--dry-run" not in argv else sys.stdout):
+        tg.run([*argv, "--dry-run"])
+    if "--dry-run" not in argv:
+        ranks = min(torch.cuda.device_count(), config.micro_batches) if gpu else 1
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        os.execv(sys.executable, [*torchrun, f"--nproc-per-node={ranks}", tg.__file__, *argv])
+
+
+if __name__ == "__main__":
+    sys.exit(tg.guarded(run))
