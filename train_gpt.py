@@ -25,6 +25,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import gc
 import importlib.util
 import itertools
 import json
@@ -121,7 +122,7 @@ class Config:
     extension_steps: int | None = setting(None, "steps in the last stage; unset: 10 in 1375", least=0)
     momentum_warmup: int | None = setting(None, "steps of rising Muon momentum; unset: 300 in 1375", least=1)
     momentum_cooldown: int | None = setting(None, "steps of falling Muon momentum; unset: 50 in 1375", least=1)
-    step_tokens: int = setting(131_072, "tokens per step in the first stage, a multiple of 16", least=16)
+    step_tokens: int = setting(131_072, "tokens per step in the first stage, a multiple of 128", least=128)
     micro_batches: int = setting(8, "parts a step is cut into; raise it for less memory or more ranks", least=1)
     window_unit: int = setting(128, "tokens per unit of attention window and document length", least=1)
     lr_mul: tuple[str, ...] = setting((), "GROUP=X replaces the lr_mul of an optimizer group; may be repeated")
@@ -279,7 +280,7 @@ SIZES: dict[str, dict[str, Any]] = {  # as presets, each of these also undoes th
     "tiny": dict(
         heads=2, head_dim=16, bigram_rows=65_536, bigram_dim=16, ngram_rows=1_000_000, step_tokens=1024,
         window_unit=16, candidates=(1024, 2048, 4096), long_documents="split", val_tokens=32_768,
-        val_micro_tokens=2048, checkpoint_at_end=True, steps=200, val_every=50, fuse=8, lr_mul=("head=4",),
+        val_micro_tokens=2048, checkpoint_at_end=True, steps=200, val_every=50, fuse=8, lr_mul=("head=8",),
     ),
 }  # fmt: skip
 PRESETS: dict[str, dict[str, Any]] = {
@@ -293,7 +294,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 FAST_BY_SIZE: dict[str, dict[str, Any]] = {  # what else earns its place in `fast` depends on the length of the run
     "full": dict(ngram=True, average_weights=True),
     "small": dict(ngram=True, average_weights=True),
-    "tiny": dict(),
+    "tiny": dict(steps=230),
 }
 
 
@@ -351,7 +352,7 @@ def check_config(config: Config) -> None:
             "with --loop-gate none every pass repeats the same work; use --loop-carry continue or another gate",
         ),
         "extension_steps": ((c.extension_steps or 0) <= c.steps - 3, f"must be at most {c.steps - 3}"),
-        "step_tokens": (c.step_tokens % 16 == 0, "must be a multiple of 16"),
+        "step_tokens": (c.step_tokens % 128 == 0, "must be a multiple of 128"),
         "micro_batches": (16 * c.micro_batches <= c.step_tokens, f"must be at most {c.step_tokens // 16}"),
         "prefix_loss": (c.gpt2_vocab or not c.prefix_loss, f"needs GPT-2's vocabulary, --vocab-size {GPT2_VOCAB}"),
         "candidates": (sizes == sorted(sizes) and not any(n % 16 for n in sizes), "must be rising multiples of 16"),
@@ -441,7 +442,7 @@ def plan_step(config: Config, step: int) -> Plan:
     cooling_from = int(scheduled * (1 - 0.6))
     cooled = min(max((step - cooling_from) / (scheduled - cooling_from), 0), 1)
     tokens = round(stage.batch * config.step_tokens)
-    grain = 1 if tokens % config.micro_batches == 0 else 16  # uneven cuts keep to the multiples that FP8 needs
+    grain = math.gcd(16, tokens // 8)  # FP8 products need multiples of 16 tokens, however the step is cut
     cuts = [tokens // grain * i // config.micro_batches * grain for i in range(config.micro_batches + 1)]
     frequencies, scale = rotary_state(config.head_dim, [past.long_window * unit for past in STAGES[: index + 1]])
     long_window = FINAL_LONG_WINDOW if step == config.steps else stage.long_window
@@ -507,7 +508,7 @@ class Batch(NamedTuple):
 class Context(NamedTuple):
     """What all the layers of one forward pass share."""
 
-    tokens: Rows
+    embed: Callable[[Tensor], Tensor]  # each token's row of a table, looked up once
     first: Tensor  # (T, 1): nothing comes before this token
     x0: Tensor
     hashed: Tensor | None
@@ -677,7 +678,7 @@ class Attention(nn.Module):
         self.value_gate = constant(0, config.heads, GATE_CHANNELS) if layer.value_embed and gates_values else None
 
     def embed_values(self, context: Context) -> Tensor | None:
-        return None if self.value_embed is None else lookup(self.value_embed, context.tokens)
+        return None if self.value_embed is None else context.embed(self.value_embed)
 
     def forward(self, x: Tensor, extra: Tensor | None, context: Context, recall: Recall | None) -> tuple[Tensor, ...]:
         layer = self.layer
@@ -821,7 +822,8 @@ class GPT(nn.Module):
     def prepare(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Context:
         first, hashes = (batch.position == 0)[:, None], self.bigram or self.ngram
         vectors = lookup(hashes.table if fetched is None else fetched, batch.hash_rows) if hashes else None
-        e = lookup(self.head if plan.tied else self.embed, batch.tokens)
+        embed = functools.cache(functools.partial(lookup, rows=batch.tokens))
+        e = embed(self.head if plan.tied else self.embed)
         x0, hashed = self.enter(e, first, vectors, batch.hash_signs)
         attend: dict[tuple[str, bool], Attend] = {}
         for window, paired in {(layer.window, layer.paired) for layer in self.layers if layer.attention}:
@@ -831,7 +833,7 @@ class GPT(nn.Module):
                 plan.attention_scale,
             )  # fmt: skip
         turns = {paired: rotary_turns(batch.position, batch.frequencies, paired) for paired in (False, True)}
-        return Context(batch.tokens, first, x0, hashed, turns, attend, {})
+        return Context(embed, first, x0, hashed, turns, attend, {})
 
     def visit(self, x: Tensor, layers: range, context: Context, recall: Recall | None = None) -> Tensor:
         for i in layers:
@@ -892,7 +894,7 @@ LOSS_LAUNCH = {"BLOCK": 4096, "num_warps": 16}
 
 def blocked_attention(documents: Tensor, length: int, longest: int, window: int, scale: float) -> Attend:
     """Sliding-window attention for any device and dtype: each block of queries meets only the keys in its reach."""
-    block = 32
+    block = 32 if documents.is_cpu else 512  # keys are copied for each block that reaches them
     reach, padding = round_up(min(window, longest - 1), 16), -length % block
     query = torch.arange(length + padding, device=documents.device)
     start = documents[torch.bucketize(query, documents, right=True) - 1]
@@ -901,7 +903,7 @@ def blocked_attention(documents: Tensor, length: int, longest: int, window: int,
     visible = (earliest <= key) & (key <= query)
 
     def blocks(x: Tensor, back: int) -> Tensor:
-        return F.pad(x, (0, 0, 0, 0, back, padding)).unfold(0, back + block, block).transpose(-1, -2)
+        return F.pad(x, (0, 0, 0, 0, back, padding)).unfold(0, back + block, block).mT.contiguous()
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         y = F.scaled_dot_product_attention(blocks(q, 0), blocks(k, reach), blocks(v, reach), visible, scale=scale)
@@ -1139,6 +1141,11 @@ def exercise_head(kernels: Kernels) -> Sequence[Tensor]:
     return *kernels.learn(x, head, targets)[0], grad
 
 
+def exercise_fp8(kernels: Kernels) -> Sequence[Tensor]:
+    x, weight = torch.randn(2, 64, 64).to(kernels.device, kernels.dtype)
+    return kernels.fused(Kernels.linear)(kernels, x, weight), *exercise_head(kernels)
+
+
 def adopt(
     kernels: Kernels, name: str, exercise: Callable[..., Sequence[Tensor]], tolerance: float, **fast: Any
 ) -> bool:
@@ -1147,7 +1154,7 @@ def adopt(
         results = []
         for changes in ({}, fast):
             torch.manual_seed(0)
-            results.append(exercise(replace(kernels, backend=None, **changes)))
+            results.append(exercise(replace(kernels, **{"backend": None, **changes})))
         errors = [(b.float() - a).norm() / a.float().norm() for a, b in zip(*results, strict=True)]
         error = torch.stack(errors).max().item()
         failure = None if error <= tolerance else f"it differs from the plain kernel by {error:.2g}"
@@ -1186,8 +1193,9 @@ def select_kernels(config: Config, device: torch.device) -> Kernels:
     else:
         native = "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
         precision = native if config.precision == "auto" else config.precision
-        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-        require(not config.compile or shutil.which(compiler), f"torch.compile needs {compiler}, or pass --no-compile")
+    compilers = [os.environ.get("CC", "gcc"), "clang"] if gpu else [os.environ.get("CXX", "g++")]
+    found = any(map(shutil.which, compilers))
+    require(found or not config.compile, f"torch.compile needs {compilers[0]}; install it, or pass --no-compile")
     kernels = Kernels(device, torch.float32 if precision == "fp32" else torch.bfloat16)
     if gpu and capability < (7, 0):
         kernels.notes.append("this card is too old for Triton, and so for torch.compile")
@@ -1200,7 +1208,7 @@ def select_kernels(config: Config, device: torch.device) -> Kernels:
         if precision != "fp32":
             adopt_flash_attention(kernels, config.head_dim, hopper=capability[0] == 9)
     if precision == "fp8":
-        adopt(kernels, "FP8", exercise_head, 0.15, fp8=True)
+        adopt(kernels, "FP8", exercise_fp8, 0.15, fp8=True, backend=kernels.backend)
     return kernels
 
 
@@ -1245,6 +1253,14 @@ class World:
         items = [None] * self.size if self.rank == 0 else None
         dist.gather_object(item, items)
         return items or []
+
+    def join(self, share: Tensor) -> Tensor:
+        """The ranks' equal shares end to end, in rank 0's host memory."""
+        if self.size == 1:
+            return share.cpu()
+        whole = share.new_empty(self.size * len(share) if self.rank == 0 else 0, *share.shape[1:])
+        dist.gather(share, list(whole.chunk(self.size)) if self.rank == 0 else None)
+        return whole.cpu()
 
     def on_first(self, action: Callable[[], Any]) -> Any:
         """Do something on rank 0 alone. All ranks get its result, or its refusal."""
@@ -1400,6 +1416,7 @@ class AdamBank(Bank):
 
     def new_state(self) -> dict[str, Tensor]:
         self.narrow = self.column([not group.float32 for group in self.groups]).bool()
+        self.round_narrow()
         return {"mean": self.zeros(*self.unit), "variance": self.zeros(*self.unit)}
 
     def update(self, plan: Plan) -> None:
@@ -1408,7 +1425,11 @@ class AdamBank(Bank):
             self.weight, self.grad, self.state["mean"], self.state["variance"], self.beta1, self.beta2,
             lr * (1 - self.beta2**updates).sqrt() / (1 - self.beta1**updates), lr * lr * ADAM_DECAY * self.wd_mul,
         )  # fmt: skip
-        if self.weight.dtype != self.kernels.dtype:  # the recipe keeps gates and mixers in bfloat16, rounding and all
+        self.round_narrow()
+
+    def round_narrow(self) -> None:
+        """The recipe keeps gates and mixers in bfloat16. Here they share a float32 bank, and are rounded to match."""
+        if self.weight.dtype != self.kernels.dtype:
             self.weight.copy_(torch.where(self.narrow, self.weight.to(self.kernels.dtype), self.weight))
 
 
@@ -1555,7 +1576,9 @@ def load_tokenizer(folder: str | None = None) -> tiktoken.Encoding:
             str(Path(folder, name).resolve(strict=True)) if folder else hf_hub_download("openai-community/gpt2", name)
             for name in GPT2_FILES
         )
-        ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(merges, vocab, GPT2_FILES["merges.txt"], GPT2_FILES["vocab.json"])
+        ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(
+            merges, vocab, GPT2_FILES["merges.txt"], GPT2_FILES["vocab.json"]
+        )
     except Exception as error:  # the hub client, the file system and the hash check each have their own
         raise UsageError(
             f"cannot load GPT-2's tokenizer from {folder or 'the hub'} ({error}); "
@@ -1753,10 +1776,11 @@ def check_data(config: Config) -> tuple[dict[str, list[int]], list[str]]:
             packer.split or len(Packer(config, [path], Position()).pieces),
             f"{path} has no document starts (token {config.start_token}); train on it with --long-documents split",
         )
+    missing = needed - (packer.passed if packer.split else packed)
     remedies = "add shards, lower --steps" + " or pass --repeat-data" * (not config.repeat_data)
     require(
         packed == needed,
-        f"too little data in {config.data}: the schedule needs {needed} tokens and {needed - packed} are missing; "
+        f"too little data in {config.data}: the schedule needs {needed} tokens and {missing} are missing; "
         + remedies + ("" if packer.split else "; --long-documents split would drop nothing"),
     )  # fmt: skip
     epochs = packer.passed / sum(len(open_shard(path)) for path in paths)
@@ -2043,9 +2067,8 @@ def export_state(optimizer: Optimizer, world: World) -> dict[str, Any]:
     weights, state, pending = {}, dict[str, dict[str, Tensor]](), {}
     for bank in optimizer.banks:
         for key, own in {"weight": bank.master, **bank.state}.items():
-            shares = world.collect(own.to("cpu", copy=world.size > 1)) if bank.sharded else [own.cpu()]
+            whole = world.join(own) if bank.sharded else own.cpu()
             if world.rank == 0:
-                whole = torch.cat(shares) if len(shares) > 1 else shares[0]
                 for name, shape in bank.shapes.items():
                     units = whole[bank.offsets[name] :][: -(-math.prod(shape) // math.prod(bank.unit))]
                     if key == "weight":
@@ -2150,12 +2173,12 @@ class Trainer:
         return f"gate_mean:{opened.mean().item():.4f} gate_max:{opened.max().item():.4f} smear:{smear:.4f}"
 
     def save(self, progress: Progress, position: Position, shards: dict[str, list[int]]) -> Path:
-        config = self.config
+        config, folders = self.config, {"data": self.config.data, "tokenizer": self.config.tokenizer}
         if plan_step(config, progress.step).tied:
             self.optimizer.copy_head_to_embed()
         checkpoint = {
             "version": CHECKPOINT_VERSION,
-            "settings": asdict(replace(config, data=os.path.abspath(config.data))),
+            "settings": asdict(config) | {name: path and os.path.abspath(path) for name, path in folders.items()},
             "source": own_source(),
             "progress": asdict(progress),
             "position": asdict(position),
@@ -2225,6 +2248,7 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
     with monitor.catching_signals(), log.progress(plans) as advance:
         if progress.step == 0 or not plans:
             validate()
+        gc.freeze()  # compilation leaves millions of objects, and one rank's pause to sweep them would stall all
         world.synchronize()
         started = time.perf_counter() - progress.seconds
         for plan, work, reached in trainer.loader.training(plans, position):
@@ -2311,8 +2335,8 @@ def make_config(given: dict[str, Any], saved: dict[str, Any] | None = None) -> C
     settings = dict(PRESETS[size] if saved is None else saved)
     for name in presets:
         settings |= PRESETS[name] | (FAST_BY_SIZE[size] if name == "fast" else {})
-    if saved is None and "lr_mul" in flags:  # a preset's other groups keep their values
-        flags["lr_mul"] = (*settings["lr_mul"], *flags["lr_mul"])
+    overrides = {text.partition("=")[0]: text for text in (*settings["lr_mul"], *flags.get("lr_mul", ()))}
+    flags["lr_mul"] = tuple(sorted(overrides.values()))  # the groups that no flag names keep their values
     config = Config(**settings | flags)
     check_config(config)
     return config
@@ -2351,6 +2375,7 @@ def join_world(config: Config) -> Iterator[World]:
     gpu = wants_gpu(config.device)
     device = torch.device("cuda", local_rank) if gpu else torch.device("cpu")
     if gpu:
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # or each stage's blocks lie idle later
         found = torch.cuda.device_count()
         require(local_rank < found, f"this node has {found} GPUs; lower torchrun's --nproc-per-node")
         torch.cuda.set_device(device)

@@ -96,13 +96,13 @@ def val_losses(log):
     return {int(step): float(loss) for step, loss in found}
 
 
-def opened_trainer(config, kernels=None):
+def opened_trainer(config, kernels=None, spread=0.2):
     """A trainer in which every gate, table and zero-initialised matrix has been moved off its start."""
     kernels = kernels or tg.Kernels(CPU)
     trainer = tg.Trainer(config, tg.World(kernels.device), kernels, np.arange(config.padded_vocab) // 2 - 1)
     for name, parameter in trainer.model.named_parameters():
         noise = np.random.RandomState(sum(name.encode())).standard_normal(parameter.shape)
-        parameter.data += 0.2 * torch.tensor(noise).to(parameter)
+        parameter.data += spread * torch.tensor(noise).to(parameter)
     return trainer
 
 

@@ -80,7 +80,7 @@ def test_a_killed_run_resumes_to_the_same_end(number, ranks, resumed_ranks, data
 
 
 def test_torchrun_restarts_carry_on_by_themselves(data, unbroken, tmp_path):
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", checkpoint_every=7, resume="auto", **LONG)
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", checkpoint_every=7, resume="auto", lr_mul="up=1", **LONG)
     child = start(flags, tmp_path / "x.txt", "step:9/", ranks=2, torchrun=["--max-restarts=1"])
     os.kill(workers(child)[0], signal.SIGKILL)
     errors = child.communicate(timeout=240)[1]
@@ -146,14 +146,24 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(stopped):
     assert {path.name: path.read_bytes() for path in stopped.iterdir()} == before
 
 
+FAULTY = """
+import sys, train_gpt as tg
+step = tg.Trainer.step
+def faulty(self, work, plan):
+    return step(self, work, plan) * (float("inf") if (plan.step, self.world.rank + 1) == (4, self.world.size) else 1)
+tg.Trainer.step = faulty
+sys.exit(tg.main())
+"""
+
+
 @pytest.mark.parametrize("ranks", [None, 2])
-def test_a_non_finite_loss_stops_all_ranks_and_spares_the_checkpoints(ranks, data, tmp_path):
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, checkpoint_every=1, lr_mul="keep=1e36", val_every=0)
-    errors = run("train_gpt.py", *flags, ranks=ranks, status=1).stderr
-    assert "error: non-finite training loss (nan) at step 3" in errors
-    assert [found.status for found in read_log(tmp_path / "x.txt")] == ["diverged"]
-    assert tg.find_checkpoint(tmp_path / "x").name == "step_000002.pt"
-    assert all(weight.isfinite().all() for weight in weights_of(tmp_path / "x").values())
+def test_a_non_finite_loss_on_one_rank_stops_all_and_spares_the_checkpoints(ranks, data, tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, checkpoint_every=3, val_every=0)
+    errors = run(tmp_path / "faulty.py", *flags, ranks=ranks, status=1, env={"PYTHONPATH": str(ROOT)}).stderr
+    assert "error: non-finite training loss (inf) at step 5" in errors
+    assert [(found.status, found.last_step) for found in read_log(tmp_path / "x.txt")] == [("diverged", 6)]
+    assert [path.name for path in (tmp_path / "x").iterdir()] == ["step_000003.pt"]
 
 
 def test_non_finite_weights_are_never_saved(data, tmp_path, monkeypatch, capsys):
@@ -170,4 +180,4 @@ def test_a_version_1_checkpoint_opens_and_trains_on(data, tmp_path):
     checkpoint = torch.load(path, weights_only=True)
     assert checkpoint["version"] == 1 and "class GPT(" in checkpoint["source"]
     assert tg.run(["--resume", str(path), "--data", str(data), "--out", str(tmp_path)]) == 0
-    assert val_losses(tmp_path / "v1.txt")[12] == pytest.approx(0.0, abs=1e-3)
+    assert val_losses(tmp_path / "v1.txt")[12] == pytest.approx(3.4502, abs=1e-3)

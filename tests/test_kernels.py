@@ -104,13 +104,13 @@ def test_triton_loss_compiles_for_an_h100_without_spills(logits, grad, vocab):
 
 
 def loss_and_gradients(config, kernels, candidates=None):
-    trainer, plan = opened_trainer(config, kernels), tg.plan_step(config, 0)
+    trainer, plan = opened_trainer(config, kernels, spread=0.05), tg.plan_step(config, 0)
     micro = tg.unpacked(config, learnable_tokens(0, 129, config.vocab_size))._replace(candidates=candidates)
     losses = trainer.model.losses(trainer.loader.work([micro], plan, training=True).batches[0], plan)
     return losses, {name: p.grad for name, p in trainer.model.named_parameters() if p.grad.any()}
 
 
-@pytest.mark.parametrize(("fp8", "loss_bound", "grad_bound"), [(False, 0.005, 0.1), (True, 0.02, 0.25)])
+@pytest.mark.parametrize(("fp8", "loss_bound", "grad_bound"), [(False, 0.001, 0.04), (True, 0.003, 0.15)])
 def test_low_precision_stays_near_float32(fp8, loss_bound, grad_bound):
     config = toy_config(head_dim=16, depth=4, vocab_size=1024)
     exact_losses, exact = loss_and_gradients(config, tg.Kernels(CPU))
@@ -150,7 +150,7 @@ def test_a_kernel_that_fails_or_disagrees_is_passed_over_with_the_reason():
     assert kernels.attention is tg.blocked_attention
     assert "not using wider (it differs" in kernels.summary()
     assert "not using torch's flash attention (NotImplementedError" in kernels.summary()
-    assert tg.adopt(kernels, "FP8", tg.exercise_head, 0.15, fp8=True) and kernels.fp8
+    assert tg.adopt(kernels, "FP8", tg.exercise_fp8, 0.15, fp8=True) and kernels.fp8
 
 
 class LargestTensor(TorchDispatchMode):

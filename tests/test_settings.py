@@ -36,6 +36,7 @@ def test_every_preset_accepts_a_run_of_six_steps(size, extra):
 def test_lr_mul_replaces_one_groups_value():
     groups = tg.optimizer_groups(config_of("--lr-mul bigram=10 --lr-mul smear_gate=1e-1"))
     assert {name: group.lr_mul for name, group in groups.items() if group != tg.GROUPS[name]} == {
+        "head": 8,  # the preset's
         "bigram": 10,
         "smear_gate": 0.1,
     }
@@ -99,14 +100,16 @@ def test_running_out_of_memory_names_the_flag(data, tmp_path, monkeypatch, capsy
 def test_each_card_is_offered_only_what_it_has(capability, asked, monkeypatch):
     tried = set()
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(tg, "adopt", lambda *args, **fast: tried.update(fast))
+    monkeypatch.setattr(tg, "adopt", lambda *args, **fast: tried.update(set(fast) - {"backend"}))
     kernels = tg.select_kernels(tg.Config(compile=False), torch.device("cuda"))
     assert tried == asked
     assert kernels.dtype == (torch.bfloat16 if "attention" in asked else torch.float32)
 
 
 def test_importing_does_nothing():
-    code = "import torch, train_gpt as tg; assert not (torch.cuda.is_initialized() or tg.compiled.cache_info().currsize)"
+    code = (
+        "import torch, train_gpt as tg; assert not (torch.cuda.is_initialized() or tg.compiled.cache_info().currsize)"
+    )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout == b""
 
 

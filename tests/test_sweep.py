@@ -22,7 +22,7 @@ def test_a_killed_sweep_goes_on_to_the_same_losses(data, tmp_path, monkeypatch, 
     child.wait()
     first = (out / "base" / "seed1.txt").read_bytes()
 
-    done = run("tools/sweep.py", *args, status=1)
+    done = run("tools/sweep.py", "--jobs", 2, *args, status=1)
     order = [line.split("] ")[1].split(":")[0] for line in done.stderr.splitlines() if line.startswith("[")]
     assert order == ["plain, seed 1", "broken, seed 1", "plain, seed 2", "broken, seed 2", "base, seed 2"]
     assert "no shards match" in done.stderr
@@ -31,7 +31,8 @@ def test_a_killed_sweep_goes_on_to_the_same_losses(data, tmp_path, monkeypatch, 
     assert val_losses(second) == val_losses(tmp_path / "unbroken.txt")
     readme = (out / "README.md").read_text()
     assert all(
-        text in readme for text in ("tools/sweep.py --out", "1 x CPU", "| plain | 2 |", "paired", "broken/seed2")
+        text in readme
+        for text in ("tools/sweep.py --jobs 2 --out", "1 x CPU", "| plain | 2 |", "paired", "broken/seed2")
     )
     assert (out / "loss.png").exists()
     assert "was run with another --steps" in refusal(sweep.main, monkeypatch, capsys, *args, "--steps", 20)

@@ -25,7 +25,12 @@ def fetch_data(config: tg.Config, gpu: bool) -> list[str]:
         tokens = sum(sum(tg.plan_step(config, step).micro_tokens) for step in range(config.steps))
         command = ["cached_fineweb10B.py", str(min(103, -(-tokens // TOKENS_PER_SHARD)))]
     else:
-        command = ["prepare.py", "--demo", "--overwrite", *(["--tokenizer", config.tokenizer] if config.tokenizer else [])]
+        command = [
+            "prepare.py",
+            "--demo",
+            "--overwrite",
+            *(["--tokenizer", config.tokenizer] if config.tokenizer else []),
+        ]
     if gpu or not any(Path(folder).glob("*val*.bin")):
         done = subprocess.run([sys.executable, ROOT / "data" / command[0], *command[1:], "--out", folder])
         if done.returncode:
@@ -46,6 +51,7 @@ def run(argv: Sequence[str]) -> None:
     if "--dry-run" not in argv:
         ranks = min(torch.cuda.device_count(), config.micro_batches) if gpu else 1
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # time for a last checkpoint
         os.execv(sys.executable, [*torchrun, f"--nproc-per-node={ranks}", tg.__file__, *argv])
 
 

@@ -6,6 +6,7 @@ Flags after -- go to every run. Start it again to go on after an interruption.
 """
 
 import argparse
+import contextlib
 import fcntl
 import os
 import re
@@ -13,10 +14,14 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import IO
+
+import torch
 
 if not __package__:  # run as a script from a checkout
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -68,25 +73,45 @@ def is_done(log: Path, config: tg.Config) -> bool:
     return True
 
 
-def launch(log: Path, seed: int, flags: Sequence[str], processes: int) -> None:
+def launch(
+    log: Path, seed: int, flags: Sequence[str], args: argparse.Namespace, errors: IO[str]
+) -> subprocess.Popen[str]:
     for old in (log, log.with_suffix("")):  # an unfinished run and its checkpoints are set aside, not destroyed
         if old.exists():
             aside = log.parent / ".unfinished"
             aside.mkdir(exist_ok=True)
             old.rename(aside / f"{time.time_ns()}-{old.name}")
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"] * (processes > 1)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={args.nproc}"] * (args.nproc > 1)
     own = ["--seed", str(seed), "--out", str(log.parent), "--run-id", log.stem]
+    threads = max(1, torch.get_num_threads() // (args.jobs * args.nproc))
+    env = {"OMP_NUM_THREADS": str(threads), **os.environ} if args.jobs > 1 else None
     command = [sys.executable, *torchrun, tg.__file__, *flags, *own]
-    with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace"
-    ) as child:
-        try:
-            errors = child.communicate()[1].splitlines()
-        finally:
-            child.terminate()
-    if child.returncode:
-        cause = next((line for line in errors if line.startswith("error: ")), "\n".join(errors[-20:]))
-        note(f"  failed with status {child.returncode}: {cause}")
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, text=True, env=env)
+
+
+def run_all(queue: Sequence[tuple[str, int, Path]], variants: dict[str, list[str]], args: argparse.Namespace) -> None:
+    running: dict[subprocess.Popen[str], tuple[Path, IO[str]]] = {}
+
+    def wait_until_at_most(count: int) -> None:
+        while len(running) > count:
+            time.sleep(0.1)
+            for child in [child for child in running if child.poll() is not None]:
+                log, errors = running.pop(child)
+                errors.seek(0)
+                lines = errors.read().splitlines()
+                if child.returncode:
+                    cause = next((line for line in lines if line.startswith("error: ")), "\n".join(lines[-20:]))
+                    note(f"{log} failed with status {child.returncode}: {cause}")
+
+    with contextlib.ExitStack() as cleanup:
+        for number, (name, seed, log) in enumerate(queue, 1):
+            wait_until_at_most(args.jobs - 1)
+            note(f"[{number}/{len(queue)}] {name}, seed {seed}: {log}")
+            errors = cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+            child = cleanup.enter_context(launch(log, seed, variants[name], args, errors))
+            cleanup.callback(child.terminate)
+            running[child] = log, errors
+        wait_until_at_most(0)
 
 
 def write_record(folder: Path, logs: dict[str, list[Path]], target: float, argv: Sequence[str]) -> str:
@@ -114,14 +139,17 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--variant", action="append", required=True, metavar="NAME=FLAGS", help="the first is the base")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], metavar="N", help="(1 2 3)")
     parser.add_argument("--nproc", type=int, default=1, metavar="N", help="ranks per run, under torchrun (1)")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="CPU runs at a time, sharing the cores (1)")
     parser.add_argument("--target", type=float, default=3.28, help="the loss to get below (3.28)")
     cut = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:cut])
-    if args.nproc < 1 or min(args.seeds) < 0 or len(set(args.seeds)) < len(args.seeds):
-        raise UsageError("--nproc must be at least 1, and --seeds distinct and at least 0")
+    if min(args.nproc, args.jobs) < 1 or min(args.seeds) < 0 or len(set(args.seeds)) < len(args.seeds):
+        raise UsageError("--nproc and --jobs must be at least 1, and --seeds distinct and at least 0")
     need("scipy", "matplotlib")
     variants = parse_variants(args.variant, argv[cut + 1 :])
     configs = {name: variant_config(name, flags) for name, flags in variants.items()}
+    if args.jobs > 1 and any(tg.wants_gpu(config.device) for config in configs.values()):
+        raise UsageError("--jobs is for CPU runs: these would all take the same GPUs")
     logs = {name: [args.out / name / f"seed{seed}.txt" for seed in args.seeds] for name in variants}
     readme = args.out / "README.md"
     if readme.exists() and "    python tools/sweep.py " not in readme.read_text("utf-8", "replace"):
@@ -136,9 +164,7 @@ def run(argv: Sequence[str]) -> int:
     except BlockingIOError as error:
         raise UsageError(f"another sweep is running in {args.out}") from error
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the run under way is stopped too
-    for number, (name, seed, log) in enumerate(queue, 1):
-        note(f"[{number}/{len(queue)}] {name}, seed {seed}: {log}")
-        launch(log, seed, variants[name], args.nproc)
+    run_all(queue, variants, args)
     print(write_record(args.out, logs, args.target, argv))
     runs = [read_log(log) if log.exists() else [] for paths in logs.values() for log in paths]
     return 0 if all(found and found[-1].status == "finished" for found in runs) else 1
