@@ -1057,6 +1057,7 @@ class Kernels:
     fp8: bool = False
     triton: bool = False
     notes: list[str] = field(default_factory=list)  # what was tried, and why it was passed over
+    room: Tensor | None = field(default=None, init=False)
 
     def summary(self) -> str:
         chosen = (
@@ -1082,11 +1083,13 @@ class Kernels:
         return Fp8Linear.apply(x, weight) if self.fp8 and torch.is_grad_enabled() else F.linear(x, weight)
 
     def chunks(self, x: Tensor, vocab: int, targets: Targets) -> Iterator[tuple[Tensor, ...]]:
-        """States, ids, weights and room for logits. A CPU wants those to stay in its cache; a GPU, to be kept busy."""
-        rows = 128 * max(1, 50_304 // vocab) if self.device.type == "cpu" else 16_384 if self.triton else 2048
-        room = x.new_empty(0 if self.fp8 and torch.is_grad_enabled() else min(rows, len(x)), vocab)
+        """States, ids, weights and room for logits. A CPU keeps that room: mapping it anew costs more than using it."""
+        rows = min(len(x), 256 if x.is_cpu else 16_384 if self.triton else 2048)
+        needed = 0 if self.fp8 and torch.is_grad_enabled() else rows * vocab  # FP8 products bring their own
+        room = self.room if self.room is not None and len(self.room) >= needed else x.new_empty(needed)
+        self.room = room if x.is_cpu else None
         for part in zip(x.split(rows), targets.ids.split(rows), targets.weights.split(rows), strict=True):
-            yield *part, room[: len(part[0])].detach()
+            yield *part, room[: min(needed, len(part[0]) * vocab)].view(-1, vocab).detach()
 
     def score(self, x: Tensor, head: Tensor, targets: Targets) -> Tensor:
         chunks = self.chunks(x, len(head), targets)

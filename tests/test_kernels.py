@@ -165,7 +165,7 @@ class LargestTensor(TorchDispatchMode):
 
 def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary():
     trainer = opened_trainer(toy_config(depth=2, vocab_size=50257))
-    plan, tokens = tg.plan_step(trainer.config, 11), np.arange(4097)
+    plan, tokens = tg.plan_step(trainer.config, 11), np.arange(8193)
     with LargestTensor() as seen:
         trainer.model.losses(batch_of(trainer, tokens, plan, training=True), plan)
-    assert seen.largest < 4096 * 4096 * 2
+    assert seen.largest < 8192 * 8192
