@@ -49,6 +49,9 @@ DIALECTS = {
     "resumed after a cut": (CLEAN.replace(LAST, "step:7/10 tra\nresumed from step 5\n" + LAST), [DONE]),
     "nan": (CLEAN.replace("3.2500", "nan"), [("diverged", None, None)]),
     "llm.c": ("s:0 tel:10.9\ns:0 trl:10.9\ns:8 trl:3.4\ns:9 tel:3.25\n", [("finished", 3.25, None)]),
+    "llm.c with a last score": ("s:0 tel:10.9\ns:9 tel:3.25\ns:9 eval:0.3\n", [("finished", 3.25, None)]),
+    "blown up": (log(7.5), [("diverged", None, None)]),
+    "no header, twice": (2 * f"import os\n{RULE}\n{CLEAN[CLEAN.index('step:0') :]}{RULE}\n", [DONE, DONE]),
     "llm.c under way": ("s:0 tel:10.9\ns:0 trl:10.9\ns:8 tel:3.4\ns:8 trl:3.4\n", [UNDER_WAY]),
     "not a log": ("# Notes\nstep: by step\n", []),
 }

@@ -14,7 +14,7 @@ HERE = Path(__file__).resolve().parent
 PUBLISHED = HERE / "published" if (HERE / "published").is_dir() else HERE.parent / "records" / "published"
 
 NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|(?i:nan|inf))"
-STEP = re.compile(r"(?:step: ?(\d+)(?:/(\d+))?|s:(\d+))[ ,|]+(?=\w+[: ])")
+STEP = re.compile(r"(?:\[[^\]]*\] ?)?(?:step: ?(\d+)(?:/(\d+))?|s:(\d+))[ ,|]+(?=\w+[: ])")
 VAL_LOSS = re.compile(rf"(?<!\w)(?:val[_ ]loss|tel): ?({NUMBER})(?![\w.])")
 TIME = re.compile(r"\btrain_time: ?(\d+\.?\d*) ?(ms|s)\b")
 WHOLE_LINE = re.compile(r"step_avg: ?\S+ms|^s:\d+ tel:\S+\.\d{6}$")
@@ -43,6 +43,15 @@ class Run:
     blew_up: bool = False
     trained_after_validation: bool = False
 
+    def read_step(self, step: int, line: str) -> None:
+        self.trained_after_validation |= step > self.last_step or "trl:" in line
+        self.last_step = step
+        if ("val" in line or "tel" in line) and (loss := VAL_LOSS.search(line)):
+            time = TIME.search(line)
+            if time or all(point.seconds is None for point in self.validations.values()):  # or else it was cut short
+                seconds = float(time[1]) / (1000 if time[2] == "ms" else 1) if time else None
+                self.validations[step], self.trained_after_validation = Point(float(loss[1]), seconds), False
+
     def header_line(self, name: str) -> str | None:
         found = re.search(rf"^{name}: (.*)$", self.header, re.MULTILINE)
         return found[1] if found else None
@@ -70,7 +79,7 @@ class Run:
     def status(self) -> str:
         """A log that names no total, as llm.c's, counts as finished when it ends on a validation."""
         losses = [point.loss for point in self.validations.values()]
-        if self.blew_up or not all(map(math.isfinite, losses)) or (len(losses) > 1 and losses[-1] > losses[0] + 0.5):
+        if self.blew_up or not all(map(math.isfinite, losses)) or (losses and losses[-1] > min(losses) + 1):
             return "diverged"
         if self.planned_steps is None:
             done = self.last_step > 0 and bool(losses) and not self.trained_after_validation
@@ -86,17 +95,17 @@ class Run:
 def sections(text: str) -> list[tuple[str | None, str]]:
     """(source, output) for each log in a text. A source runs to the rule above the header, and never holds results."""
     found: list[tuple[str | None, str]] = []
-    rules = [rule for rule in RULE.finditer(text) if HEADER.match(text, rule.end())]
-    rules = rules or list(RULE.finditer(text))[-1:]
+    rules = list(RULE.finditer(text))
+    rules = [rule for rule in rules if HEADER.match(text, rule.end())] or rules
     start, source = 0, None
-    for index, rule in enumerate(rules):
+    for rule in rules:
         lines = text[start : rule.start()].splitlines(keepends=True)
         # Between two logs in one file, the second's source begins at the first line of Python.
         cut = next((i for i, line in enumerate(lines) if SOURCE_START.match(line)), len(lines))
-        if not index and cut < len(lines):
-            cut = next(i for i, line in enumerate(lines) if not RULE.match(line))
+        if cut < len(lines) and not any(map(STEP.match, lines[:cut])):  # it may open with comments
+            cut = 0
         found.append((source, "".join(lines[:cut])))
-        start, source = rule.end(), "".join(lines[cut:]) or None
+        start, source = rule.end(), RULE.sub("", "".join(lines[cut : cut + 1])) + "".join(lines[cut + 1 :]) or source
     return [*found, (source, text[start:])]
 
 
@@ -112,12 +121,7 @@ def parse_output(file: str, source: str | None, output: str) -> list[Run]:
             if not runs or (step < runs[-1].last_step and not resumed) or planned != runs[-1].planned_steps:
                 runs.append(Run(file, source, header, planned_steps=planned))
             run, resumed = runs[-1], False
-            loss, time = VAL_LOSS.search(line), TIME.search(line)
-            timed = any(point.seconds is not None for point in run.validations.values())
-            run.last_step, run.trained_after_validation = step, not loss
-            if loss and (time or not timed):
-                seconds = float(time[1]) / (1000 if time[2] == "ms" else 1) if time else None
-                run.validations[step] = Point(float(loss[1]), seconds)
+            run.read_step(step, line)
         elif match := RESUMED.match(line):
             run, resumed = runs[-1], True
             run.last_step, run.blew_up = int(match[1]), False
