@@ -962,7 +962,8 @@ def fp8_head_backward(grad: Tensor, x: Tensor, head: Tensor) -> tuple[Tensor, Te
 def capped_odds(logits: Tensor) -> tuple[Tensor, Tensor]:
     """squash(logits), and the softmax's numerator. The cap bounds it, so no maximum needs to be found first."""
     if not (logits.is_cpu and torch.compiler.is_compiling()):
-        return squash(logits), (CAP * (squash(logits) - 0.5)).exp()
+        squashed = squash(logits)
+        return squashed, (squashed - 0.5).mul_(CAP).exp_()
 
     def exp_16(x: Tensor) -> Tensor:  # exp(16 x) for |x| <= 1: inlined, this takes half the time of the library's exp
         xx = x * x
@@ -1084,7 +1085,8 @@ class Kernels:
 
     def chunks(self, x: Tensor, vocab: int, targets: Targets) -> Iterator[tuple[Tensor, ...]]:
         """States, ids, weights and room for logits. A CPU keeps that room: mapping it anew costs more than using it."""
-        rows = min(len(x), 256 if x.is_cpu else 16_384 if self.triton else 2048)
+        on_cpu = 256 if self.backend else 32 * max(1, 50_304 // vocab)  # uncompiled, each step makes a temporary
+        rows = min(len(x), on_cpu if x.is_cpu else 16_384 if self.triton else 2048)
         needed = 0 if self.fp8 and torch.is_grad_enabled() else rows * vocab  # FP8 products bring their own
         room = self.room if self.room is not None and len(self.room) >= needed else x.new_empty(needed)
         self.room = room if x.is_cpu else None
@@ -2248,10 +2250,11 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
         monitor.check("validation", loss, progress.step)
 
     plans, saved = [plan_step(config, step) for step in range(progress.step, config.steps)], None
-    with monitor.catching_signals(), log.progress(plans) as advance:
+    with monitor.catching_signals(), log.progress(plans) as advance, contextlib.ExitStack() as afterwards:
         if progress.step == 0 or not plans:
             validate()
         gc.freeze()  # compilation leaves millions of objects, and one rank's pause to sweep them would stall all
+        afterwards.callback(gc.unfreeze)
         world.synchronize()
         started = time.perf_counter() - progress.seconds
         for plan, work, reached in trainer.loader.training(plans, position):

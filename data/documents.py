@@ -55,7 +55,10 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(iter(functools.partial(file.readline, DOCUMENT_LIMIT + 1), ""), 1):
                 require(len(line) <= DOCUMENT_LIMIT, f"{path}, line {number}: {TOO_LONG}")
-                require(not UNDECODED.search(line), f"{path}, line {number}: not UTF-8 text; save the file as UTF-8")
+                require(
+                    not UNDECODED.search(line),
+                    f"{path}, line {number}: not UTF-8 text, or a NUL in it; save it as UTF-8",
+                )
                 yield number, line
     except (EOFError, lzma.LZMAError, gzip.BadGzipFile, zlib.error) as error:
         raise UsageError(f"{path}, line {number + 1}: the compressed file is damaged ({error})") from error

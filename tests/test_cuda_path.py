@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from support import write_shard
+from support import ROOT, write_shard
 from torch._dynamo.utils import counters
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import train_gpt as tg
+from tools import bench
 
 META = torch.device("meta")
 
@@ -47,3 +48,5 @@ def test_every_stage_traces_whole_and_only_once(presets, world, tmp_path):
     # The only new graphs are the FP8 head's two, for each new size of the softmax.
     assert counters["stats"]["unique_graphs"] - graphs == 2 * (len(tg.softmax_sizes(config)) - 1)
     assert not counters["graph_break"]
+    for ranks in (8, 64):
+        assert f"| {bench.traffic(trainer, ranks) / 1e6:.0f} MB |" in (ROOT / "docs" / "performance.md").read_text()

@@ -76,7 +76,9 @@ def test_hellaswag_picks_the_likeliest_ending(text_run, tmp_path, capsys, monkey
     trained, encode = load(text_run), tg.load_tokenizer().encode
     endings = ["cat", "the", "of", "dog"]
     best = int(np.argmax([trained.next_logits([50256, *encode("A man")])[encode(" " + e)[0]] for e in endings]))
-    rows = [{"ctx": "A man", "endings": endings, "label": label} for label in (best, str(best), best, (best + 1) % 4)]
+    rows = [
+        {"ctx": "A man", "endings": endings, "label": label} for label in (best, str(best), float(best), (best + 1) % 4)
+    ]
     path = tmp_path / "items.jsonl"
     path.write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)), encoding="utf-8")
     evaluate.run([str(text_run), "--hellaswag", str(path)])

@@ -25,7 +25,7 @@ def read_items(path: Path) -> list[Item]:
         where = f"{path}, line {number}"
         try:
             row = json.loads(line.decode("utf-8-sig"))
-            context, endings, label = row["ctx"], row["endings"], str(row["label"])
+            context, endings, label = row["ctx"], row["endings"], str(row["label"]).removesuffix(".0")
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{where}: not a UTF-8 JSON object with ctx, endings and label ({error})") from error
         texts = isinstance(endings, list) and all(isinstance(text, str) for text in (context, *endings))
