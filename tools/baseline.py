@@ -6,7 +6,7 @@ from train_gpt import Config, Kernels, Plan, layer_table
 
 
 class Baseline:
-    """The same width, depth, vocabulary, precision, tokens per step and tokens per forward pass as the run it is held against."""
+    """It has our width, depth, vocabulary, precision, tokens per step and tokens per forward pass."""
 
     def __init__(self, config: Config, kernels: Kernels, longest: int) -> None:
         from transformers import GPT2Config, GPT2LMHeadModel, logging
