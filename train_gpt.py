@@ -270,7 +270,7 @@ GROUPS = {
 MUON_LR, MUON_DECAY, ADAM_LR, ADAM_DECAY = 0.023, 1.2, 0.008, 0.005
 GRAD_SCALE = 1 / 8  # a step's gradient is that of the summed loss over the recipe's 8 micro-batches, however it is cut
 
-SIZES: dict[str, dict[str, Any]] = {  # as presets, each of these also undoes the others
+SIZES: dict[str, dict[str, Any]] = {
     "full": {},
     "small": dict(
         heads=4, head_dim=96, bigram_rows=377_280, bigram_dim=96, ngram_rows=4_000_000, step_tokens=32_768,
@@ -283,11 +283,9 @@ SIZES: dict[str, dict[str, Any]] = {  # as presets, each of these also undoes th
         val_micro_tokens=2048, checkpoint_at_end=True, steps=200, val_every=50, fuse=8, lr_mul=("head=8",),
     ),
 }  # fmt: skip
+FULL = {name: getattr(Config, name) for overrides in SIZES.values() for name in overrides}
 PRESETS: dict[str, dict[str, Any]] = {
-    **{
-        size: {name: getattr(Config, name) for other in SIZES.values() for name in other} | SIZES[size]
-        for size in SIZES
-    },
+    **{size: FULL | overrides for size, overrides in SIZES.items()},  # so that each size undoes the others
     "record88": dict(loop_passes=1, loop_gate="none"),
     "fast": dict(loop_passes=1, loop_gate="none", layers="lean", sampled_softmax=True),
 }
@@ -1159,7 +1157,7 @@ def adopt(
         results = []
         for changes in ({}, fast):
             torch.manual_seed(0)
-            results.append(exercise(replace(kernels, **{"backend": None, **changes})))
+            results.append(exercise(replace(replace(kernels, backend=None), **changes)))
         errors = [(b.float() - a).norm() / a.float().norm() for a, b in zip(*results, strict=True)]
         error = torch.stack(errors).max().item()
         failure = None if error <= tolerance else f"it differs from the plain kernel by {error:.2g}"
@@ -2094,11 +2092,9 @@ def import_state(optimizer: Optimizer, world: World, path: Path) -> None:
     for bank in optimizer.banks:
         checkpoint = read_checkpoint(path)  # mapped afresh, so that no more than one bank of it is ever resident
         for name, parameter in bank.parameters.items():
+            tensors = {"weight": checkpoint["weights"][name], **checkpoint["optimizer"][name]}
             for key, own in {"weight": bank.master, **bank.state}.items():
-                saved = (
-                    checkpoint["weights"][name] if key == "weight" else checkpoint["optimizer"][name][key]
-                ).flatten()
-                at = (bank.offsets[name] - bank.own.start) * own[0].numel()
+                saved, at = tensors[key].flatten(), (bank.offsets[name] - bank.own.start) * own[0].numel()
                 target = own.view(-1)[max(at, 0) : max(at + len(saved), 0)]
                 target.copy_(saved[max(-at, 0) :][: len(target)])
             for pending in checkpoint["pending"][world.rank :: world.size]:
@@ -2206,9 +2202,10 @@ class Monitor:
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
-        handlers = {
-            n: signal.signal(n, lambda n, _: setattr(self, "caught", n)) for n in (signal.SIGINT, signal.SIGTERM)
-        }
+        def catch(number: int, frame: Any) -> None:
+            self.caught = number
+
+        handlers = {number: signal.signal(number, catch) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             yield
         finally:

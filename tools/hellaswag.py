@@ -42,7 +42,7 @@ def score(trained: Trained, items: list[Item]) -> dict[str, float]:
     for item in tqdm(items, unit=" items", leave=False, disable=None):
         context = [trained.config.start_token, *tokenizer.encode_ordinary(item.context)]
         runs = [context + tokenizer.encode_ordinary(" " + ending) for ending in item.endings]
-        losses = [x[len(context) - 1 :] for x in trained.losses(runs).split([len(run) - 1 for run in runs])]
+        losses = trained.losses(runs, skip=len(context) - 1).split([len(run) - len(context) for run in runs])
         means, totals = [x.mean().item() for x in losses], [x.sum().item() for x in losses]
         by_mean += means.index(min(means)) == item.label
         by_total += totals.index(min(totals)) == item.label

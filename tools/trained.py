@@ -53,8 +53,12 @@ class Trained:
         return batch, self.plan, fetched
 
     @torch.no_grad()
-    def losses(self, runs: Sequence[Sequence[int] | np.ndarray]) -> Tensor:
-        return self.model.losses(*self.inputs(runs))
+    def losses(self, runs: Sequence[Sequence[int] | np.ndarray], skip: int = 0) -> Tensor:
+        """The loss at each position of each run, after its first `skip`."""
+        batch, plan, fetched = self.inputs(runs)
+        (ids, weights, _), scored = batch.targets[0], batch.position >= skip
+        targets = tg.Targets(ids[scored], weights[scored], None)
+        return self.model.kernels.score(self.model(batch, plan, fetched)[scored], self.model.head, targets)
 
     @torch.no_grad()
     def next_logits(self, tokens: Sequence[int]) -> Tensor:
