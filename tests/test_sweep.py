@@ -10,7 +10,7 @@ from tools import sweep
 
 
 def test_a_killed_sweep_goes_on_to_the_same_losses(data, tmp_path, monkeypatch, capsys):
-    out, common = tmp_path / "sweep", toy_flags(data=data, depth=2, steps=30, val_every=0)
+    out, common = tmp_path / "sweep", toy_flags(data=data, depth=2, steps=120, val_every=0, repeat_data=True)
     variants = ["--variant", "base=", "--variant", "plain=--no-smear", "--variant", f"broken=--data {tmp_path}"]
     args = ["--out", out, "--seeds", 1, 2, *variants, "--", *common]
     child = subprocess.Popen(command("tools/sweep.py", *args), env=ENV, start_new_session=True)
