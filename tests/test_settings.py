@@ -21,7 +21,9 @@ def test_presets_stack_left_to_right_and_flags_come_last():
     assert config_of("--preset tiny --preset full") == tg.Config(device="cpu")
     expected = replace(tiny, loop_passes=1, loop_gate="none", steps=77)
     assert config_of("--steps 77 --preset tiny --preset record88") == expected
-    assert config_of("--preset fast --preset tiny") == config_of("--preset tiny --preset fast")
+    fast = config_of("--preset tiny --preset fast")
+    assert fast.steps != tiny.steps
+    assert config_of("--preset fast --preset tiny") == replace(fast, steps=tiny.steps)  # the later preset wins
 
 
 @pytest.mark.parametrize("size", tg.SIZES)
