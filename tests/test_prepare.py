@@ -117,26 +117,26 @@ def test_shards_round_trip(seed, tmp_path):
         assert count <= limit and np.fromfile(path, "<i4", 256).tolist() == [20240520, 1, count] + [0] * 253
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "words"),
-    [
-        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2: no field 'text' among ['body']"),
-        ("a.jsonl", '{"text": 5}', "line 1: the field 'text' is not a string"),
-        ("a.json", '[{"text": "a"}]', "line 1: not a JSON object"),
-        ("a.txt", "one\ncafé\n".encode("cp1252"), "line 2: not UTF-8"),
-        ("a.txt", "one".encode("utf-16-le"), "line 1: not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "compressed file is damaged"),
-        ("a.parquet", parquet("body"), "no column 'text'"),
-        ("a.parquet", b"PAR1", "not a readable Parquet file"),
-        ("a.bin", b"abc", "odd number of bytes"),
-        ("a.bin", b"\0\0\xff\xff", "token 65535 at offset 1"),
-        ("a.txt", " \n", "too little text"),
-        ("a.txt", "word\n" * 2001, "line 2001: a document is longer than the limit"),
-        ("a.jsonl", "x" * 10_001, "line 1: a document is longer than the limit"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
+BAD_FILES = [
+    ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
+    ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2: no field 'text' among ['body']"),
+    ("a.jsonl", '{"text": 5}', "line 1: the field 'text' is not a string"),
+    ("a.json", '[{"text": "a"}]', "line 1: not a JSON object"),
+    ("a.txt", "one\ncafé\n".encode("cp1252"), "line 2: not UTF-8"),
+    ("a.txt", "one".encode("utf-16-le"), "line 1: not UTF-8"),
+    ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "compressed file is damaged"),
+    ("a.parquet", parquet("body"), "no column 'text'"),
+    ("a.parquet", b"PAR1", "not a readable Parquet file"),
+    ("a.bin", b"abc", "odd number of bytes"),
+    ("a.bin", b"\0\0\xff\xff", "token 65535 at offset 1"),
+    ("a.txt", " \n", "too little text"),
+    ("a.txt", "word\n" * 2001, "line 2001: a document is longer than the limit"),
+    ("a.jsonl", "x" * 10_001, "line 1: a document is longer than the limit"),
+]
+
+
+# The ids leave the content out: gzip stamps it with the time, and parallel workers must all collect the same ids.
+@pytest.mark.parametrize(("name", "content", "words"), BAD_FILES, ids=[f"{name}: {why}" for name, _, why in BAD_FILES])
 def test_a_bad_file_is_named_and_the_old_shards_stay(name, content, words, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(documents, "DOCUMENT_LIMIT", 10_000)
     old, path = saved(tmp_path / "out" / "train_000000.bin", b"old"), saved(tmp_path / name, content)
