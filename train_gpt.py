@@ -58,7 +58,6 @@ import torch.nn.functional as F
 from huggingface_hub import hf_hub_download
 from tiktoken_ext.openai_public import r50k_pat_str
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 from tqdm import tqdm
 
 with contextlib.suppress(ImportError):  # only CUDA builds of torch install Triton, and only they need it
@@ -463,6 +462,11 @@ def plan_step(config: Config, step: int) -> Plan:
         momentum=muon_momentum(config, step),
         average_rate=1 / min(averaged, max(1, config.steps // 8)) if averaged > 0 else 0,
     )
+
+
+def scheduled_tokens(config: Config) -> int:
+    stages = itertools.pairwise([*stage_starts(config), config.steps])
+    return sum((end - start) * sum(plan_step(config, start).micro_tokens) for start, end in stages)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -911,6 +915,8 @@ def blocked_attention(documents: Tensor, length: int, longest: int, window: int,
 
 
 def flash_attention(documents: Tensor, length: int, longest: int, window: int, scale: float) -> Attend:
+    from torch.nn.attention.varlen import varlen_attn  # not at the top: it would double every command's start-up
+
     assert documents.dtype == torch.int32  # the kernel would misread anything else
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -1308,15 +1314,9 @@ def muon_update(
 
 
 def adam_update(
-    weight: Tensor,
-    grad: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    beta1: Tensor,
-    beta2: Tensor,
-    lr: Tensor,
+    weight: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, beta1: Tensor, beta2: Tensor, lr: Tensor,
     decay: Tensor,
-) -> None:
+) -> None:  # fmt: skip
     grad = grad.float() * GRAD_SCALE
     mean.lerp_(grad, 1 - beta1)
     variance.lerp_(grad.square(), 1 - beta2)
@@ -1683,12 +1683,8 @@ class Packer:
     """
 
     def __init__(self, config: Config, paths: Sequence[Path], position: Position) -> None:
-        self.config, self.paths, self.at, self.split = (
-            config,
-            paths,
-            replace(position),
-            config.long_documents == "split",
-        )
+        self.config, self.paths, self.at = config, paths, replace(position)
+        self.split = config.long_documents == "split"
         self.fillers = np.random.RandomState(0).permutation(config.padded_vocab)
         self.passed = 0  # tokens taken or dropped
         self.open()
@@ -1765,11 +1761,9 @@ def check_data(config: Config) -> tuple[dict[str, list[int]], list[str]]:
     paths, val_path = find_shards(config, "train"), find_shards(config, "val")[0]
     prints = {val_path.name: scan_shard(config, val_path)}
     scored = validation_tokens(config)
-    packer, packed = Packer(config, paths, Position()), 0
-    plans = [plan_step(config, step) for step in range(config.steps)]
-    needed = sum(sum(plan.micro_tokens) for plan in plans)
+    packer, packed, needed = Packer(config, paths, Position()), 0, scheduled_tokens(config)
     with contextlib.suppress(OutOfData):
-        for plan in plans:
+        for plan in (plan_step(config, step) for step in range(config.steps)):
             for count in plan.micro_tokens:
                 packer.take(count, plan.longest_document)
                 packed += count
@@ -2432,9 +2426,14 @@ def run(argv: Sequence[str]) -> int:
 def guarded(command: Callable[[Sequence[str]], int | None]) -> int:
     """Run a command on the process's arguments. What the user can put right ends in one line, not a traceback."""
     try:
-        return command(sys.argv[1:]) or 0
+        status = command(sys.argv[1:]) or 0
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except (UsageError, OSError) as error:
         message = str(error)
     except (RuntimeError, MemoryError) as error:

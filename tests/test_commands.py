@@ -7,18 +7,30 @@ import subprocess
 import sys
 
 import pytest
-from support import ENV, ROOT, toy_flags, val_losses
+from support import ENV, ROOT, command, toy_flags, val_losses
 
 from tools import bench
 
 
 def test_run_sh_trains_and_refuses_in_one_line(data, tmp_path):
-    command = [ROOT / "run.sh", *toy_flags(data=data, run_id="x", depth=2)]
-    subprocess.run(command, cwd=tmp_path, env=ENV, check=True)
+    line = [ROOT / "run.sh", *toy_flags(data=data, run_id="x", depth=2)]
+    subprocess.run(line, cwd=tmp_path, env=ENV, check=True)
     assert "Command: torchrun " in (tmp_path / "logs" / "x.txt").read_text().split("=" * 100)[1]
-    again = subprocess.run(command, cwd=tmp_path, env=ENV, capture_output=True, text=True)
+    again = subprocess.run(line, cwd=tmp_path, env=ENV, capture_output=True, text=True)
     assert again.returncode == 1 and "Traceback" not in again.stderr
     assert "belongs to an earlier run" in again.stderr.splitlines()[-1]
+
+
+def test_a_reader_that_leaves_early_gets_no_error(data):
+    for line in (
+        command("tools/compare.py", "record88-8xh100"),
+        command("train_gpt.py", *toy_flags(data=data), "--dry-run"),
+    ):
+        reader, writer = os.pipe()
+        os.close(reader)
+        done = subprocess.run(line, stdout=writer, stderr=subprocess.PIPE, env=ENV)
+        os.close(writer)
+        assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_the_wheel_works_outside_the_checkout(data, tmp_path):

@@ -125,6 +125,8 @@ def test_too_little_data_says_how_much_is_missing(tmp_path, monkeypatch, capsys)
         write_shard(tmp_path / name, GOOD[:1001])
     message = refusal(tg.main, monkeypatch, capsys, *toy_flags(data=tmp_path))
     assert "needs 6400 tokens and 5400 are missing" in message and "--repeat-data" in message
+    mistaken = toy_flags(data=tmp_path, steps=3 * 10**9, extension_steps=0)  # too many steps to walk through
+    assert "needs 1536000000000 tokens" in refusal(tg.main, monkeypatch, capsys, *mistaken)
     write_shard(tmp_path / "train.bin", [START, 1, 2])
     flags = toy_flags(data=tmp_path, repeat_data=True, long_documents="cut")
     assert "too little data" in refusal(tg.main, monkeypatch, capsys, *flags)  # rather than cycling for ever

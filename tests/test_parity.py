@@ -109,7 +109,7 @@ def test_full_size_figures_of_the_recipe():
     plans = [tg.plan_step(config, step) for step in range(config.steps)]
     assert [plans[step].lr for step in (700, 910, 1364)] == pytest.approx([1.262393, 1.027778, 0.151929], rel=1e-5)
     assert plans[1364].momentum == pytest.approx(0.872)
-    assert sum(sum(plan.micro_tokens) for plan in plans) == 361_758_720
+    assert sum(sum(plan.micro_tokens) for plan in plans) == tg.scheduled_tokens(config) == 361_758_720
     scales = [plans[step].attention_scale for step in (455, 910, 1365)]
     assert scales == pytest.approx([0.116946, 0.127518, 0.131778], rel=1e-5)
     assert plans[-1].frequencies[16] == pytest.approx(0.00676914, rel=1e-5)

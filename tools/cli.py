@@ -1,6 +1,7 @@
 """The command-line manners of the tools that only read logs, and so start without importing torch."""
 
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Sequence
 
@@ -11,9 +12,14 @@ class UsageError(Exception):
 
 def guarded(command: Callable[[Sequence[str]], int | None]) -> int:
     try:
-        return command(sys.argv[1:]) or 0
+        status = command(sys.argv[1:]) or 0
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (UsageError, OSError) as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         return 1

@@ -22,8 +22,7 @@ def fetch_data(config: tg.Config, gpu: bool) -> list[str]:
     """FineWeb with GPUs, and the demo corpus without. Returns the flags that name it."""
     folder = os.path.relpath(ROOT / "data" / ("fineweb10B" if gpu else "demo"))
     if gpu:
-        tokens = sum(sum(tg.plan_step(config, step).micro_tokens) for step in range(config.steps))
-        command = ["cached_fineweb10B.py", str(min(103, -(-tokens // TOKENS_PER_SHARD)))]
+        command = ["cached_fineweb10B.py", str(min(103, -(-tg.scheduled_tokens(config) // TOKENS_PER_SHARD)))]
     else:
         command = [
             "prepare.py",
