@@ -27,12 +27,9 @@ def weights_of(path):
     return tg.read_checkpoint(tg.find_checkpoint(path))["weights"]
 
 
-def start(flags, log, line, ranks=None, torchrun=()):
+def start(argv, log, line):
     """Start a run, and return once its log has a line that begins so."""
-    child = subprocess.Popen(
-        command("train_gpt.py", *flags, ranks=ranks, torchrun=torchrun),
-        env=ENV, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True,
-    )  # fmt: skip
+    child = subprocess.Popen(argv, env=ENV, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     while not (log.exists() and f"\n{line}" in log.read_text()):
         assert child.poll() is None, child.stderr.read()
         time.sleep(0.01)
@@ -67,7 +64,8 @@ def unbroken(data, tmp_path_factory):
 )
 def test_a_killed_run_resumes_to_the_same_end(number, ranks, resumed_ranks, data, unbroken, tmp_path):
     every, log = 7 if number == signal.SIGKILL else 0, tmp_path / "x.txt"
-    child = start(toy_flags(data=data, out=tmp_path, run_id="x", checkpoint_every=every, **LONG), log, "step:9/", ranks)
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", checkpoint_every=every, **LONG)
+    child = start(command("train_gpt.py", *flags, ranks=ranks), log, "step:9/")
     os.kill(workers(child)[-1] if ranks else child.pid, number)  # one rank alone: the others must follow
     child.communicate(timeout=120)
     assert child.returncode == (1 if ranks else -number if every else 128 + number)
@@ -79,9 +77,24 @@ def test_a_killed_run_resumes_to_the_same_end(number, ranks, resumed_ranks, data
         torch.testing.assert_close(weights_of(tmp_path / "x"), weights_of(unbroken(ranks)), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("number", "victim"), [(signal.SIGINT, "launcher"), (signal.SIGKILL, "rank")])
+def test_run_sh_ends_with_the_status_of_the_signal_and_no_traceback(number, victim, data, tmp_path):
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=2000, repeat_data=True)
+    child = start([ROOT / "run.sh", *flags], tmp_path / "x.txt", "step:1/")
+    os.kill(child.pid if victim == "launcher" else workers(child)[0], number)
+    errors = child.communicate(timeout=120)[1]
+    assert child.returncode == 128 + number and "Traceback" not in errors
+    if victim == "launcher":
+        assert tg.read_checkpoint(tg.find_checkpoint(tmp_path / "x"))["weights"]
+    else:
+        assert errors.splitlines()[-1] == "error: rank 0 was ended by SIGKILL"
+
+
 def test_torchrun_restarts_carry_on_by_themselves(data, unbroken, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", checkpoint_every=7, resume="auto", lr_mul="up=1", **LONG)
-    child = start(flags, tmp_path / "x.txt", "step:9/", ranks=2, torchrun=["--max-restarts=1"])
+    child = start(
+        command("train_gpt.py", *flags, ranks=2, torchrun=["--max-restarts=1"]), tmp_path / "x.txt", "step:9/"
+    )
     os.kill(workers(child)[0], signal.SIGKILL)
     errors = child.communicate(timeout=240)[1]
     assert child.returncode == 0, errors

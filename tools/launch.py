@@ -44,12 +44,12 @@ def run(argv: Sequence[str]) -> None:
     gpu = tg.wants_gpu(config.device)
     if "data" not in given and not checkpoint:
         argv = [*fetch_data(config, gpu), *argv]
-    # Refusals come now, in one line, rather than from under torchrun's traceback.
+    # Refusals come now, and once, rather than from every rank.
     with contextlib.redirect_stdout(None if "--dry-run" not in argv else sys.stdout):
         tg.run([*argv, "--dry-run"])
     if "--dry-run" not in argv:
         ranks = min(torch.cuda.device_count(), config.micro_batches) if gpu else 1
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        torchrun = [sys.executable, str(ROOT / "tools" / "torchrun.py"), "--standalone", "--local-addr=127.0.0.1"]
         os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # time for a last checkpoint
         os.execv(sys.executable, [*torchrun, f"--nproc-per-node={ranks}", tg.__file__, *argv])
 
