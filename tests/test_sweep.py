@@ -39,7 +39,9 @@ def test_a_killed_sweep_goes_on_to_the_same_losses(data, tmp_path, monkeypatch, 
 
 
 def test_a_bad_variant_is_refused_before_any_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     for variant, words in (
+        ("b=--preset tiny --device cuda", "variant b: --device cuda"),
         ("b=--heads 3", "variant b: --heads 3"),
         ("b=--seed 1", "sets --seed"),
         ("../b=", "NAME=FLAGS"),

@@ -42,7 +42,9 @@ def variant_config(name: str, flags: Sequence[str]) -> tg.Config:
     try:
         given = vars(tg.settings_parser(name).parse_args(flags))
         tg.require(not OWN_FLAGS & set(given), "the sweep sets --seed, --out and --run-id itself")
-        return tg.make_config(given)
+        config = tg.make_config(given)
+        tg.wants_gpu(config.device)  # refuses a device that is not there
+        return config
     except tg.UsageError as error:
         raise UsageError(f"variant {name}: {error}") from error
 
