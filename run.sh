@@ -1,20 +1,22 @@
 #!/usr/bin/env bash
 # ./run.sh [flags]             set up, get data and train; ./run.sh --help lists the flags
 # ./run.sh test [pytest args]  lint, check types and test
+# ./run.sh test quick          lint, and the tests that start no process
 # ./run.sh gpu-check [PART]    check and time the CUDA path on one GPU
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 
-has() { # PYTHON MODULE...: are these installed, and a torch that is new enough?
+has() { # PYTHON MODULE...: are these installed, and are torch and tiktoken new enough?
   "$1" - "${@:2}" 2>/dev/null <<'PY'
 import importlib.metadata, importlib.util, sys
-recent = tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) >= (2, 11)
+version = lambda name: tuple(map(int, importlib.metadata.version(name).split(".")[:2]))
+recent = version("torch") >= (2, 11) and version("tiktoken") >= (0, 12)
 sys.exit(not (recent and all(map(importlib.util.find_spec, sys.argv[1:]))))
 PY
 }
 
 set_up() { # EXTRAS MODULE...: sets $python to the current one if it has the modules, and else to that of .venv
-  local extras=$1 modules=(numpy tiktoken huggingface_hub "${@:2}")
+  local extras=$1 modules=(numpy tiktoken huggingface_hub tqdm "${@:2}")
   python=$(command -v python3)
   has "$python" "${modules[@]}" && return
   python=$root/.venv/bin/python
@@ -31,6 +33,7 @@ case "${1:-}" in
     cd "$root"
     "$python" -m ruff check .
     "$python" -m ruff format --check .
+    [ "${2:-}" != quick ] || exec "$python" -m pytest -q -n 2 --dist worksteal tests/unit "${@:3}"
     "$python" -m mypy
     exec "$python" -m pytest -q -n 2 --dist worksteal "${@:2}"
     ;;

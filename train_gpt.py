@@ -4,28 +4,35 @@
     python train_gpt.py --preset tiny --data DIR               # one process, a laptop
     python train_gpt.py --help                                 # every setting
 
-This one file is everything a run executes, and each log starts with a copy of it. Top to bottom:
+This one file is everything a run executes, and each log starts with a copy of it.
 
-    1. Configuration   the settings, and four tables: layers, stages, optimizer groups, presets
-    2. Schedule        a pure function from a step to its plan
-    3. Model           all the ideas are here
-    4. Kernels         attention and the loss for each device, FP8, compilation
-    5. Optimizers      Muon and Adam, sharded over the ranks
-    6. Data            shards, packing, prefetch
-    7. Log and checkpoint
-    8. Training
-    9. Command line
+    Part I.   The experiment: settings, recipes, schedule, model, loss, update rules and training loop.
+              It is plain PyTorch, and you can stop reading at its end.
+    Part II.  Speed: faster ways to compute Part I, applied from outside; several GPUs; the data loader.
+    Part III. Operation: the log, checkpoints, checks and the command line.
 
-Shapes: T tokens in a forward pass (one flat run of documents), d model width, H heads, D head width,
-V padded vocabulary, K loss targets per position, N hashes per position.
+    To change                       edit
+    a hyperparameter                nothing: it is a flag. A new field of Config becomes one too
+    which layers there are          LAYERS
+    batch sizes and windows         STAGES
+    what a layer computes           Attention.forward, MLP.forward, Block.forward
+    the loss on the logits          lm_loss; for the softcap, squash
+    any other loss term             GPT.loss
+    how a parameter is trained      GROUPS; a new parameter needs a row there
+    the optimizer                   UPDATE_RULES
+
+There is no batch axis: a micro-batch is one flat run of T tokens that holds several documents. Other shapes:
+d model width, H heads, D head width, V padded vocabulary, K loss targets per position, N hashes per position.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import fnmatch
 import functools
 import gc
+import importlib.metadata
 import importlib.util
 import itertools
 import json
@@ -41,11 +48,12 @@ import sys
 import time
 import typing
 import uuid
+import warnings
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, fields, replace
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
@@ -64,43 +72,49 @@ with contextlib.suppress(ImportError):  # only CUDA builds of torch install Trit
     import triton
     import triton.language as tl
 
+_IMPORTED = set(globals())
+
+# ======================================================================================================================
+# PART I. THE EXPERIMENT
+#
+# It borrows a few helpers from further down: require(ok, message) stops with a one-line error, recipe_of(config) is
+# the run's Recipe, _checked_layers(name) is LAYERS[name], and _seeded(n) seeds torch for the length of a block.
+# ======================================================================================================================
+
 # ----------------------------------------------------------------------------------------------------------------------
-# 1. Configuration
+# 1. Settings
 
 GPT2_VOCAB = 50257
 
 
-class UsageError(Exception):
-    """Something the user can put right. It is shown as one line, with no traceback."""
+def setting(default: Any, doc: str, *, least: float | None = None, free: bool = False, was: Any = MISSING) -> Any:
+    """A field of Config, which is also a flag, a part of the log and a part of each checkpoint.
 
-
-def require(holds: object, message: str) -> None:
-    if not holds:
-        raise UsageError(message)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def setting(default: Any, doc: str, *, least: float | None = None, free: bool = False) -> Any:
-    """A field of Config and its flag. A `free` setting may change when a run is resumed."""
-    return field(default=default, metadata={"doc": doc, "least": least, "free": free})
+    least: the smallest value allowed.
+    free:  it may change when a run is resumed.
+    was:   its value in checkpoints that were written before the setting existed.
+    """
+    metadata = {"doc": doc, "least": least, "free": free, "was": default if was is MISSING else was}
+    return field(default=default, metadata=metadata, kw_only=was is not MISSING)
 
 
 @dataclass(frozen=True)
 class Config:
-    """Every setting. The defaults are the `full` preset."""
+    """Every setting. The defaults are the `full` preset: GPT-2 small's width, on 8 H100s.
+
+    Skim these at first: section 2 defines stages and groups, 3 the schedule, 4 the model and 6 Muon.
+    A rank is one process, with one GPU.
+    """
 
     # Model
     heads: int = setting(6, "attention heads, an even number; the width is heads x head-dim", least=2)
     head_dim: int = setting(128, "channels per head, a multiple of 8", least=8)
+    mlp_dim: int | None = setting(None, "hidden units of each MLP; unset: 4 x the width", least=1, was=None)
     layers: str = setting("record88", "the layer table: record88, or lean (one layer and two attentions fewer)")
     depth: int | None = setting(None, "stretch or shrink the layer table to this many layers", least=2)
+    rope_base: float = setting(1024.0, "RoPE's slowest frequency is 1 over this", least=1, was=1024.0)
+    attention_scale: float = setting(0.1, "multiplies q . k before the softmax, until YaRN raises it", least=0, was=0.1)
+    softcap: float = setting(23.0, "the logits lie between 0 and this", least=1, was=23.0)
     vocab_size: int = setting(GPT2_VOCAB, "token ids in the data; the model pads this to a multiple of 128", least=2)
     document_start: int | None = setting(None, "the token that starts a document; unset: 50256 or the last id", least=0)
     smear: bool = setting(True, "blend each embedding with the one before")
@@ -110,40 +124,66 @@ class Config:
     sign_rows: int = setting(8192, "rows of random signs, which tell colliding hashes apart", least=1)
     ngram: bool = setting(False, "hash trigrams too, into a table that is split over the ranks and updated by row")
     ngram_rows: int = setting(21_000_000, "rows of that table, which replaces the bigram table", least=2)
-    # The loop
+
+    # The loop: a span of layers that runs several times, with the same weights
     loop_layers: str | None = setting(None, "the looped span, both ends included; unset: 4-5, scaled to the depth")
     loop_passes: int = setting(2, "times the span runs", least=1)
     loop_gate: Literal["add", "blend", "token", "none"] = setting("add", "how attention reads the previous pass")
     loop_carry: Literal["continue", "restart"] = setting("continue", "where each later pass starts from")
-    loop_start: float = setting(0.0, "share of the steps before the extra passes begin", least=0)
-    # Schedule and loss
+    loop_start: float = setting(0.0, "fraction of the steps before the extra passes begin", least=0)
+
+    # Schedule
+    recipe: str = setting("record88", "whose stages and optimizer groups to use; --preset sets it", was="record88")
     steps: int = setting(1375, "training steps in all; the schedule scales with it", least=4)
     extension_steps: int | None = setting(None, "steps in the last stage; unset: 10 in 1375", least=0)
+    cooldown_frac: float = setting(0.6, "fraction of the schedule over which the rate falls", least=0, was=0.6)
+    final_lr_frac: float = setting(0.15, "the fraction of the base rate that it falls to", least=0, was=0.15)
     momentum_warmup: int | None = setting(None, "steps of rising Muon momentum; unset: 300 in 1375", least=1)
     momentum_cooldown: int | None = setting(None, "steps of falling Muon momentum; unset: 50 in 1375", least=1)
     step_tokens: int = setting(131_072, "tokens per step in the first stage, a multiple of 128", least=128)
     micro_batches: int = setting(8, "parts a step is cut into; raise it for less memory or more ranks", least=1)
     window_unit: int = setting(128, "tokens per unit of attention window and document length", least=1)
+
+    # Optimizers
+    muon_lr: float = setting(0.023, "base learning rate of the layers' matrices", least=0, was=0.023)
+    adam_lr: float = setting(0.008, "base learning rate of everything else", least=0, was=0.008)
+    muon_weight_decay: float = setting(1.2, "Muon's base weight decay", least=0, was=1.2)
+    adam_weight_decay: float = setting(0.005, "Adam's base weight decay", least=0, was=0.005)
+    momentum: float = setting(0.95, "Muon's momentum, between its warm-up and its cooldown", least=0, was=0.95)
+    momentum_floor: float = setting(0.85, "Muon's momentum at the start and at the end", least=0, was=0.85)
     lr_mul: tuple[str, ...] = setting((), "GROUP=X replaces the lr_mul of an optimizer group; may be repeated")
+    wd_mul: tuple[str, ...] = setting((), "GROUP=X replaces its wd_mul", was=())
+    beta1: tuple[str, ...] = setting((), "GROUP=X replaces an Adam group's first beta", was=())
+    beta2: tuple[str, ...] = setting((), "GROUP=X replaces a group's second beta", was=())
+
+    # Loss
     prefix_loss: bool | None = setting(None, "also predict the next token's prefix; unset: on with GPT-2's vocabulary")
     sampled_softmax: bool = setting(False, "train on a sample of the vocabulary until late in the run")
     candidates: tuple[int, ...] = setting((10_240, 14_336, 24_576), "that sample's sizes, multiples of 16", least=16)
-    candidates_until: tuple[float, ...] = setting((0.57, 0.8, 0.92), "share of the steps where each size ends", least=0)
+    candidates_until: tuple[float, ...] = setting((0.57, 0.8, 0.92), "fraction of the steps where each ends", least=0)
     average_weights: bool = setting(False, "move the final weights toward their average over the last quarter")
-    seed: int = setting(0, "seed of the initial weights and of the order of split documents", least=0)
+
     # Data and validation
+    seed: int = setting(0, "seed of the initial weights and of the order of split documents", least=0)
     data: str = setting("data/fineweb10B", "folder of *train*.bin and *val*.bin shards", free=True)
     long_documents: Literal["cut", "split"] = setting("cut", "drop the rest of a long document, or train on all of it")
-    repeat_data: bool = setting(False, "start the shards again when they run out")
+    repeat_data: bool = setting(False, "start the data again when it runs out")
     tokenizer: str | None = setting(None, "folder with GPT-2's merges.txt and vocab.json; unset: the hub", free=True)
     val_every: int = setting(250, "steps between validations; 0: only first and last", least=0, free=True)
     val_tokens: int = setting(10_485_760, "validation targets", least=1)
     val_micro_tokens: int = setting(262_144, "validation tokens per forward pass", least=16)
-    # Hardware
+
+    # Hardware. These change the speed and the rounding, and nothing else.
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto: a GPU if there is one", free=True)
     precision: Literal["auto", "fp32", "bf16", "fp8"] = setting("auto", "auto: the device's fastest", free=True)
     compile: bool = setting(True, "use torch.compile", free=True)
     fuse: int = setting(1, "micro-batches that share a forward pass: less overhead, more memory", least=1, free=True)
+    cuda_graphs: bool = setting(True, "on a GPU, replay forward and backward as a CUDA graph", free=True, was=True)
+    flash_attention: bool = setting(True, "on a GPU, use FlashAttention", free=True, was=True)
+    triton_loss: bool = setting(True, "on a GPU, find the loss and its gradient together", free=True, was=True)
+    triton_mlp: bool = setting(True, "on an H100, fuse relu squared into the MLP's products", free=True, was=True)
+    triton_transpose: bool = setting(True, "with FP8, transpose the logits' gradient by tiles", free=True, was=True)
+
     # Output
     out: str = setting("logs", "folder for the log and the checkpoints", free=True)
     run_id: str | None = setting(None, "name of the log and the checkpoint folder; unset: a new one", free=True)
@@ -153,37 +193,59 @@ class Config:
 
     @property
     def dim(self) -> int:
+        """The model's width, d: nanoGPT's n_embd."""
         return self.heads * self.head_dim
 
     @property
     def padded_vocab(self) -> int:
+        """V. The padding takes part in the softmax."""
         return round_up(self.vocab_size, 128)
 
     @property
     def start_token(self) -> int:
-        return min(self.vocab_size, GPT2_VOCAB) - 1 if self.document_start is None else self.document_start
+        if self.document_start is not None:
+            return self.document_start
+        return min(self.vocab_size, GPT2_VOCAB) - 1
 
     @property
     def gpt2_vocab(self) -> bool:
-        return self.vocab_size >= GPT2_VOCAB and self.padded_vocab == round_up(GPT2_VOCAB, 128)
+        return GPT2_VOCAB <= self.vocab_size <= round_up(GPT2_VOCAB, 128)
 
     @property
     def table_rows(self) -> int:
         return self.ngram_rows if self.ngram else self.bigram_rows
 
 
+def round_up(value: int, multiple: int) -> int:
+    return (value + multiple - 1) // multiple * multiple
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# 2. Recipes
+#
+# A recipe is three tables and some settings. "Record 88" is the 88th record of the NanoGPT speedrun, our baseline.
+# The techniques that the tables name are defined in section 4, and docs/model.md explains them.
+
+
 @dataclass(frozen=True)
 class Layer:
+    """A row of a layer table. Layer() is an ordinary transformer block, with a sliding window."""
+
     attention: bool = True
-    window: Literal["short", "long"] = "short"
-    paired: bool = False  # two heads share one sequence of twice the length, and see each other's keys
-    key_shift: bool = False  # half of each key comes from the token before, which makes induction a one-layer job
-    value_embed: bool = False  # a per-token vector joins the values
-    xsa: bool = False  # the output loses its part along the token's own value
-    bigram: bool = True  # the hash vector is added to the stream again
-    reads: str | None = None  # attention reads this saved output in place of the stream
-    skip_from: str | None = None  # with no attention: this saved output is added through a gate
-    save_as: tuple[str, ...] = ()  # the last layer and the output read "early", "middle" and "late"
+    window: Literal["short", "long"] = "short"  # each stage says how many tokens these are
+    paired: bool = False  # paired heads: two heads see each other's keys
+    key_shift: bool = False  # partial key offset: half of each key comes from the token before
+    value_embed: bool = False  # value embeddings: a learned vector for each token id is added to V
+    xsa: bool = False  # exclusive self-attention: the output loses its part along the token's own V
+    bigram: bool = True  # after attention, the bigram embedding is added to the residual stream again
+    reads: str | None = None  # attention reads this saved output, in place of the residual stream
+    skip_from: str | None = None  # U-Net skip: first of all, this saved output is added through a gate
+    save_as: tuple[str, ...] = ()  # names for this layer's output. The model itself reads "early", "middle" and "late"
+    mlp: bool = True
+    # The coefficients that weigh the residual stream against attention and the MLP are learned scalars or, in at most
+    # one layer, computed for each token by a small MLP: MUDD, multiway dynamic dense connections (GPT.enter_last).
+    # If no row of a table says which, its last row takes MUDD.
+    mixing: Literal["scalars", "mudd"] | None = None
 
 
 LAYERS = {
@@ -198,7 +260,7 @@ LAYERS = {
         Layer(xsa=True, save_as=("middle",)),
         Layer(value_embed=True, xsa=True, reads="middle"),
         Layer(paired=True, value_embed=True, reads="middle", save_as=("late",)),
-        Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle"),
+        Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mixing="mudd"),
     ),
     "lean": (  # without layer 7, and without the attention of layers 4 and 9
         Layer(paired=True, bigram=False),
@@ -210,325 +272,363 @@ LAYERS = {
         Layer(attention=False, skip_from="early", save_as=("middle",)),
         Layer(value_embed=True, xsa=True, reads="middle"),
         Layer(attention=False, save_as=("late",)),
-        Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle"),
+        Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mixing="mudd"),
     ),
 }
 
 
 class Stage(NamedTuple):
-    """Lengths are in window units. A pair of weights runs from the first to the second over the stage."""
+    """A stretch of the run. Lengths count --window-unit tokens. Each loss weight is (at its start, at its end)."""
 
-    batch: float  # times --step-tokens
-    longest_document: float
+    batch: float  # tokens per step, as a multiple of --step-tokens
+    longest_document: float  # longer ones are cut
     short_window: int
     long_window: int
-    lr: float
-    future_weights: tuple[tuple[float, float], ...]  # of the next token, the one after it, ...
-    prefix_weight: tuple[float, float]
+    lr: float  # multiplies the base learning rates
+    future_weights: tuple[tuple[float, float], ...]  # multi-token prediction (MTP): of token t + 1, t + 2, ...
+    prefix_weight: tuple[float, float]  # of the longest shorter token that begins token t + 1: " the" for " theory"
+    duration: float = 1  # relative to the other stages
 
 
-STAGES = (  # the last is the extension, and the others share the remaining steps evenly
-    Stage(1, 7, 1, 3, 1.0, ((1, 1), (0.5, 0.5), (0.25, 0)), (0.25, 0.25)),
-    Stage(2, 16, 3, 7, 1.52, ((1, 1), (0.5, 0)), (0.25, 0)),
-    Stage(3, 16, 5, 11, 1.73, ((1, 1),), (0, 0)),
-    Stage(3, 16, 6, 13, 1.0, ((1, 1),), (0, 0)),
-)
-FINAL_LONG_WINDOW = 20  # of the last validation alone
+STAGES = (
+    Stage(
+        batch=1, longest_document=7, short_window=1, long_window=3, lr=1.0,
+        future_weights=((1, 1), (0.5, 0.5), (0.25, 0)), prefix_weight=(0.25, 0.25),
+    ),
+    Stage(
+        batch=2, longest_document=16, short_window=3, long_window=7, lr=1.52,
+        future_weights=((1, 1), (0.5, 0)), prefix_weight=(0.25, 0),
+    ),
+    Stage(
+        batch=3, longest_document=16, short_window=5, long_window=11, lr=1.73,
+        future_weights=((1, 1),), prefix_weight=(0, 0),
+    ),
+    # The last stage is the extension. It follows the cooldown, lasts --extension-steps, and scales the final rate.
+    Stage(
+        batch=3, longest_document=16, short_window=6, long_window=13, lr=1.0,
+        future_weights=((1, 1),), prefix_weight=(0, 0),
+    ),
+)  # fmt: skip
+FINAL_LONG_WINDOW = 20  # the last validation alone sees this far
 
 
 class Group(NamedTuple):
-    """Every parameter matches exactly one group, by the end of its name."""
+    """Parameters that are trained alike. Each parameter must match exactly one group."""
 
-    members: str
-    optimizer: Literal["muon", "adam", "rows"]
-    betas: tuple[float, float]  # Muon's first comes from the schedule; "rows" has no momentum
+    members: str  # how their names end, with spaces between; * stands for anything
+    optimizer: str  # a key of UPDATE_RULES
+    betas: tuple[float, float]  # Muon and "rows" use only the second
     lr_mul: float = 1
     wd_mul: float = 0
-    float32: bool = False  # keeps its full precision in a bfloat16 run
+    float32: bool = False  # stored in float32 even when the rest is in bfloat16
 
 
 GROUPS = {
-    "attention": Group("q k v o", "muon", (0, 0.9), wd_mul=1),
-    "up": Group("up", "muon", (0, 0.9), wd_mul=1),
-    "down": Group("down", "muon", (0, 0.9), lr_mul=2, wd_mul=1),
-    "head": Group("head embed", "adam", (0.5, 0.95), wd_mul=150),
-    "value_embed": Group("value_embed", "adam", (0.75, 0.95), lr_mul=75, wd_mul=5),
-    "bigram": Group("bigram.table", "adam", (0.75, 0.95), lr_mul=75, wd_mul=5),
-    "ngram": Group("ngram.table", "rows", (0, 0.95), lr_mul=75, wd_mul=5),
-    "smear_gate": Group("smear.gate", "adam", (0.9, 0.99), lr_mul=0.01),
-    "skip_gate": Group("skip.gate", "adam", (0.9, 0.99), lr_mul=0.05),
-    "scales": Group("smear.scale skip.scale qkv_scale o_scale", "adam", (0.9, 0.99), lr_mul=5, float32=True),
-    "gates": Group("head_gate value_gate", "adam", (0.9, 0.99), wd_mul=1),
-    "keep": Group("attn_keep mlp_keep", "adam", (0.9, 0.95), lr_mul=5, float32=True),
-    "add": Group("attn_add mlp_add x0_add bigram_add bigram.scale ngram.scale xsa", "adam", (0.9, 0.95), float32=True),
-    "mixer": Group("w1 w2", "adam", (0.9, 0.99), lr_mul=0.25, wd_mul=1),
-    "mixer_bias": Group("b", "adam", (0.9, 0.99), lr_mul=0.25),
-    "loop_gate": Group("loop.gate loop.token_gate", "adam", (0.9, 0.95), float32=True),
-    "loop_norm": Group("loop.norm_weight loop.norm_bias", "adam", (0.9, 0.95), float32=True),
+    # The layers' matrices
+    "attention": Group("attention.q attention.k attention.v attention.o", "muon", betas=(0, 0.9), wd_mul=1),
+    "up": Group("mlp.up", "muon", betas=(0, 0.9), wd_mul=1),
+    "down": Group("mlp.down", "muon", betas=(0, 0.9), lr_mul=2, wd_mul=1),
+    # Tables
+    "head": Group("head embed", "adam", betas=(0.5, 0.95), wd_mul=150),
+    "value_embed": Group("attention.value_embed", "adam", betas=(0.75, 0.95), lr_mul=75, wd_mul=5),
+    "bigram": Group("bigram.table", "adam", betas=(0.75, 0.95), lr_mul=75, wd_mul=5),
+    "ngram": Group("ngram.table", "rows", betas=(0, 0.95), lr_mul=75, wd_mul=5),
+    # Gates and mixers
+    "smear_gate": Group("smear.gate", "adam", betas=(0.9, 0.99), lr_mul=0.01),
+    "skip_gate": Group("skip.gate", "adam", betas=(0.9, 0.99), lr_mul=0.05),
+    "gates": Group("attention.head_gate attention.value_gate", "adam", betas=(0.9, 0.99), wd_mul=1),
+    "mixer": Group("*_mix.w1 *_mix.w2", "adam", betas=(0.9, 0.99), lr_mul=0.25, wd_mul=1),
+    "mixer_bias": Group("*_mix.b", "adam", betas=(0.9, 0.99), lr_mul=0.25),
+    # Scalars
+    "scales": Group("smear.scale skip.scale qkv_scale o_scale", "adam", betas=(0.9, 0.99), lr_mul=5, float32=True),
+    "keep": Group("mix.attn_keep mix.mlp_keep", "adam", betas=(0.9, 0.95), lr_mul=5, float32=True),
+    "add": Group("mix.*_add bigram.scale ngram.scale attention.xsa", "adam", betas=(0.9, 0.95), float32=True),
+    # The loop
+    "loop_gate": Group("loop.gate loop.token_gate", "adam", betas=(0.9, 0.95), float32=True),
+    "loop_norm": Group("loop.norm_weight loop.norm_bias", "adam", betas=(0.9, 0.95), float32=True),
 }
-MUON_LR, MUON_DECAY, ADAM_LR, ADAM_DECAY = 0.023, 1.2, 0.008, 0.005
-GRAD_SCALE = 1 / 8  # a step's gradient is that of the summed loss over the recipe's 8 micro-batches, however it is cut
 
+
+class Recipe(NamedTuple):
+    """How to train, at any size. `--preset NAME` selects one."""
+
+    layers: str  # a key of LAYERS
+    stages: Sequence[Stage]
+    groups: dict[str, Group]
+    settings: dict[str, Any]  # fields of Config
+    by_size: dict[str, dict[str, Any]]  # more of them, for each key of SIZES that needs any
+
+
+RECIPES = {
+    "record88": Recipe(
+        layers="record88",
+        stages=STAGES,
+        groups=GROUPS,
+        settings=dict(loop_passes=1, loop_gate="none"),
+        by_size={},
+    ),
+    "fast": Recipe(
+        layers="lean",
+        stages=STAGES,
+        groups=GROUPS,
+        settings=dict(loop_passes=1, loop_gate="none", sampled_softmax=True),
+        by_size={  # a big table and weight averaging pay only in a long run
+            "full": dict(ngram=True, average_weights=True),
+            "small": dict(ngram=True, average_weights=True),
+            "tiny": dict(steps=230),
+        },
+    ),
+}
+
+# Sizes are presets too, and stack with a recipe. Each says how it differs from Config's defaults.
 SIZES: dict[str, dict[str, Any]] = {
     "full": {},
-    "small": dict(
-        heads=4, head_dim=96, bigram_rows=377_280, bigram_dim=96, ngram_rows=4_000_000, step_tokens=32_768,
-        window_unit=64, candidates=(5120, 7168, 12_288), long_documents="split", val_tokens=1_048_576,
-        val_micro_tokens=16_384, checkpoint_at_end=True,
+    "small": dict(  # for a 16 GB GPU
+        heads=4, head_dim=96,
+        bigram_rows=377_280, bigram_dim=96, ngram_rows=4_000_000,
+        step_tokens=32_768, window_unit=64, long_documents="split",
+        candidates=(5120, 7168, 12_288),
+        val_tokens=1_048_576, val_micro_tokens=16_384,
+        checkpoint_at_end=True,
     ),
-    "tiny": dict(
-        heads=2, head_dim=16, bigram_rows=65_536, bigram_dim=16, ngram_rows=1_000_000, step_tokens=1024,
-        window_unit=16, candidates=(1024, 2048, 4096), long_documents="split", val_tokens=32_768,
-        val_micro_tokens=2048, checkpoint_at_end=True, steps=200, val_every=50, fuse=8, lr_mul=("head=8",),
+    "tiny": dict(  # for a CPU
+        heads=2, head_dim=16,
+        bigram_rows=65_536, bigram_dim=16, ngram_rows=1_000_000,
+        steps=200, step_tokens=1024, window_unit=16, long_documents="split", fuse=8,
+        lr_mul=("head=8",),  # so narrow an LM head learns too slowly at the recipe's rate
+        candidates=(1024, 2048, 4096),
+        val_every=50, val_tokens=32_768, val_micro_tokens=2048,
+        checkpoint_at_end=True,
     ),
 }  # fmt: skip
-FULL = {name: getattr(Config, name) for overrides in SIZES.values() for name in overrides}
-PRESETS: dict[str, dict[str, Any]] = {
-    **{size: FULL | overrides for size, overrides in SIZES.items()},  # so that each size undoes the others
-    "record88": dict(loop_passes=1, loop_gate="none"),
-    "fast": dict(loop_passes=1, loop_gate="none", layers="lean", sampled_softmax=True),
-}
-FAST_BY_SIZE: dict[str, dict[str, Any]] = {  # what else earns its place in `fast` depends on the length of the run
-    "full": dict(ngram=True, average_weights=True),
-    "small": dict(ngram=True, average_weights=True),
-    "tiny": dict(steps=230),
-}
 
 
 def layer_table(config: Config) -> list[Layer]:
-    """Layer i of n copies row i * (rows - 1) // (n - 1). An output is saved by the last layer at or before its row."""
-    table = LAYERS[config.layers]
+    """The model's layers. With --depth, rows of the table are repeated or left out, evenly."""
+    table = _checked_layers(config.layers)
     depth = config.depth or len(table)
     rows = [i * (len(table) - 1) // (depth - 1) for i in range(depth)]
-    return [
-        replace(table[row], save_as=tuple(name for layer in table[row:following] for name in layer.save_as))
-        for row, following in zip(rows, [*rows[1:], len(table)], strict=True)
-    ]
+    layers = []
+    for row, next_row in itertools.pairwise([*rows, len(table)]):
+        # A layer also saves what the rows left out after it would have saved.
+        save_as = tuple(name for layer in table[row:next_row] for name in layer.save_as)
+        layer = replace(table[row], save_as=save_as)
+        if layer.mixing == "mudd" and next_row == row:  # of a repeated row, only the last copy keeps MUDD
+            layer = replace(layer, mixing="scalars")
+        layers.append(layer)
+    return layers
 
 
 def loop_span(config: Config) -> range:
+    """The indices of the looped layers."""
     layers = layer_table(config)
     last = len(layers) - 1
     text = config.loop_layers or f"{4 * last // 10}-{5 * last // 10}"
     ends = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
     span = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
     valid = span.stop <= last and any(layers[i].attention for i in span)
-    require(valid, f"--loop-layers {text}: give FIRST-LAST within 0-{last - 1}, with an attention layer among them")
+    unused = config.loop_layers is None and config.loop_passes == 1 and config.loop_gate == "none"
+    require(
+        valid or unused,
+        f"--loop-layers {text}: give FIRST-LAST within 0-{last - 1}, with an attention layer among them",
+    )
     return span
 
 
-def optimizer_groups(config: Config) -> dict[str, Group]:
-    groups = dict(GROUPS)
-    for override in config.lr_mul:
-        name, _, value = override.partition("=")
-        valid = name in groups and re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value)
-        require(valid, f"--lr-mul {override}: give GROUP=X, with X at least 0 and GROUP one of {', '.join(groups)}")
-        groups[name] = groups[name]._replace(lr_mul=float(value))
-    return groups
-
-
-def check_config(config: Config) -> None:
-    for item in fields(config):
-        value, least = getattr(config, item.name), item.metadata["least"]
-        for number in value if isinstance(value, tuple) else [value]:
-            valid = least is None or number is None or least <= number < 2**63
-            require(valid, f"{flag(item.name)} {number}: must be a number of at least {least}")
-    c = config
-    sizes, ends = list(c.candidates), list(c.candidates_until)
-    rules = {
-        "heads": (c.heads % 2 == 0, "must be even, since heads are paired"),
-        "head_dim": (c.head_dim % 8 == 0 and c.head_dim <= 256, "must be a multiple of 8, at most 256"),
-        "layers": (c.layers in LAYERS, f"must be one of {', '.join(LAYERS)}"),
-        "vocab_size": (c.vocab_size <= 2**16, "must be at most 65536, since shards hold 16-bit tokens"),
-        "document_start": (c.start_token < c.vocab_size, f"must be below --vocab-size {c.vocab_size}"),
-        "bigram_dim": (not c.bigram or c.bigram_dim <= c.dim, f"must be at most the width, {c.dim}"),
-        "ngram": (c.bigram or not c.ngram, "extends the bigram hash; drop --no-bigram or add --no-ngram"),
-        "loop_start": (c.loop_start <= 1, "must be from 0 to 1"),
-        "loop_carry": (
-            (c.loop_carry, c.loop_gate) != ("restart", "none") or c.loop_passes == 1,
-            "with --loop-gate none every pass repeats the same work; use --loop-carry continue or another gate",
-        ),
-        "extension_steps": ((c.extension_steps or 0) <= c.steps - 3, f"must be at most {c.steps - 3}"),
-        "step_tokens": (c.step_tokens % 128 == 0, "must be a multiple of 128"),
-        "micro_batches": (16 * c.micro_batches <= c.step_tokens, f"must be at most {c.step_tokens // 16}"),
-        "prefix_loss": (c.gpt2_vocab or not c.prefix_loss, f"needs GPT-2's vocabulary, --vocab-size {GPT2_VOCAB}"),
-        "candidates": (sizes == sorted(sizes) and not any(n % 16 for n in sizes), "must be rising multiples of 16"),
-        "candidates_until": (
-            len(ends) == len(sizes) and ends == sorted(ends) and ends[-1] <= 1,
-            f"must be {len(sizes)} rising numbers up to 1, one for each of --candidates",
-        ),
-        "run_id": (
-            c.run_id is None or re.fullmatch(r"\w[\w.=+,@ -]{0,199}", c.run_id),
-            "must be a file name of letters, digits and . = + , @ - _",
-        ),
-    }
-    for name, (holds, rule) in rules.items():
-        require(holds, f"{flag(name)} {getattr(config, name)}: {rule}")
-    loop_span(config)
-    optimizer_groups(config)
-
-
 # ----------------------------------------------------------------------------------------------------------------------
-# 2. Schedule
+# 3. Schedule
 
 
 class Plan(NamedTuple):
-    """All that varies from step to step. It depends on the step alone, so resuming needs no replay."""
+    """All that varies from step to step. It depends on the step alone, so a resumed run has nothing to replay.
+
+    If the model needs something new that varies, such as a weight that is annealed, make it a float field here.
+    """
 
     step: int
     stage: int
-    micro_tokens: tuple[int, ...]
-    longest_document: int
-    window_tokens: dict[str, int]
+    micro_tokens: tuple[int, ...]  # the length of each micro-batch
+    longest_document: int  # in tokens
+    window_tokens: dict[str, int]  # for "short" and "long"
     attention_scale: float
-    frequencies: np.ndarray
+    frequencies: np.ndarray  # (D/4,), of RoPE
     future_weights: tuple[float, ...]
     prefix_weight: float
-    candidates: int  # tokens in the softmax
+    candidates: int  # tokens in the softmax: V, or fewer with --sampled-softmax
     loop_passes: int
-    tied: bool  # the head is the embedding too
-    lr: float
-    momentum: float
-    average_rate: float  # this step's share in the moving average of the weights
+    tied: bool  # weight tying: the LM head is the embedding too
+    lr: float  # multiplies the base learning rates
+    momentum: float  # Muon's
+    average_rate: float  # this step's part in the moving average (EMA) of the weights
+
+
+def _lerp(start: float, end: float, progress: float) -> float:
+    return float(start + (end - start) * progress)
 
 
 def scaled_steps(config: Config, of_1375: int) -> int:
+    """A number of steps in the record's run of 1375, scaled to this run."""
     return max(1, round(of_1375 * config.steps / 1375))
 
 
 def stage_starts(config: Config) -> list[int]:
+    """The first step of each stage. The last entry is where the cooldown ends and the extension begins."""
     extension = scaled_steps(config, 10) if config.extension_steps is None else config.extension_steps
-    return [round((config.steps - extension) * i / (len(STAGES) - 1)) for i in range(len(STAGES))]
+    durations = [stage.duration for stage in recipe_of(config).stages[:-1]]
+    elapsed = itertools.accumulate(durations, initial=0.0)
+    return [round((config.steps - extension) * time / sum(durations)) for time in elapsed]
 
 
 def untie_step(config: Config) -> int:
-    """The last update that the embedding shares with the head. It is odd, since Adam steps only then."""
-    return stage_starts(config)[-2] | 1
+    """The last update that the embedding shares with the LM head: the first odd step of the last full stage."""
+    last_full_stage = stage_starts(config)[-2]
+    return last_full_stage | 1  # rounded up to an odd step: Adam updates only on those (see UPDATE_RULES)
 
 
-def rotary_state(head_dim: int, long_windows: Sequence[int]) -> tuple[np.ndarray, float]:
-    """The frequencies and the attention scale after one YaRN step for each change of the long window."""
-    frequencies, scale = 1024.0 ** -np.linspace(0, 1, head_dim // 4), 0.1
+def _lr_scale(config: Config, stage: Stage, step: int) -> float:
+    """The stage's own factor, then a linear cooldown."""
+    end = stage_starts(config)[-1]
+    start = int(end * (1 - config.cooldown_frac))
+    if step >= end:  # the extension
+        return stage.lr * config.final_lr_frac
+    cooldown_progress = (step - start) / (end - start) if step > start else 0
+    return _lerp(stage.lr, config.final_lr_frac, cooldown_progress)
+
+
+def muon_momentum(config: Config, step: int) -> float:
+    """A linear rise, a plateau and a linear fall. Where the two ramps overlap, the lower one holds."""
+    warmup = config.momentum_warmup or scaled_steps(config, 300)
+    cooldown = config.momentum_cooldown or scaled_steps(config, 50)
+    height = min(step / warmup, 1, (config.steps - step) / cooldown)
+    floor = min(config.momentum_floor, config.momentum)
+    return _lerp(floor, config.momentum, height)
+
+
+def yarn_schedule(head_dim: int, long_windows: Sequence[int], base: float, scale: float) -> tuple[np.ndarray, float]:
+    """RoPE's frequencies and the attention scale, after one YaRN step for each change of the long window.
+
+    When the window grows, slow channels are slowed to cover it, and attention is sharpened to make up for more keys.
+    """
+    frequencies = base ** -np.linspace(0, 1, head_dim // 4)
     for old, new in itertools.pairwise(long_windows):
-        kept = np.clip((old * frequencies / (2 * math.pi) - 1) / 31, 0, 1)  # fast channels stay, slow ones stretch
+        rotations = old * frequencies / (2 * math.pi)  # within the old window
+        kept = np.clip((rotations - 1) / 31, 0, 1)  # 32 rotations or more: unchanged. 1 or fewer: slowed in full
         frequencies = frequencies * (old / new + kept * (1 - old / new))
         scale *= 1 + 0.2 * math.log(new / old)
     return frequencies, scale
 
 
-def muon_momentum(config: Config, step: int) -> float:
-    warmup = config.momentum_warmup or scaled_steps(config, 300)
-    cooldown = config.momentum_cooldown or scaled_steps(config, 50)
-    if step < warmup:
-        return 0.85 + 0.1 * step / warmup
-    return 0.95 - 0.1 * max(0, step - (config.steps - cooldown)) / cooldown
-
-
 def softmax_sizes(config: Config) -> list[int]:
+    """The sizes that the training softmax goes through. The last is the whole vocabulary."""
     sampled = config.candidates if config.sampled_softmax else ()
     return [min(size, config.padded_vocab) for size in (*sampled, config.padded_vocab)]
 
 
-def plan_step(config: Config, step: int) -> Plan:
-    """The plan for an update and the validation before it. Step `config.steps` is the final validation."""
-    starts, unit = stage_starts(config), config.window_unit
-    index = sum(start <= step for start in starts) - 1
-    stage, scheduled = STAGES[index], starts[-1]
-    progress = (step - starts[index]) / max(1, [*starts, config.steps][index + 1] - starts[index])
-    *future_weights, prefix_weight = (a + (b - a) * progress for a, b in (*stage.future_weights, stage.prefix_weight))
-    cooling_from = int(scheduled * (1 - 0.6))
-    cooled = min(max((step - cooling_from) / (scheduled - cooling_from), 0), 1)
+def _micro_batch_lengths(config: Config, stage: Stage) -> tuple[int, ...]:
+    """A step's tokens, cut into nearly equal parts for gradient accumulation."""
     tokens = round(stage.batch * config.step_tokens)
-    grain = math.gcd(16, tokens // 8)  # FP8 products need multiples of 16 tokens, however the step is cut
-    cuts = [tokens // grain * i // config.micro_batches * grain for i in range(config.micro_batches + 1)]
-    frequencies, scale = rotary_state(config.head_dim, [past.long_window * unit for past in STAGES[: index + 1]])
+    grain = math.gcd(16, tokens // 8)  # FP8 needs multiples of 16 tokens
+    grains = tokens // grain
+    cuts = [grain * (grains * i // config.micro_batches) for i in range(config.micro_batches + 1)]
+    return tuple(end - start for start, end in itertools.pairwise(cuts))
+
+
+def _average_rate(config: Config, step: int) -> float:
+    """With --average-weights, the last quarter of the run is averaged: evenly at first, then as an EMA."""
+    averaged_steps = step + 1 - (config.steps - config.steps // 4)
+    if not config.average_weights or averaged_steps <= 0:
+        return 0.0
+    horizon = max(1, config.steps // 8)
+    return 1 / min(averaged_steps, horizon)
+
+
+def plan_step(config: Config, step: int) -> Plan:
+    """The plan for an update, and for the validation before it. Step `config.steps` is the final validation."""
+    stages = recipe_of(config).stages
+    edges = [*stage_starts(config), config.steps]
+    index = sum(start <= step for start in edges[:-1]) - 1
+    stage = stages[index]
+    progress = (step - edges[index]) / max(1, edges[index + 1] - edges[index])  # through the stage
+
+    unit = config.window_unit
     long_window = FINAL_LONG_WINDOW if step == config.steps else stage.long_window
+    long_windows_so_far = [past.long_window * unit for past in stages[: index + 1]]
+    frequencies, scale = yarn_schedule(config.head_dim, long_windows_so_far, config.rope_base, config.attention_scale)
+
     sizes_done = sum(step >= int(end * config.steps) for end in config.candidates_until)
-    averaged = step + 1 - (config.steps - config.steps // 4) if config.average_weights else 0
+    looping = step >= int(config.loop_start * config.steps)
     return Plan(
         step=step,
         stage=index,
-        micro_tokens=tuple(b - a for a, b in itertools.pairwise(cuts)),
+        micro_tokens=_micro_batch_lengths(config, stage),
         longest_document=round(stage.longest_document * unit),
         window_tokens={"short": stage.short_window * unit, "long": long_window * unit},
         attention_scale=scale,
         frequencies=frequencies,
-        future_weights=tuple(future_weights),
-        prefix_weight=prefix_weight,
+        future_weights=tuple(_lerp(start, end, progress) for start, end in stage.future_weights),
+        prefix_weight=_lerp(*stage.prefix_weight, progress),
         candidates=softmax_sizes(config)[sizes_done if config.sampled_softmax else -1],
-        loop_passes=config.loop_passes if step >= int(config.loop_start * config.steps) else 1,
+        loop_passes=config.loop_passes if looping else 1,
         tied=step <= untie_step(config),
-        lr=(1 - cooled) * stage.lr + 0.15 * cooled,
+        lr=_lr_scale(config, stage, step),
         momentum=muon_momentum(config, step),
-        average_rate=1 / min(averaged, max(1, config.steps // 8)) if averaged > 0 else 0,
+        average_rate=_average_rate(config, step),
     )
 
 
-def scheduled_tokens(config: Config) -> int:
-    stages = itertools.pairwise([*stage_starts(config), config.steps])
-    return sum((end - start) * sum(plan_step(config, start).micro_tokens) for start, end in stages)
-
-
 # ----------------------------------------------------------------------------------------------------------------------
-# 3. Model
+# 4. Model
+#
+# `kernels` holds the run's device and dtype, and two standard operations. `kernels.linear` is F.linear, in FP8 where
+# that is on; your own code can use either. `kernels.attention` is causal softmax attention in a document and a window.
 
-GATE_CHANNELS = 12  # enough to tell what class of token this is, so a gate costs next to nothing
-CAP, CAP_SHIFT, CAP_WIDTH = 23.0, 5.0, 7.5
+GATE_CHANNELS = 12  # a gate reads only these first channels: enough to tell what class of token this is
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-Function = TypeVar("Function", bound=Callable[..., Any])
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v -> y, each (T, H, D)
 
 
 class Rows(NamedTuple):
-    """Indices into a table, as `distinct[inverse]`."""
+    """Indices into an embedding table, as torch.unique gives them. `lookup(table, rows)` is F.embedding on them.
+
+    They are stored so that a frequent token's gradients are summed before they are rounded into the table's.
+    """
 
     distinct: Tensor
-    inverse: Tensor
+    inverse: Tensor  # the indices are distinct[inverse]
 
 
 class Targets(NamedTuple):
-    """What a run of positions should predict: the loss is the weighted sum of K cross-entropies."""
+    """What T positions should predict. Training has K = 4 targets: the next three tokens, and the next one's prefix."""
 
-    ids: Tensor  # (T, K), into the candidates
-    weights: Tensor  # (T, K), zero where there is no target
-    candidates: Tensor | None  # the tokens of a sampled softmax
+    ids: Tensor  # (T, K): token ids or, if there are candidates, indices into those
+    weights: Tensor  # (T, K): zero where there is no target
+    candidates: Tensor | None  # the token ids of a sampled softmax: every target, plus negatives
 
 
 class Batch(NamedTuple):
-    """The input of one forward pass: one micro-batch, or several end to end that do not see each other."""
+    """The input of one forward pass: one micro-batch or, with --fuse, several end to end that do not see each other."""
 
-    tokens: Rows
+    tokens: Rows  # (T,)
     position: Tensor  # (T,), within the micro-batch
-    documents: Tensor  # int32: where each document starts, then T
-    longest: int
-    hash_rows: Rows  # (T, N)
-    hash_signs: Tensor  # (T, N)
-    frequencies: Tensor
-    targets: list[Targets]
+    documents: Tensor  # where each document starts, then T: FlashAttention's cu_seqlens
+    longest: int  # no document has more tokens: FlashAttention's max_seqlen
+    hash_rows: Rows  # (T, N), from hash_tokens
+    hash_signs: Tensor  # (T, N), from hash_tokens
+    frequencies: Tensor  # the plan's, on the device
+    targets: list[Targets]  # one entry, unless fused micro-batches each have candidates of their own
 
 
 class Context(NamedTuple):
-    """What all the layers of one forward pass share."""
+    """What all the layers of one forward pass share. GPT.prepare builds it."""
 
-    embed: Callable[[Tensor], Tensor]  # each token's row of a table, looked up once
-    first: Tensor  # (T, 1): nothing comes before this token
-    x0: Tensor
-    hashed: Tensor | None
-    turns: dict[bool, Tensor]  # rotary cosines and sines, for unpaired and paired heads
-    attend: dict[tuple[str, bool], Attend]  # by window and pairing
-    saved: dict[str, Tensor]
-
-
-def region(method: Function) -> Function:
-    """Compile this method as one graph. Layers that take the same branches share it, at any number of tokens.
-    A CPU takes longer to compile a graph than it wins back, unless several layers train with it."""
-
-    @functools.wraps(method)
-    def call(self: Any, *args: Any) -> Any:
-        pays = self.kernels.device.type != "cpu" or (getattr(self, "common", False) and torch.is_grad_enabled())
-        return self.kernels.run(method, self, *args) if pays else method(self, *args)
-
-    return typing.cast(Function, call)
+    embed: Callable[[Tensor], Tensor]  # a (V, d) table -> each token's row of it, (T, d)
+    first: Tensor  # (T, 1), true at a micro-batch's first token. Not at a document's: only attention stops at those
+    x0: Tensor  # (T, d), the input to the first layer
+    hashed: Tensor | None  # (T, bigram_dim), the bigram or n-gram embedding
+    turns: dict[bool, Tensor]  # from rotary_cos_sin, by Layer.paired
+    attend: dict[tuple[str, bool], Attend]  # by Layer.window and Layer.paired
+    saved: dict[str, Tensor]  # outputs of earlier layers, by Layer.save_as
+    mudd: Any = None  # GPT.enter_last, for the layer that uses it
 
 
 def constant(value: float, *shape: int) -> nn.Parameter:
@@ -543,69 +643,67 @@ def normal(rows: int, columns: int, std: float) -> nn.Parameter:
     return nn.Parameter(torch.empty(rows, columns).normal_(std=std))
 
 
+def matrix(rows: int, columns: int) -> nn.Parameter:
+    """The weight of a linear layer, (out, in), uniform with std 0.5 / sqrt(in)."""
+    return uniform(rows, columns, bound=(0.75 / columns) ** 0.5)
+
+
 def rms(x: Tensor) -> Tensor:
+    """RMSNorm over the last axis, with no gain."""
     return F.rms_norm(x, x.shape[-1:], eps=2**-23)
 
 
 def gate(x: Tensor, weight: Tensor) -> Tensor:
-    """sigmoid(weight . x[:12]), a column per row of weights. So thin a product is cheaper fused than as a matmul."""
-    return (x[:, None, :GATE_CHANNELS] * weight).sum(-1).sigmoid().to(x.dtype)
+    """sigmoid(F.linear(x[:, :12], weight)): (T, d) and (n, 12) -> (T, n). So thin a product is quicker as a sum."""
+    logits = (x[:, None, :GATE_CHANNELS] * weight.float()).sum(-1)
+    return logits.sigmoid().to(x.dtype)
 
 
-def plus(x: Tensor, narrow: Tensor) -> Tensor:
-    """Add to the first channels of x."""
+def add_to_leading_channels(x: Tensor, narrow: Tensor) -> Tensor:
+    """x: (T, d) plus narrow: (T, n), for n <= d."""
     return x + F.pad(narrow, (0, x.shape[-1] - narrow.shape[-1]))
 
 
-def squash(logits: Tensor) -> Tensor:
-    """The softmax sees CAP * squash(logits)."""
-    return torch.sigmoid(logits.float() * (1 / CAP_WIDTH) + CAP_SHIFT / CAP_WIDTH)
-
-
-class TakeRows(torch.autograd.Function):
-    """table[rows], whose gradient goes straight into table.grad: autograd would build one of the table's size."""
-
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, rows: Tensor) -> Tensor:
-        ctx.table, ctx.rows = table, rows
-        return table.index_select(0, rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        ctx.table.grad.index_add_(0, ctx.rows, grad)
-        return None, None
-
-
-def lookup(table: Tensor, rows: Rows) -> Tensor:
-    return F.embedding(rows.inverse, TakeRows.apply(table, rows.distinct))
-
-
 class Smear(nn.Module):
-    """The continuous look-back: each embedding takes in a gated share of the one before."""
+    """The smear gate: each embedding takes in some of the one before. e[t] + scale * gate(e[t]) * e[t - 1]."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.gate, self.scale = constant(0, GATE_CHANNELS), constant(0)
+        self.gate = constant(0, GATE_CHANNELS)
+        self.scale = constant(0)
 
     def forward(self, e: Tensor, first: Tensor) -> Tensor:
-        return e + self.scale * gate(e, self.gate) * e.roll(1, 0).masked_fill(first, 0)
+        previous = e.roll(1, 0).masked_fill(first, 0)
+        return e + self.scale * gate(e, self.gate) * previous
 
 
 def hash_tokens(config: Config, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The (T, N) table rows and sign rows of a micro-batch's bigrams and, with --ngram, its trigrams."""
-    last, before = np.roll(tokens, 1), np.roll(tokens, 2)
-    keys, signs = [36313 * tokens ^ 27191 * last], [tokens ^ last]
+    """The bigram hash. Each position gets a row of HashTable's table and a row of its signs, each (T, N).
+
+    N is 1, or 2 with --ngram, which hashes trigrams too. The data loader calls this, ahead of the model.
+    """
+    previous = np.roll(tokens, 1)
+    keys = [(36313 * tokens) ^ (27191 * previous)]
+    sign_keys = [tokens ^ previous]
     if config.ngram:
-        keys.append(2654435761 * tokens ^ 805459861 * last ^ 3674653429 * before)
-        signs.append(tokens ^ 3 * last ^ 5 * before)
-    rows, sign_rows = np.stack(keys, 1) % (config.table_rows - 1), np.stack(signs, 1) % config.sign_rows
-    for n in range(len(keys)):  # the last row stands for "too few tokens so far"
-        rows[: n + 1, n], sign_rows[: n + 1, n] = config.table_rows - 1, 0
+        before_that = np.roll(tokens, 2)
+        keys.append((2654435761 * tokens) ^ (805459861 * previous) ^ (3674653429 * before_that))
+        sign_keys.append(tokens ^ (3 * previous) ^ (5 * before_that))
+
+    spare_row = config.table_rows - 1  # stands for "too few tokens so far"
+    rows = np.stack(keys, 1) % spare_row
+    sign_rows = np.stack(sign_keys, 1) % config.sign_rows
+    for n in range(len(keys)):
+        rows[: n + 1, n] = spare_row
+        sign_rows[: n + 1, n] = 0
     return rows, sign_rows
 
 
 class HashTable(nn.Module):
-    """The discrete look-back: the last few ids choose a stored vector. Random signs keep collisions apart."""
+    """The bigram embedding: a hash of the last tokens picks a learned vector.
+
+    A second hash picks fixed random signs for it, so that bigrams that collide in the table still look different.
+    """
 
     signs: Tensor
 
@@ -613,317 +711,804 @@ class HashTable(nn.Module):
         super().__init__()
         self.table = nn.Parameter(torch.zeros(rows, config.bigram_dim, dtype=kernels.dtype, device=kernels.device))
         self.scale = constant(0.05)
-        signs = np.random.RandomState(0).randint(2, size=(config.sign_rows, config.bigram_dim)) * 2 - 1
-        self.register_buffer("signs", torch.tensor(signs, dtype=kernels.dtype))
+        bits = np.random.RandomState(0).randint(2, size=(config.sign_rows, config.bigram_dim))
+        self.register_buffer("signs", torch.tensor(2 * bits - 1, dtype=kernels.dtype))
 
     def forward(self, vectors: Tensor, sign_rows: Tensor) -> Tensor:
+        """Rows of the table, (T, N, bigram_dim) -> their signed sum, (T, bigram_dim)."""
         return (vectors * self.signs[sign_rows]).sum(1)
 
 
 class LoopGate(nn.Module):
-    """Tells each attention in the looped span, channel by channel, what the previous pass concluded."""
+    """Tanh-gated recurrent attention: tells attention, channel by channel, what the loop's previous pass concluded.
+
+        attention's input = q + tanh(theta) * LayerNorm(the residual stream after the previous pass)
+
+    q is what attention would read without the loop: its whole normalised input, not its query projection.
+    """
 
     def __init__(self, config: Config, kernels: Kernels) -> None:
         super().__init__()
-        self.kernels, self.blend = kernels, config.loop_gate == "blend"
-        self.gate = constant(0, config.dim)  # tanh(0) is closed, yet has full slope
-        self.norm_weight, self.norm_bias = constant(1, config.dim), constant(0, config.dim)
+        self.kernels = kernels
+        self.blend = config.loop_gate == "blend"
+        self.gate = constant(0, config.dim)  # theta: tanh(0) is closed, yet has full slope
+        self.norm_weight = constant(1, config.dim)
+        self.norm_bias = constant(0, config.dim)
         self.token_gate = constant(0, config.dim, GATE_CHANNELS) if config.loop_gate == "token" else None
 
-    @region
     def candidate(self, state: Tensor) -> Tensor:
-        """LayerNorm rather than rms, because the stream's mean can drift from pass to pass."""
-        return F.layer_norm(state.float(), state.shape[-1:], self.norm_weight, self.norm_bias).to(state.dtype)
+        """LayerNorm rather than RMSNorm, because the stream's mean can drift from pass to pass."""
+        normed = F.layer_norm(state.float(), state.shape[-1:], self.norm_weight, self.norm_bias)
+        return normed.to(state.dtype)
 
     def forward(self, q: Tensor, candidate: Tensor) -> Tensor:
         theta: Tensor = self.gate
         if self.token_gate is not None:
             theta = theta + F.linear(q[:, :GATE_CHANNELS].float(), self.token_gate)
+        change = candidate - q if self.blend else candidate
         # No norm after the sum: it would remix the channels that the gate keeps apart.
-        return (q + theta.tanh() * (candidate - q if self.blend else candidate)).to(q.dtype)
+        return (q + theta.tanh() * change).to(q.dtype)
 
 
 class Recall(NamedTuple):
+    """What the attentions of the looped span are given on one pass."""
+
     gate: LoopGate
-    candidate: Tensor
+    candidate: Tensor  # (T, d)
 
 
-def rotary_turns(position: Tensor, frequencies: Tensor, paired: bool) -> Tensor:
-    """(T, 2, 1, 2, D/4): the cosines and sines of the even and the odd heads."""
-    positions = torch.stack((2 * position, 2 * position + 1) if paired else (position, position), 1)
-    angles = positions[:, None, :, None] * frequencies
+def rotary_cos_sin(position: Tensor, frequencies: Tensor, paired: bool) -> Tensor:
+    """RoPE's cosines and sines, (T, 2, 1, 2, D/4). Axis 1 is cos or sin, and axis 3 is an even or an odd head."""
+    # Paired heads share a sequence of twice the length.
+    even, odd = (2 * position, 2 * position + 1) if paired else (position, position)
+    angles = torch.stack((even, odd), 1)[:, None, :, None] * frequencies
     return torch.stack((angles.cos(), angles.sin()), 1)
 
 
-def rotate(x: Tensor, turns: Tensor, first: Tensor | None = None) -> Tensor:
-    """Turn each head's first quarter against its second. Given `first`, its other half comes from the token before."""
+def apply_rotary(x: Tensor, cos_sin: Tensor, first: Tensor | None = None) -> Tensor:
+    """Half-truncated RoPE on x: (T, H, D). Channels [0, D/2) are rotated; [D/2, D) carry no position.
+
+    Passing Context.first asks for the partial key offset: that second half is then read from token t - 1,
+    so that one layer can act as an induction head.
+    """
     quarter = x.shape[-1] // 4
-    u, w, still = x.unflatten(1, (-1, 2)).split([quarter, quarter, 2 * quarter], -1)
-    cos, sin = turns.unbind(1)
+    x = x.unflatten(1, (-1, 2))  # (T, H/2, 2, D), since cos_sin has an entry for even heads and one for odd ones
+    x1, x2, unrotated = x.split([quarter, quarter, 2 * quarter], -1)
+    cos, sin = cos_sin.unbind(1)
     if first is not None:
-        still = torch.where(first[:, None, None], still, still.roll(1, 0))
-    return torch.cat(((u * cos + w * sin).to(x.dtype), (w * cos - u * sin).to(x.dtype), still), -1).flatten(1, 2)
+        unrotated = torch.where(first[:, None, None], unrotated, unrotated.roll(1, 0))
+    y1 = (x1 * cos + x2 * sin).to(x.dtype)
+    y2 = (x2 * cos - x1 * sin).to(x.dtype)
+    return torch.cat((y1, y2, unrotated), -1).flatten(1, 2)
 
 
 class Attention(nn.Module):
-    """The work before the attention kernel, and after it. The kernel runs between two graphs, so that its window
-    and its documents never force a new one."""
+    """Causal self-attention, within a document and a sliding window."""
 
     def __init__(self, config: Config, kernels: Kernels, layer: Layer, gates_values: bool) -> None:
+        """`gates_values` is false in the layer with MUDD, which gates the value embeddings itself."""
         super().__init__()
-        self.kernels, self.layer, self.heads, self.common = kernels, layer, config.heads, not layer.key_shift
-        self.q, self.k, self.v, self.o = (uniform(config.dim, config.dim, (0.75 / config.dim) ** 0.5) for _ in range(4))
-        self.qkv_scale, self.o_scale = constant(0.5), constant(1)
+        self.kernels = kernels
+        self.layer = layer
+        self.heads = config.heads
+        self.q = matrix(config.dim, config.dim)
+        self.k = matrix(config.dim, config.dim)
+        self.v = matrix(config.dim, config.dim)
+        self.o = matrix(config.dim, config.dim)
+        self.qkv_scale = constant(0.5)
+        self.o_scale = constant(1)
         self.head_gate = constant(0, config.heads, GATE_CHANNELS)
         self.xsa = constant(0, config.heads) if layer.xsa else None
-        self.value_embed = normal(config.padded_vocab, config.dim, 0.01) if layer.value_embed else None
+        self.value_embed = normal(config.padded_vocab, config.dim, std=0.01) if layer.value_embed else None
         self.value_gate = constant(0, config.heads, GATE_CHANNELS) if layer.value_embed and gates_values else None
 
     def embed_values(self, context: Context) -> Tensor | None:
+        """This layer's value embeddings, (T, d), if it has any."""
         return None if self.value_embed is None else context.embed(self.value_embed)
 
-    def forward(self, x: Tensor, extra: Tensor | None, context: Context, recall: Recall | None) -> tuple[Tensor, ...]:
+    def forward(self, x: Tensor, extra: Tensor | None, context: Context, recall: Recall | None) -> Tensor:
+        """x: (T, d) -> (T, d). `extra` is the value residual: (T, d), added to V. `recall` comes from the loop."""
         layer = self.layer
-        read = context.saved[layer.reads] if layer.reads else x
-        q, k, v, opened = self.project(read, extra, context.turns[layer.paired], context.first, recall)
-        shape = (-1, self.heads // 2, q.shape[-1]) if layer.paired else q.shape
-        y = context.attend[layer.window, layer.paired](q.view(shape), k.view(shape), v.view(shape))
-        return y.reshape(q.shape), v, opened
+        attn_input = rms(context.saved[layer.reads] if layer.reads else x)
+        if recall is not None:
+            attn_input = recall.gate(attn_input, recall.candidate)
 
-    @region
-    def project(
-        self, read: Tensor, extra: Tensor | None, turns: Tensor, first: Tensor, recall: Recall | None
-    ) -> tuple[Tensor, ...]:
-        a = recall.gate(rms(read), recall.candidate) if recall else rms(read)
-        qkv = F.linear(a, self.qkv_scale * torch.cat((self.q, self.k, self.v)))
-        q, k, v = qkv.unflatten(1, (3, self.heads, -1)).unbind(1)
+        qkv = F.linear(attn_input, self.qkv_scale * torch.cat((self.q, self.k, self.v)))
+        q, k, v = qkv.unflatten(1, (3, self.heads, -1)).unbind(1)  # each (T, H, D)
+
+        # Value embeddings, through a gate for each head that sees both the input and the embedding.
         if extra is not None:
-            values = extra.view_as(v)
+            value_residual = extra.view_as(v)
             if self.value_gate is not None:
-                seen = torch.cat((a[:, : GATE_CHANNELS // 2], extra[:, : GATE_CHANNELS // 2]), 1)
-                values = 2 * gate(seen, self.value_gate)[..., None] * values
-            v = v + values
-        k = rotate(rms(k), turns, first if self.layer.key_shift else None)
-        return rotate(rms(q), turns), k, v.contiguous(), gate(a, self.head_gate)
+                half = GATE_CHANNELS // 2
+                gate_input = torch.cat((attn_input[:, :half], extra[:, :half]), 1)
+                value_residual = 2 * gate(gate_input, self.value_gate)[..., None] * value_residual
+            v = v + value_residual
 
-    def finish(self, y: Tensor, v: Tensor, opened: Tensor) -> Tensor:
+        q, k = self.qk_norm_and_rope(q, k, context.turns[layer.paired], context.first)
+
+        # Paired heads: as (2T, H/2, D), heads h and h + H/2 take turns in one sequence, and so see each other's keys.
+        # As in the record, RoPE chose 2t or 2t + 1 by a head's parity, which need not be its turn here.
+        shape = (-1, self.heads // 2, q.shape[-1]) if layer.paired else q.shape
+        attend = context.attend[layer.window, layer.paired]
+        y = attend(q.reshape(shape), k.reshape(shape), v.reshape(shape)).reshape(q.shape)
+
         if self.xsa is not None:
-            along = (y.float() * v).sum(-1, keepdim=True) / v.float().square().sum(-1, keepdim=True).clamp(min=1e-8)
-            y = y - (self.xsa.tanh()[:, None] * along).to(y.dtype) * v
-        return F.linear((y * opened[..., None]).flatten(1), self.o_scale * self.o)
+            y = self.exclude_own_value(y, v, self.xsa.tanh())
+
+        # Gated attention: a head can stay silent, and so needs no attention sink.
+        y = y * gate(attn_input, self.head_gate)[..., None]
+        return F.linear(y.flatten(1), self.o_scale * self.o)
+
+    def qk_norm_and_rope(self, q: Tensor, k: Tensor, cos_sin: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        """QK-norm bounds the attention logits; RoPE then gives them position. q and k are (T, H, D)."""
+        q = apply_rotary(rms(q), cos_sin)
+        k = apply_rotary(rms(k), cos_sin, first if self.layer.key_shift else None)
+        return q, k
+
+    def exclude_own_value(self, y: Tensor, v: Tensor, strength: Tensor) -> Tensor:
+        """Exclusive self-attention (XSA): y - strength * (y's projection on the token's own v). strength is (H,)."""
+        dot = (y * v).sum(-1, keepdim=True, dtype=torch.float32)
+        squared_norm = (v * v).sum(-1, keepdim=True, dtype=torch.float32).clamp(min=1e-8)
+        return y - (strength[:, None] * (dot / squared_norm)).to(y.dtype) * v
 
 
 class MLP(nn.Module):
-    def __init__(self, dim: int, kernels: Kernels) -> None:
+    """RMSNorm, then a ReLU-squared MLP."""
+
+    def __init__(self, dim: int, kernels: Kernels, hidden_dim: int | None = None) -> None:
         super().__init__()
+        hidden_dim = hidden_dim or 4 * dim
         self.kernels = kernels
-        self.up, self.down = uniform(4 * dim, dim, (0.75 / dim) ** 0.5), constant(0, 4 * dim, dim)
+        self.up = matrix(hidden_dim, dim)
+        self.down = constant(0, hidden_dim, dim)  # starts at zero. Stored (in, out), to have the shape of `up`
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.linear(rms(x), self.up).relu().square() @ self.down
+        hidden = self.kernels.linear(rms(x), self.up)  # (T, hidden_dim)
+        hidden = F.relu(hidden).square()
+        return hidden @ self.down
 
 
 class Skip(nn.Module):
+    """A U-Net skip connection: an earlier layer's output, through a gate that reads the token's embedding."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.gate, self.scale = constant(0, GATE_CHANNELS), constant(-1.5)
+        self.gate = constant(0, GATE_CHANNELS)
+        self.scale = constant(-1.5)
 
     def forward(self, saved: Tensor, x0: Tensor) -> Tensor:
         return self.scale.sigmoid() * 2 * gate(x0, self.gate) * saved
 
 
 class Mixer(nn.Module):
-    """Per-token coefficients, each a (T, 1) column, that start at the given values."""
+    """A small MLP that gives each token its own coefficients. It starts by giving every token those in `start`."""
 
     def __init__(self, dim: int, start: Sequence[float]) -> None:
         super().__init__()
-        self.w1, self.w2 = uniform(64, dim, dim**-0.5), constant(0, len(start), 64)
-        self.b = nn.Parameter(10 * torch.tensor(start))
+        self.w1 = uniform(64, dim, bound=dim**-0.5)
+        self.w2 = constant(0, len(start), 64)
+        self.b = nn.Parameter(10 * torch.tensor(start))  # the output is scaled by 0.1, to make it learn slowly
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        """x: (T, d) -> one (T, 1) column for each coefficient."""
         hidden = F.gelu(F.linear(x, self.w1.to(x.dtype)))
-        return (0.1 * F.linear(hidden, self.w2.to(x.dtype), self.b.to(x.dtype))).split(1, 1)
+        coefficients = 0.1 * F.linear(hidden, self.w2.to(x.dtype), self.b.to(x.dtype))
+        return coefficients.split(1, 1)
 
 
+# The coefficients of Block's residual equations, with their initial values.
 MIX_START = dict(attn_keep=1.1**0.5, attn_add=1, x0_add=0, bigram_add=0.05, mlp_keep=1.1**0.5, mlp_add=1)
 
 
 class Block(nn.Module):
-    """One layer. Its coefficients are learned scalars; those of the last layer come from a mixer, token by token."""
+    """One layer. Where nanoGPT has x + f(x), this has keep * x + add * f(x), with learned coefficients."""
 
     def __init__(self, config: Config, kernels: Kernels, layer: Layer, last: bool) -> None:
+        """`last` marks the layer whose coefficients come from MUDD. In the stock tables that is the last one."""
         super().__init__()
-        self.kernels, self.layer, self.common = kernels, layer, layer.attention and layer.bigram and not last
-        self.attention = Attention(config, kernels, layer, gates_values=not last) if layer.attention else None
+        self.kernels = kernels
+        self.layer = layer
+        self.uses_mudd = last
+        self.attention = Attention(config, kernels, layer, gates_values=not self.uses_mudd) if layer.attention else None
         self.skip = Skip() if layer.skip_from else None
-        self.mlp = MLP(config.dim, kernels)
-        names = [] if last else [name for name in MIX_START if layer.attention or name.startswith("mlp")]
-        names = [name for name in names if name != "bigram_add" or (config.bigram and layer.bigram)]
-        self.mix = nn.ParameterDict({name: constant(MIX_START[name]) for name in names})
+        mlp_size = {"hidden_dim": config.mlp_dim} if config.mlp_dim else {}
+        self.mlp = MLP(config.dim, kernels, **mlp_size) if layer.mlp else None
+
+        names = []
+        if layer.attention:
+            names += ["attn_keep", "attn_add", "x0_add"]
+        if layer.attention and layer.bigram and config.bigram:
+            names += ["bigram_add"]
+        if layer.mlp:
+            names += ["mlp_keep", "mlp_add"]
+        self.mix = nn.ParameterDict({} if self.uses_mudd else {name: constant(MIX_START[name]) for name in names})
 
     def forward(self, x: Tensor, context: Context, recall: Recall | None) -> Tensor:
-        if self.attention is None:
-            return self.bypass(x, context.saved.get(self.layer.skip_from or ""), context.x0)
-        attended = self.attention(x, self.attention.embed_values(context), context, recall)
-        return self.update(x, attended, context.x0, context.hashed, dict(self.mix))
+        """x is the residual stream: (T, d)."""
+        mix = self.mix
+        if self.layer.skip_from:
+            assert self.skip is not None
+            x = x + self.skip(context.saved[self.layer.skip_from], context.x0)
 
-    @region
-    def update(
-        self, x: Tensor, attended: tuple[Tensor, ...], x0: Tensor, hashed: Tensor | None, mix: dict[str, Tensor]
-    ) -> Tensor:
-        assert self.attention is not None
-        x = mix["attn_keep"] * x + mix["attn_add"] * self.attention.finish(*attended) + mix["x0_add"] * x0
-        if hashed is not None and "bigram_add" in mix:
-            x = plus(x, mix["bigram_add"] * hashed)
-        return mix["mlp_keep"] * x + mix["mlp_add"] * self.mlp(x)
+        if self.attention is not None:
+            value_residual = self.attention.embed_values(context)
+            if self.uses_mudd:
+                x, value_residual, mix = context.mudd(context.x0, context.saved["middle"], x, value_residual)
+            attended = self.attention(x, value_residual, context, recall)
+            x = mix["attn_keep"] * x + mix["attn_add"] * attended + mix["x0_add"] * context.x0
+            if self.layer.bigram and context.hashed is not None:
+                x = add_to_leading_channels(x, mix["bigram_add"] * context.hashed)
 
-    @region
-    def bypass(self, x: Tensor, saved: Tensor | None, x0: Tensor) -> Tensor:
-        if self.skip is not None:
-            x = x + self.skip(saved, x0)
-        return self.mix["mlp_keep"] * x + self.mix["mlp_add"] * self.mlp(x)
+        if self.mlp is not None:
+            x = mix["mlp_keep"] * x + mix["mlp_add"] * self.mlp(x)
+        return x
 
 
 class GPT(nn.Module):
-    """What can be switched off starts at a constant, so under one seed all other weights stay the same."""
+    """Embed the tokens, run the layers (some of them several times), mix the output, and predict."""
 
-    def __init__(self, config: Config, kernels: Kernels, ranks: int = 1) -> None:
+    def __init__(self, config: Config, kernels: Kernels | None = None, ranks: int = 1) -> None:
+        """Without `kernels` it runs in float32 on the CPU. With --ngram, `ranks` processes share that table."""
         super().__init__()
-        torch.manual_seed(config.seed)
-        self.kernels, self.span, self.restart = kernels, loop_span(config), config.loop_carry == "restart"
-        self.layers = layers = layer_table(config)
-        self.head = normal(config.padded_vocab, config.dim, 0.005)
-        self.embed = nn.Parameter(self.head.detach().clone())  # unused while the two are tied
-        self.smear = Smear() if config.smear else None
-        self.bigram = HashTable(config, kernels, config.bigram_rows) if config.bigram and not config.ngram else None
-        self.ngram = HashTable(config, kernels, -(-config.ngram_rows // ranks)) if config.ngram else None
-        self.loop = LoopGate(config, kernels) if config.loop_gate != "none" else None
-        self.blocks: Any = nn.ModuleList(Block(config, kernels, x, i == len(layers) - 1) for i, x in enumerate(layers))
-        self.last_mix = Mixer(config.dim, [0, 0, 0, 0, 0, 0, 2, 2, *MIX_START.values()])
-        self.out_mix = Mixer(config.dim, [0, -0.5, 0, 0, 0])
-        self.to(kernels.device)
-        for name, parameter in self.named_parameters():
-            if is_large(name):
-                parameter.data = parameter.data.to(kernels.dtype)
+        self.kernels = kernels = kernels or Kernels(torch.device("cpu"))
+        self.config = config
+        self.layers = layer_table(config)
+        self.span = loop_span(config)
+        self.restart = config.loop_carry == "restart"
+        self.softcap = config.softcap
+
+        # Whatever can be switched off starts at a constant, so under one seed all other weights stay the same.
+        with _seeded(config.seed):
+            self.head = normal(config.padded_vocab, config.dim, std=0.005)  # the LM head
+            self.embed = nn.Parameter(self.head.detach().clone())  # unused while the two are tied
+            self.smear = Smear() if config.smear else None
+            self.bigram = HashTable(config, kernels, config.bigram_rows) if config.bigram and not config.ngram else None
+            self.ngram = HashTable(config, kernels, math.ceil(config.ngram_rows / ranks)) if config.ngram else None
+            self.loop = LoopGate(config, kernels) if config.loop_gate != "none" else None
+            blocks = [Block(config, kernels, layer, layer.mixing == "mudd") for layer in self.layers]
+            self.blocks: Any = nn.ModuleList(blocks)
+            if any(block.uses_mudd for block in blocks):
+                to_values, to_input, value_gates = [0, 0, 0], [0, 0, 0], [2, 2]  # as enter_last unpacks them
+                self.last_mix = Mixer(config.dim, start=[*to_values, *to_input, *value_gates, *MIX_START.values()])
+            self.out_mix = Mixer(config.dim, start=[0, -0.5, 0, 0, 0])  # one for each source: see the end of forward
+        _move_and_cast(self, config)  # to the run's device and dtype
 
     def forward(self, batch: Batch, plan: Plan, fetched: Tensor | None = None) -> Tensor:
-        """The (T, d) states that the head reads. `fetched` stands in for a table that is split over the ranks."""
+        """The final hidden states, (T, d).
+
+        `fetched` is None without --ngram. With it, `fetched` stands in for that table: a copy of the rows in use.
+        """
         context = self.prepare(batch, plan, fetched)
-        x = boundary = self.visit(context.x0, range(self.span.start), context)
+        x = self.visit(context.x0, range(self.span.start), context)
+
+        # The loop. With "restart" every pass starts from the same input, so the gate is the only link between passes.
+        span_input = x
         for _ in range(plan.loop_passes):
+            # The gate reads the previous pass's output or, on the first pass, the span's input.
             recall = Recall(self.loop, self.loop.candidate(x)) if self.loop else None
-            x = self.visit(boundary if self.restart else x, self.span, context, recall)
-        self.visit(x, range(self.span.stop, len(self.layers) - 1), context)
-        early, middle, late = (context.saved[name] for name in ("early", "middle", "late"))
-        last = self.blocks[-1]
-        x, extra, mix = self.enter_last(context.x0, middle, late, last.attention.embed_values(context))
-        x = last.update(x, last.attention(x, extra, context, None), context.x0, context.hashed, mix)
-        first_values = next(b for b in self.blocks if b.layer.value_embed).attention.embed_values(context)
-        return self.leave(x, (context.x0, middle, late, first_values, early))
+            x = self.visit(span_input if self.restart else x, self.span, context, recall)
+
+        x = self.visit(x, range(self.span.stop, len(self.blocks)), context)
+
+        # The output mixer reads five earlier states. One is the value embeddings of the first layer that has any.
+        values = [block.attention.embed_values(context) for block in self.blocks if block.layer.value_embed]
+        earliest_values = values[0] if values else torch.zeros_like(x)
+        saved = context.saved
+        return self.leave(x, (context.x0, saved["middle"], saved["late"], earliest_values, saved["early"]))
 
     def prepare(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Context:
-        first, hashes = (batch.position == 0)[:, None], self.bigram or self.ngram
-        vectors = lookup(hashes.table if fetched is None else fetched, batch.hash_rows) if hashes else None
-        embed = functools.cache(functools.partial(lookup, rows=batch.tokens))
-        e = embed(self.head if plan.tied else self.embed)
-        x0, hashed = self.enter(e, first, vectors, batch.hash_signs)
+        """Embed the input, and work out what else the layers share."""
+        looked_up: dict[Tensor, Tensor] = {}
+
+        def embed(table: Tensor) -> Tensor:
+            if table not in looked_up:  # a table may be read several times
+                looked_up[table] = lookup(table, batch.tokens)
+            return looked_up[table]
+
+        hash_table = self.bigram or self.ngram
+        vectors = lookup(hash_table.table if fetched is None else fetched, batch.hash_rows) if hash_table else None
+        first = (batch.position == 0)[:, None]
+        x0, ngram_embed = self.enter(embed(self.head if plan.tied else self.embed), first, vectors, batch.hash_signs)
+
+        cos_sin = {paired: rotary_cos_sin(batch.position, batch.frequencies, paired) for paired in (False, True)}
         attend: dict[tuple[str, bool], Attend] = {}
-        for window, paired in {(layer.window, layer.paired) for layer in self.layers if layer.attention}:
-            slots = 2 if paired else 1  # documents double, but the window counts slots
-            attend[window, paired] = self.kernels.attention(
-                batch.documents * slots, len(e) * slots, batch.longest * slots, plan.window_tokens[window],
-                plan.attention_scale,
-            )  # fmt: skip
-        turns = {paired: rotary_turns(batch.position, batch.frequencies, paired) for paired in (False, True)}
-        return Context(embed, first, x0, hashed, turns, attend, {})
+        for layer in self.layers:
+            if layer.attention and (layer.window, layer.paired) not in attend:
+                # Paired heads double the sequence but not the window, which so reaches half as many tokens.
+                stretch = 2 if layer.paired else 1
+                # (document boundaries, T, longest document, window, softmax scale) -> a function of q, k and v
+                attend[layer.window, layer.paired] = self.kernels.attention(
+                    batch.documents * stretch,
+                    len(x0) * stretch,
+                    batch.longest * stretch,
+                    plan.window_tokens[layer.window],
+                    plan.attention_scale,
+                )
+        return Context(embed, first, x0, ngram_embed, cos_sin, attend, saved={}, mudd=self.enter_last)
+
+    def enter(self, e: Tensor, first: Tensor, vectors: Tensor | None, signs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """From token embeddings e: (T, d) to x0 = rms(smear(e)) + scale * bigram. Returns the bigram embedding too."""
+        if self.smear:
+            e = self.smear(e, first)
+        x0 = rms(e)
+        hash_table = self.bigram or self.ngram
+        if hash_table is None:
+            return x0, None
+        ngram_embed = hash_table(vectors, signs)
+        return add_to_leading_channels(x0, hash_table.scale * ngram_embed), ngram_embed
 
     def visit(self, x: Tensor, layers: range, context: Context, recall: Recall | None = None) -> Tensor:
+        """Run some of the layers, and keep the outputs that later ones read."""
         for i in layers:
             x = self.blocks[i](x, context, recall)
-            context.saved.update(dict.fromkeys(self.layers[i].save_as, x))
+            for name in self.layers[i].save_as:
+                context.saved[name] = x
         return x
 
-    @region
-    def enter(self, e: Tensor, first: Tensor, vectors: Tensor | None, signs: Tensor) -> tuple[Tensor, Tensor | None]:
-        x0, hashes = rms(self.smear(e, first) if self.smear else e), self.bigram or self.ngram
-        if hashes is None:
-            return x0, None
-        hashed = hashes(vectors, signs)
-        return plus(x0, hashes.scale * hashed), hashed
-
-    @region
     def enter_last(
-        self, x0: Tensor, middle: Tensor, late: Tensor, ve: Tensor
+        self, x0: Tensor, middle: Tensor, late: Tensor, ve: Tensor | None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        x0_value, middle_value, late_value, x0_in, middle_in, late_in, low_heads, high_heads, *mix = self.last_mix(late)
-        low, high = ve.chunk(2, 1)
-        extra = torch.cat((low_heads * low, high_heads * high), 1)
-        extra = extra + x0_value * x0 + middle_value * middle + late_value * late
-        x = (1 + late_in) * late + x0_in * x0 + middle_in * middle
-        return x, extra, {name: column.contiguous() for name, column in zip(MIX_START, mix, strict=True)}
+        """MUDD (multiway dynamic dense connections): each token chooses how much a layer takes from earlier ones.
 
-    @region
+        All inputs are (T, d). `late` is the residual stream as it reaches the layer, and `ve` its value embeddings.
+        Returns the layer's input, its value residual, and (T, 1) coefficients in place of Block.mix.
+        """
+        coefficients = self.last_mix(late)
+        x0_value, middle_value, late_value = coefficients[0:3]
+        x0_input, middle_input, late_input = coefficients[3:6]
+        low_heads_gate, high_heads_gate = coefficients[6:8]
+        mix = dict(zip(MIX_START, coefficients[8:], strict=True))
+
+        gated_values: Tensor | float = 0
+        if ve is not None:
+            low_heads, high_heads = ve.chunk(2, 1)
+            gated_values = torch.cat((low_heads_gate * low_heads, high_heads_gate * high_heads), 1)
+        value_residual = gated_values + x0_value * x0 + middle_value * middle + late_value * late
+        x = (1 + late_input) * late + x0_input * x0 + middle_input * middle
+        return x, value_residual, mix
+
     def leave(self, x: Tensor, sources: tuple[Tensor, ...]) -> Tensor:
-        return rms(sum((share * source for share, source in zip(self.out_mix(x), sources, strict=True)), x))
+        """The output mixer: each token adds its own blend of earlier states, each (T, d). Then the final norm."""
+        for coefficient, source in zip(self.out_mix(x), sources, strict=True):
+            x = x + coefficient * source
+        return rms(x)
 
-    def logits(self, states: Tensor) -> Tensor:
-        return CAP * squash(F.linear(states, self.head))
+    def logits(self, states: Tensor, candidates: Tensor | None = None) -> Tensor:
+        """The LM head and the logit softcap: (T, d) -> (T, V), or one column for each candidate."""
+        head = self.head if candidates is None else self.head[candidates]
+        return self.softcap * squash(F.linear(states, head))
 
-    def losses(self, batch: Batch, plan: Plan, fetched: Tensor | None = None) -> Tensor:
-        """The loss at each position. With gradients enabled this is the backward pass too: the head finds loss and
-        gradient together, a few rows at a time, so that no T x V tensor ever exists."""
+    # Part II runs the next two methods a few positions at a time, so that (T, V) logits never exist all at once.
+
+    def train_losses(self, states: Tensor, targets: Targets) -> Tensor:
+        """The training loss at each position, (T,)."""
+        return lm_loss(self.logits(states, targets.candidates), targets.ids, targets.weights)
+
+    def val_losses(self, states: Tensor, targets: Targets) -> Tensor:
+        """The validation loss at each position, (T,): always the plain cross-entropy of the next token."""
+        return F.cross_entropy(self.logits(states), targets.ids[:, 0], reduction="none")
+
+    def loss(self, batch: Batch, plan: Plan, fetched: Tensor | None = None) -> Tensor:
+        """What training minimises: a sum over positions, not a mean. An auxiliary loss goes here."""
         states = self(batch, plan, fetched)
-        parts = states.detach().split([len(targets.ids) for targets in batch.targets])
-        if not torch.is_grad_enabled():
-            return torch.cat([self.kernels.score(x, self.head, t) for x, t in zip(parts, batch.targets, strict=True)])
-        results = [self.kernels.learn(x, self.head, t) for x, t in zip(parts, batch.targets, strict=True)]
-        losses, grads = zip(*itertools.chain(*results), strict=True)
-        states.backward(torch.cat(grads))
-        return torch.cat(losses)
-
-
-def is_large(name: str) -> bool:
-    """Matrices and tables are stored in the run's dtype, and everything else in float32."""
-    return name.rpartition(".")[2] in ("q", "k", "v", "o", "up", "down", "head", "embed", "value_embed", "table")
+        parts = states.split([len(targets.ids) for targets in batch.targets])
+        loss = states.new_zeros((), dtype=torch.float32)
+        for part, targets in zip(parts, batch.targets, strict=True):
+            loss = loss + self.train_losses(part, targets).sum()
+        return loss
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# 4. Kernels
+# 5. Loss
 
-FP8_STATE_SCALE, FP8_HEAD_SCALE, FP8_GRAD_SCALE = 100 / 448, 1.6 / 448, 0.75 / 448
-LOSS_LAUNCH = {"BLOCK": 4096, "num_warps": 16}
+CAP_SHIFT = 5.0
+CAP_WIDTH = 7.5
+
+
+def squash(logits: Tensor) -> Tensor:
+    """The softcap's curve, sigmoid((z + 5) / 7.5). Bounded logits keep a high learning rate stable."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # bfloat16 is too coarse from here on
+    return torch.sigmoid((logits + CAP_SHIFT) / CAP_WIDTH)
+
+
+def lm_loss(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """A weighted sum of K cross-entropies at each position. logits: (T, V); ids and weights: (T, K) -> (T,)."""
+    log_z = logits.logsumexp(1, keepdim=True)
+    cross_entropies = log_z - logits.gather(1, ids)
+    return (weights * cross_entropies).sum(1)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# 6. Update rules
+#
+# A rule is a function that changes some weights and their optimizer state in place. It knows nothing of other GPUs.
+
+GRAD_SCALE = 1 / 8  # the record averages the summed losses of 8 GPUs; we divide by 8 on any number of them
+AVERAGE_PULL = 0.55  # with --average-weights, how far the final weights move toward their average
+
+# Polar Express: (a, b, c) for five Newton-Schulz steps, X <- a X + (b A + c A^2) X with A = X X^T.
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+
+
+class Parameters(NamedTuple):
+    """Several parameters that share a rule, stacked along the first axis."""
+
+    weight: Tensor  # what the model reads
+    master: Tensor  # for matrices, a float32 copy, since bfloat16 would lose small updates; otherwise `weight` itself
+    grad: Tensor  # of the summed loss, since the last update
+    state: dict[str, Tensor]
+    # From GROUPS. Each broadcasts against `weight`.
+    beta1: Tensor
+    beta2: Tensor
+    lr_mul: Tensor
+    wd_mul: Tensor
+    # 1 - beta^n at the n-th update, this one included: Adam's bias corrections.
+    bias1: Tensor
+    bias2: Tensor
+
+
+class Now(NamedTuple):
+    """The schedule at this update. These are tensors of shape (): use them in arithmetic, not in an `if`."""
+
+    lr: Tensor  # Plan.lr
+    momentum: Tensor  # Plan.momentum
+
+
+def polar_express(x: Tensor) -> Tensor:
+    """Orthogonalise each of (n, rows, columns) matrices of norm at most 1: push its singular values toward 1."""
+    tall = x.shape[1] >= x.shape[2]  # then use A = X^T X, the smaller of the two, and multiply from the right
+    for a, b, c in POLAR_EXPRESS:
+        gram = x.mT @ x if tall else x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
+    return x
+
+
+def muon_update(
+    weight: Tensor, master: Tensor, grad: Tensor, momentum: Tensor, variance: Tensor,
+    beta1: Tensor, beta2: Tensor, lr: Tensor, decay: Tensor,
+) -> None:  # fmt: skip
+    """Muon, in its NorMuon form, on (n, rows, columns) matrices."""
+    # Nesterov momentum.
+    grad = grad.float() * GRAD_SCALE
+    momentum.lerp_(grad, 1 - beta1)
+    x = grad.lerp(momentum, beta1)
+
+    x = x / (1.02 * x.norm(dim=(1, 2), keepdim=True) + 1e-6)
+    x = polar_express(x.to(weight.dtype))
+
+    # NorMuon: even out the neurons, with a second moment for each row (or column, if there are more of those).
+    rows, columns = x.shape[1:]
+    mean_square = x.float().square().mean(2 if rows >= columns else 1, keepdim=True)
+    variance.lerp_(mean_square, 1 - beta2)
+    evening = variance.clamp(min=1e-10).rsqrt()
+
+    # Then give each matrix its Frobenius norm back.
+    norm_before = (mean_square.sum((1, 2), keepdim=True) * min(rows, columns)).sqrt()
+    norm_after = ((mean_square * evening**2).sum((1, 2), keepdim=True) * min(rows, columns)).sqrt()
+    update = x * (evening * norm_before / norm_after.clamp(min=1e-10))
+
+    # Cautious weight decay: only where the update shrinks the weight too.
+    shrinking = update * master >= 0
+    master -= lr * (update + decay * master * shrinking)
+    weight.copy_(master)
+
+
+def _muon_step(p: Parameters, config: Config, now: Now) -> None:
+    """Muon's rates. The decay is multiplied by the learning rate twice, so it fades faster in the cooldown."""
+    rows, columns = p.weight.shape[1:]
+    base_lr = config.muon_lr * now.lr
+    lr = base_lr * max(1, rows / columns) ** 0.5 * p.lr_mul
+    decay = base_lr * config.muon_weight_decay * p.wd_mul
+    muon_update(p.weight, p.master, p.grad, p.state["momentum"], p.state["variance"], now.momentum, p.beta2, lr, decay)
+
+
+def _muon_state(zeros: Tensor) -> dict[str, Tensor]:
+    rows, columns = zeros.shape[1:]
+    return {"momentum": zeros, "variance": zeros.sum(2 if rows >= columns else 1, keepdim=True)}
+
+
+def adam_update(
+    weight: Tensor, grad: Tensor, mean: Tensor, variance: Tensor,
+    beta1: Tensor, beta2: Tensor, lr: Tensor, decay: Tensor,
+) -> None:  # fmt: skip
+    """Adam, with cautious weight decay."""
+    grad = grad.float() * GRAD_SCALE
+    mean.lerp_(grad, 1 - beta1)
+    variance.lerp_(grad.square(), 1 - beta2)
+    update = lr * mean / (variance.sqrt() + 1e-10)
+    shrinking = update * weight > 0
+    weight.copy_(weight - update - decay * weight * shrinking)
+
+
+def _adam_step(p: Parameters, config: Config, now: Now) -> None:
+    """Adam's rates, with its bias correction."""
+    lr = config.adam_lr * now.lr * p.lr_mul
+    corrected_lr = lr * p.bias2.sqrt() / p.bias1
+    decay = lr * lr * config.adam_weight_decay * p.wd_mul
+    adam_update(p.weight, p.grad, p.state["mean"], p.state["variance"], p.beta1, p.beta2, corrected_lr, decay)
+
+
+def _adam_state(zeros: Tensor) -> dict[str, Tensor]:
+    return {"mean": zeros, "variance": zeros.clone()}
+
+
+def _rows_step(p: Parameters, config: Config, now: Now) -> None:
+    """RMSProp with one second moment per row, for a table too large for Adam. It sees only the rows that were read."""
+    grad = p.grad.float() * GRAD_SCALE
+    variance = p.state["variance"].lerp_(grad.square().mean(1, keepdim=True), 1 - p.beta2)
+    lr = config.adam_lr * now.lr * p.lr_mul
+    update = lr * grad / (variance.sqrt() + 1e-10)
+    decay = lr * lr * config.adam_weight_decay * p.wd_mul
+    shrinking = update * p.weight > 0
+    p.weight.copy_(p.weight - update - decay * p.weight * shrinking)
+
+
+def _rows_state(zeros: Tensor) -> dict[str, Tensor]:
+    return {"variance": zeros.sum(1, keepdim=True)}
+
+
+class UpdateRule(NamedTuple):
+    step: Callable[[Parameters, Config, Now], None]
+    # From float32 zeros of the weights' shape to the rule's state, which starts at zero and keeps the first axis.
+    state: Callable[[Tensor], dict[str, Tensor]]
+    # "matrices": (n, rows, columns), where each pair of heads in q and k counts as a matrix of its own.
+    # "elements": any shape. "rows": those rows of the n-gram table that the step has read.
+    takes: Literal["matrices", "elements", "rows"] = "elements"
+    every: int = 1  # steps between updates; gradients add up in between
+
+
+UPDATE_RULES = {
+    "muon": UpdateRule(_muon_step, _muon_state, takes="matrices"),
+    "adam": UpdateRule(_adam_step, _adam_state, every=2),  # its big tables then travel between GPUs half as often
+    "rows": UpdateRule(_rows_step, _rows_state, takes="rows"),
+}
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# 7. Training
+#
+# Training is data-parallel, as with nanoGPT's DDP. `world` is this process among the others: its rank and their number.
+
+
+@dataclass
+class Progress:
+    step: int = 0  # updates done
+    seconds: float = 0.0  # on the clock
+    train_loss: float = math.nan  # of the latest step
+
+
+class Trainer:
+    """The model, its optimizer and its data.
+
+    A `Work` holds this rank's micro-batches of one step. A `Position` is how far the loader has read in the data files,
+    which are called shards. `prefixes`, (V,), holds each token's prefix target, or -1.
+    """
+
+    def __init__(self, config: Config, world: World, kernels: Kernels, prefixes: np.ndarray) -> None:
+        self.config = config
+        self.world = world
+        self.model = GPT(config, kernels, world.size)
+        self.optimizer = Optimizer(config, self.model, world)  # applies UPDATE_RULES, as GROUPS says
+        self.loader = Loader(config, world, prefixes, padded=kernels.cuda_graphs)
+        self.notes: list[str] = []  # warnings and fallbacks that have yet to be logged
+        self._fast_forward_backward = _accelerate(self)  # computes the same as forward_backward
+
+    def forward_backward(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Tensor:
+        loss = self.model.loss(batch, plan, fetched)
+        loss.backward()
+        return loss.detach()
+
+    def loss(self, work: Work, plan: Plan) -> Tensor:
+        """This rank's summed loss. With gradients enabled it is the training loss, and gradients are accumulated."""
+        fetched = self.optimizer.fetch_rows(work)
+        total = torch.zeros((), device=self.world.device)
+        for batch in work.batches:
+            if torch.is_grad_enabled():
+                total += self._fast_forward_backward(batch, plan, fetched)
+            else:
+                states = self.model(batch, plan, fetched)
+                total += self.model.val_losses(states, batch.targets[0]).sum()
+        return total
+
+    def step(self, work: Work, plan: Plan) -> Tensor:
+        """One training step. Returns this rank's part of the mean loss, without waiting for the GPU."""
+        loss = self.loss(work, plan)
+        # Gradient clipping would go here. Each .grad is still this rank's alone, and Adam's add up over two steps.
+        self.optimizer.step(plan)  # sums the ranks' gradients, updates the weights, and zeroes the gradients it used
+        return loss / sum(plan.micro_tokens)
+
+    @torch.no_grad()
+    def validate(self, plan: Plan, rehearsal: bool = False) -> float:
+        """The mean validation loss over all ranks. A `rehearsal`, for warm-up, scores only a few micro-batches."""
+        total = torch.zeros((), dtype=torch.float64, device=self.world.device)
+        self.model.eval()
+        for work in self.loader._validation_work(plan, rehearsal):
+            total += self.loss(work, plan)
+        self.model.train()
+        return self.world.sum(total).item() / validation_tokens(self.config)
+
+    @torch.no_grad()
+    def gauges(self) -> str:
+        """Metrics for the log: how far the loop's gate and the smear gate have opened."""
+        loop_gate = self.model.loop.gate.tanh().abs() if self.model.loop else torch.zeros(1)
+        smear = self.model.smear.scale.item() if self.model.smear else 0.0
+        return f"gate_mean:{loop_gate.mean().item():.4f} gate_max:{loop_gate.max().item():.4f} smear:{smear:.4f}"
+
+    def warm_up(self) -> float:
+        """Run each kind of step once, off the clock, and change nothing. Returns the first batch's training loss."""
+        return _warm_up(self)
+
+    def save(self, progress: Progress, position: Position, shards: dict[str, list[int]]) -> Path:
+        """Write a checkpoint. `position` and `shards` say where the loader is, and in which files."""
+        return _save(self, progress, position, shards)
+
+
+def train(trainer: Trainer, log: Log, progress: Progress, position: Position, shards: dict[str, list[int]]) -> int:
+    """The training loop: from `progress` to the end, or to a signal. Returns the exit status."""
+    config = trainer.config
+    monitor = Monitor(trainer.world, log, progress)  # watches for a loss that is not finite, and for Ctrl-C
+    clock = _Clock(trainer.world, progress)  # as in the speedrun, validation and checkpoints are not timed
+    plans = [plan_step(config, step) for step in range(progress.step, config.steps)]
+    checkpoint = None
+
+    def due(every: int) -> bool:
+        return every > 0 and progress.step % every == 0
+
+    def validate() -> None:
+        loss = trainer.validate(plan_step(config, progress.step))
+        log.step(progress.step, progress.seconds, loss)
+        log.line(f"  train_loss:{progress.train_loss:.4f} {trainer.gauges()}")
+        _log_notes(trainer, log)
+        monitor.check("validation", loss, progress.step)
+
+    with monitor.catching_signals(), log.progress(plans) as advance_bar, _without_gc_pauses():
+        if progress.step in (0, config.steps):
+            validate()
+        clock.start()
+        for plan, work, data_position in trainer.loader.training(plans, position):
+            loss = trainer.step(work, plan)
+            progress.step = plan.step + 1
+            monitor.post(progress.step, loss)
+            log.step(progress.step, clock.read())
+            advance_bar(plan)
+            monitor.read(leave=1)  # the step before, so that the GPU is never left idle
+
+            last = progress.step == config.steps
+            if last or monitor.stop_signal or due(config.val_every) or due(config.checkpoint_every):
+                clock.stop()
+                monitor.read(leave=0)
+                if last or due(config.val_every):
+                    validate()
+                if monitor.stop_signal or due(config.checkpoint_every) or (last and config.checkpoint_at_end):
+                    checkpoint = trainer.save(progress, data_position, shards)
+                    log.line(f"checkpoint: {checkpoint}")
+                if monitor.stop_signal and not last:
+                    log.line(f"stopped by a signal; continue with --resume {shlex.quote(str(run_folder(config)))}")
+                    return 128 + monitor.stop_signal
+                clock.start()
+
+    log.line("peak memory allocated: {} MiB reserved: {} MiB".format(*peak_memory_mib(trainer.world.device)))
+    if checkpoint and log.active and config.gpt2_vocab:
+        print(f"Sample from it: {sample_command(config, checkpoint)}")
+    return 0
+
+
+# ======================================================================================================================
+# PART II. SPEED
+#
+# Nothing here changes what Part I computes, beyond rounding. Whatever stands in for a piece of Part I is first checked
+# against it, so an edit there takes effect: the stand-in is dropped, and the log says why.
+# ======================================================================================================================
+
+# ----------------------------------------------------------------------------------------------------------------------
+# 8. Kernels: lookups, attention, FP8, the MLP and the LM head
+
+
+class TakeRows(torch.autograd.Function):
+    """table[rows], whose gradient goes straight into table.grad: autograd would build one of the table's size."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, rows: Tensor) -> Tensor:
+        ctx.table = table
+        ctx.rows = rows
+        return table.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        if ctx.table.grad is None:  # zero_grad() came between forward and backward
+            ctx.table.grad = torch.zeros_like(ctx.table)
+        ctx.table.grad.index_add_(0, ctx.rows, grad)
+        return None, None
+
+
+class _TracedTakeRows(torch.autograd.Function):
+    """TakeRows for torch.compile, which can change table.grad only if that is an input of the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, table_grad: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(table_grad, rows)
+        return table.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        table_grad, rows = ctx.saved_tensors
+        table_grad.index_put_((rows,), grad, accumulate=True)  # index_add_ would be compiled to a copy of it all
+        return None, None, None
+
+
+def lookup(table: Tensor, rows: Rows) -> Tensor:
+    """F.embedding. Gradients are summed for each distinct row first, so a frequent token loses none to rounding."""
+    if not table.is_leaf or table.grad is None:
+        distinct = table.index_select(0, rows.distinct)
+    elif torch.compiler.is_compiling():
+        distinct = _TracedTakeRows.apply(table, table.grad, rows.distinct)
+    else:
+        distinct = TakeRows.apply(table, rows.distinct)
+    return F.embedding(rows.inverse, distinct)
+
+
+def _scaled(q: Tensor, scale: float | Tensor) -> tuple[Tensor, float]:
+    """An attention kernel takes its scale as a number. One that comes as a tensor is folded into q."""
+    return (q * scale, 1.0) if isinstance(scale, Tensor) else (q, scale)
 
 
 def blocked_attention(documents: Tensor, length: int, longest: int, window: int, scale: float) -> Attend:
-    """Sliding-window attention for any device and dtype: each block of queries meets only the keys in its reach."""
-    block = 32 if documents.is_cpu else 512  # keys are copied for each block that reaches them
-    reach, padding = round_up(min(window, longest - 1), 16), -length % block
-    query = torch.arange(length + padding, device=documents.device)
-    start = documents[torch.bucketize(query, documents, right=True) - 1]
-    query, earliest = query.view(-1, 1, block, 1), torch.maximum(start, query - window).view(-1, 1, block, 1)
-    key = query[:, :, :1] + torch.arange(-reach, block, device=documents.device)
-    visible = (earliest <= key) & (key <= query)
+    """Sliding-window attention for any device and dtype: each block of queries meets only the keys in its reach.
 
-    def blocks(x: Tensor, back: int) -> Tensor:
-        return F.pad(x, (0, 0, 0, 0, back, padding)).unfold(0, back + block, block).mT.contiguous()
+    Position i sees j when 0 <= i - j <= window and both are in one document.
+    """
+    block = 32 if documents.is_cpu else 512  # keys are copied for each block that reaches them
+    reach = round_up(min(window, longest - 1), 16)
+    padding = -length % block
+
+    query = torch.arange(length + padding, device=documents.device)
+    document_start = documents[torch.bucketize(query, documents, right=True) - 1]
+    earliest = torch.maximum(document_start, query - window).view(-1, 1, block, 1)
+    query = query.view(-1, 1, block, 1)
+    key = query[:, :, :1] + torch.arange(-reach, block, device=documents.device)
+    visible = (earliest <= key) & (key <= query)  # (blocks, 1, block, reach + block)
+    bias = torch.where(visible, 0.0, -math.inf)
+    sources = key.flatten().clamp(0, length - 1)  # the position that each key of each block is copied from
+
+    def keys(x: Tensor) -> Tensor:
+        """(T, H, D) -> (blocks, H, reach + block, D)."""
+        return x.flatten(1).index_select(0, sources).view(len(key), -1, *x.shape[1:]).transpose(1, 2)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        y = F.scaled_dot_product_attention(blocks(q, 0), blocks(k, reach), blocks(v, reach), visible, scale=scale)
+        q, number = _scaled(q, scale)
+        q = (F.pad(q, (0, 0, 0, 0, 0, padding)) if padding else q).unflatten(0, (-1, block)).transpose(1, 2)
+        y = F.scaled_dot_product_attention(q, keys(k), keys(v), bias.to(q.dtype), scale=number)
         return y.transpose(1, 2).flatten(0, 1)[:length]
 
     return attend
 
 
 def flash_attention(documents: Tensor, length: int, longest: int, window: int, scale: float) -> Attend:
+    """The same through torch's variable-length FlashAttention, which needs a GPU and bfloat16."""
     from torch.nn.attention.varlen import varlen_attn  # not at the top: it would double every command's start-up
 
     assert documents.dtype == torch.int32  # the kernel would misread anything else
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        y = varlen_attn(q, k, v, documents, documents, longest, longest, scale=scale, window_size=(window, 0))
-        return typing.cast(Tensor, y)
+        q, number = _scaled(q, scale)
+        y: Any = varlen_attn(q, k, v, documents, documents, longest, longest, scale=number, window_size=(window, 0))
+        return y
 
     return attend
+
+
+# A scale s means that x / s is what FP8 stores. These three are record 88's, for the LM head.
+FP8_STATE_SCALE = 100 / 448
+FP8_HEAD_SCALE = 1.6 / 448
+FP8_GRAD_SCALE = 0.75 / 448
 
 
 def to_fp8(x: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
@@ -931,20 +1516,27 @@ def to_fp8(x: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.float8_e
     return (x.float() / scale).clamp(-limit, limit).to(dtype)
 
 
+def _amax_scale(x: Tensor, least: float = 1e-12) -> Tensor:
+    """The FP8 scale at which x just fits."""
+    return (x.abs().amax().float() / 448).clamp(min=least)
+
+
 def fp8_matmul(a: Tensor, b: Tensor, a_scale: Tensor | float, b_scale: Tensor | float, fast: bool = False) -> Tensor:
-    """a @ b.T in bfloat16. The card wants both operands contiguous along the axis that is summed."""
+    """a @ b.T in bfloat16. The GPU wants both operands contiguous along the axis that is summed."""
     scales = [s if isinstance(s, Tensor) else torch.full((), s, device=a.device) for s in (a_scale, b_scale)]
-    a, b = a.contiguous(), b.contiguous()
-    return torch._scaled_mm(a, b.T, scales[0], scales[1], out_dtype=torch.bfloat16, use_fast_accum=fast)
+    return torch._scaled_mm(
+        a.contiguous(), b.contiguous().T, scales[0], scales[1], out_dtype=torch.bfloat16, use_fast_accum=fast
+    )
 
 
 class Fp8Linear(torch.autograd.Function):
-    """The forward product in FP8, scaled by each operand's largest value; the backward ones in bfloat16."""
+    """F.linear with its forward product in FP8, and its backward ones in bfloat16."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        x_scale, weight_scale = (t.abs().amax().float().clamp(min=1e-12) / 448 for t in (x, weight))
+        x_scale = _amax_scale(x)
+        weight_scale = _amax_scale(weight)
         return fp8_matmul(to_fp8(x, x_scale), to_fp8(weight, weight_scale), x_scale, weight_scale, fast=True)
 
     @staticmethod
@@ -953,82 +1545,229 @@ class Fp8Linear(torch.autograd.Function):
         return grad @ weight, grad.T @ x
 
 
-def fp8_head_forward(x: Tensor, head: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x, head = to_fp8(x, FP8_STATE_SCALE), to_fp8(head, FP8_HEAD_SCALE)
-    return fp8_matmul(x, head, FP8_STATE_SCALE, FP8_HEAD_SCALE, fast=True), x, head
+def _triton_jit(function: Callable[..., Any]) -> Any:
+    return triton.jit(function) if "triton" in globals() else function
 
 
-def fp8_head_backward(grad: Tensor, x: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
-    x_grad = fp8_matmul(grad, head.T, FP8_GRAD_SCALE, FP8_HEAD_SCALE)
-    return x_grad, fp8_matmul(grad.T, x.T, FP8_GRAD_SCALE, FP8_STATE_SCALE)
+# Tiles this small let two programs share a multiprocessor, so that one's epilogue overlaps the other's products.
+_MLP_TILE = 128
+_MLP_LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
-def capped_odds(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """squash(logits), and the softmax's numerator. The cap bounds it, so no maximum needs to be found first."""
-    if not (logits.is_cpu and torch.compiler.is_compiling()):
-        squashed = squash(logits)
-        return squashed, (squashed - 0.5).mul_(CAP).exp_()
+@_triton_jit
+def _relu_squared_kernel(
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, scale: tl.tensor, hidden: tl.tensor, N: tl.constexpr, K: tl.constexpr
+) -> None:
+    """One tile of a @ b.T, with a: (T, K) and b: (N, K), finished while it is still in registers.
 
-    def exp_16(x: Tensor) -> Tensor:  # exp(16 x) for |x| <= 1: inlined, this takes half the time of the library's exp
-        xx = x * x
-        y = 1 + x + xx * (1 / 2 + x * (1 / 6)) + xx * xx * (1 / 24 + x * (1 / 120) + xx * (1 / 720 + x * (1 / 5040)))
-        return y.square().square().square().square()
+    Forward, given `scale`:    out = relu(scale * a @ b.T)^2
+    Backward, given `hidden`:  out = (a @ b.T) * 2 relu, where relu = sqrt(hidden), so that it need not be stored
+    """
+    TILE: tl.constexpr = out.block_shape[0]
+    row = tl.program_id(0) // tl.cdiv(N, TILE) * TILE
+    column = tl.program_id(0) % tl.cdiv(N, TILE) * TILE
+    product = tl.zeros((TILE, TILE), tl.float32)
+    for k in range(0, K, a.block_shape[1]):
+        product = tl.dot(a.load([row, k]), b.load([column, k]).T, product)
+    if hidden is None:
+        relu = tl.maximum(product * tl.load(scale), 0.0)
+        result = relu * relu
+    else:
+        result = product * 2 * tl.sqrt(hidden.load([row, column]).to(tl.float32))
+    out.store([row, column], result.to(out.dtype))
 
-    squashed = 1 / (1 + exp_16(((logits.float() + CAP_SHIFT) * (-1 / 16 / CAP_WIDTH)).clamp(-1, 1)))
-    return squashed, exp_16((squashed - 0.5) * (CAP / 16))
+
+def _relu_squared(a: Tensor, b: Tensor, scale: Tensor | None, hidden: Tensor | None) -> Tensor:
+    """Launch _relu_squared_kernel. Its operands go through Hopper's TMA, which also masks the edges."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    def tiles(x: Tensor, width: int) -> Any:
+        return TensorDescriptor.from_tensor(x.contiguous(), [_MLP_TILE, width])
+
+    out = _relu_squared_output(a, b, scale, hidden)
+    depth = 128 // a.element_size()
+    programs = math.ceil(len(a) / _MLP_TILE) * math.ceil(len(b) / _MLP_TILE)
+    _relu_squared_kernel[(programs,)](
+        tiles(a, depth), tiles(b, depth), tiles(out, _MLP_TILE),
+        scale, None if hidden is None else tiles(hidden, _MLP_TILE),
+        N=b.shape[0], K=b.shape[1], **_MLP_LAUNCH,
+    )  # fmt: skip
+    return out
 
 
-def cross_entropy(total: Tensor, hits: Tensor, weights: Tensor) -> Tensor:
-    return (weights * (total.log() - CAP * (squash(hits) - 0.5))).sum(1)
+def _relu_squared_output(a: Tensor, b: Tensor, scale: Tensor | None, hidden: Tensor | None) -> Tensor:
+    return a.new_empty(a.shape[0], b.shape[0], dtype=torch.bfloat16 if a.element_size() == 1 else a.dtype)
 
 
-def validation_loss(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    return cross_entropy(capped_odds(logits)[1].sum(1, keepdim=True), logits.gather(1, ids), weights)
+@functools.cache
+def _register_relu_squared() -> None:
+    """As an operator of torch, the kernel can sit inside a compiled graph."""
+    operator = torch.library.custom_op("looped_nanogpt::relu_squared", _relu_squared, mutates_args=())
+    operator.register_fake(_relu_squared_output)
 
 
-def softmax_slopes(logits: Tensor, weight: Tensor) -> Tensor:
-    squashed, odds = capped_odds(logits)
+class _FusedMLP(torch.autograd.Function):
+    """relu(x @ up.T)^2 @ down. The (T, hidden) activations are written once forward and once backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, fp8: bool) -> Tensor:
+        if fp8:
+            x_scale = _amax_scale(x)
+            up_scale = _amax_scale(up)
+            operands = to_fp8(x, x_scale), to_fp8(up, up_scale), x_scale * up_scale
+        else:
+            operands = x, up, torch.ones((), device=x.device)
+        hidden = torch.ops.looped_nanogpt.relu_squared(*operands, None)
+        ctx.save_for_backward(x, up, down, hidden)
+        return hidden @ down
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        x, up, down, hidden = ctx.saved_tensors
+        pre_activation_grad = torch.ops.looped_nanogpt.relu_squared(grad, down, None, hidden)
+        return pre_activation_grad @ up, pre_activation_grad.T @ x, hidden.T @ grad, None
+
+
+def _stock_mlp(mlp: MLP, x: Tensor) -> Tensor:
+    """What _FusedMLP computes. An MLP is fused only while its own forward makes these very calls."""
+    return F.relu(mlp.kernels.linear(rms(x), mlp.up)).square() @ mlp.down
+
+
+def _fused_mlp(mlp: MLP, x: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():  # validation is off the clock
+        return type(mlp).forward(mlp, x)
+    return _FusedMLP.apply(rms(x), mlp.up, mlp.down, mlp.kernels.fp8)
+
+
+# The LM head and its loss, fused. With s = sigmoid((logits + 5) / 7.5) and W the sum of a position's target weights:
+#
+#     odds   = exp(softcap * (s - 1/2))     bounded by the cap, so no maximum has to be found first
+#     loss   = sum over k of weights[k] * log(sum(odds) / odds[ids[k]])
+#     dloss  = (W * odds / sum(odds) - weights at ids) * s * (1 - s) * softcap / 7.5
+#
+# None of this calls `squash` or `lm_loss`: _Head holds the two against each other.
+
+_LARGEST_FUSED_SOFTCAP = 100  # beyond it, the odds would come near float32's limit
+
+
+def _sigmoid(logits: Tensor) -> Tensor:
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return torch.sigmoid(logits * (1 / CAP_WIDTH) + CAP_SHIFT / CAP_WIDTH)
+
+
+def _exp_16(x: Tensor) -> Tensor:
+    """exp(16 x) for |x| <= 1. Inlined by the compiler, this takes half the time of the library's exp on a CPU."""
+    xx = x * x
+    y = 1 + x + xx * (1 / 2 + x * (1 / 6)) + xx * xx * (1 / 24 + x * (1 / 120) + xx * (1 / 720 + x * (1 / 5040)))
+    return y.square().square().square().square()
+
+
+def capped_odds(logits: Tensor, softcap: float = Config.softcap) -> tuple[Tensor, Tensor]:
+    """s and the odds."""
+    if logits.is_cpu and torch.compiler.is_compiling() and softcap <= 24:  # the polynomial's error grows with the cap
+        exponent = (logits.float() + CAP_SHIFT) * (-1 / 16 / CAP_WIDTH)
+        s = 1 / (1 + _exp_16(exponent.clamp(-1, 1)))
+        return s, _exp_16((s - 0.5) * (softcap / 16))
+    s = _sigmoid(logits)
+    return s, (s - 0.5).mul_(softcap).exp_()
+
+
+def cross_entropy(total: Tensor, hits: Tensor, weights: Tensor, softcap: float = Config.softcap) -> Tensor:
+    """The loss, from each position's sum of odds, (T, 1), and its targets' logits, (T, K)."""
+    return (weights * (total.log() - softcap * (_sigmoid(hits) - 0.5))).sum(1)
+
+
+def validation_loss(logits: Tensor, ids: Tensor, weights: Tensor, softcap: float = Config.softcap) -> Tensor:
+    _, odds = capped_odds(logits, softcap)
+    return cross_entropy(odds.sum(1, keepdim=True), logits.gather(1, ids), weights, softcap)
+
+
+def softmax_slopes(logits: Tensor, weight: Tensor, softcap: float = Config.softcap) -> Tensor:
+    """Overwrite `logits` with W * odds * s * (1 - s), and return the sum of the odds, in one sweep."""
+    s, odds = capped_odds(logits, softcap)
     total = odds.sum(1, keepdim=True)
-    logits.copy_(odds * squashed * (1 - squashed) * weight)
+    logits.copy_(odds * s * (1 - s) * weight)
     return total
 
 
-def plain_loss(logits: Tensor, ids: Tensor, weights: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and a factor. The logits become the gradient over that factor: in place, and in one sweep,
-    because the softmax's denominator can be applied later, to the narrow side of each product."""
-    hits = logits.gather(1, ids)
-    total, hit = kernels.run(softmax_slopes, logits, weights.sum(1, keepdim=True)), squash(hits)
-    logits.scatter_add_(1, ids, (-weights * total * hit * (1 - hit)).to(logits.dtype))
-    return cross_entropy(total, hits, weights), CAP / CAP_WIDTH / total
+def plain_loss(
+    logits: Tensor, ids: Tensor, weights: Tensor, kernels: Kernels, softcap: float = Config.softcap
+) -> tuple[Tensor, Tensor]:
+    """Return (loss, factor), and overwrite `logits` so that dloss/dlogits = factor * logits.
+
+    `factor` holds 1 / sum(odds): applying it to the (T, d) products saves a second pass over (T, V).
+    """
+    target_logits = logits.gather(1, ids)
+    total = kernels.run(softmax_slopes, logits, weights.sum(1, keepdim=True), softcap)
+    s = _sigmoid(target_logits)
+    target_slopes = (-weights * total * s * (1 - s)).to(logits.dtype)
+    if logits.is_cpu:  # there, scatter_add_ copies all of a bfloat16 tensor
+        logits.index_put_((torch.arange(len(ids), device=ids.device)[:, None], ids), target_slopes, accumulate=True)
+    else:
+        logits.scatter_add_(1, ids, target_slopes)
+    return cross_entropy(total, target_logits, weights, softcap), softcap / CAP_WIDTH / total
+
+
+LOSS_LAUNCH = {"BLOCK": 4096, "num_warps": 16}
+
+
+@_triton_jit
+def _centred_sigmoid(
+    logits: tl.tensor, SHIFT: tl.constexpr, WIDTH: tl.constexpr, APPROXIMATE: tl.constexpr
+) -> tl.tensor:
+    """t = 2 s - 1, which is a tanh. The GPU has one instruction for that, with a relative error of 2^-11."""
+    half = logits.to(tl.float32) * (0.5 / WIDTH) + 0.5 * SHIFT / WIDTH
+    if APPROXIMATE:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1)
+    else:
+        return 2 * tl.sigmoid(2 * half) - 1
 
 
 def loss_kernel(
-    logits: tl.tensor, ids: tl.tensor, weights: tl.tensor, losses: tl.tensor, grad: tl.tensor, V: tl.constexpr,
-    K: tl.constexpr, CAP: tl.constexpr, SHIFT: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    logits: tl.tensor, ids: tl.tensor, weights: tl.tensor, losses: tl.tensor, grad: tl.tensor,
+    V: tl.constexpr, K: tl.constexpr,
+    CAP: tl.constexpr, SHIFT: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each row's loss, and its gradient over SCALE. The second sweep finds the row still in the cache."""
+    """One position's loss, and its gradient over SCALE. In terms of t, odds = exp(CAP t / 2) and 4 s (1 - s) = 1 - t^2.
+
+    The two sweeps over V know nothing of the targets, whose K entries are written again at the end.
+    """
+    APPROXIMATE: tl.constexpr = grad.dtype.element_ty != tl.float32  # a narrow gradient is coarser than the tanh
+    EXPONENT: tl.constexpr = CAP / 2 / 0.6931471805599453  # for exp2
+    SLOPE: tl.constexpr = CAP / WIDTH / 4 / SCALE
     row = tl.program_id(0).to(tl.int64)
-    logits, grad, ids, weights = logits + row * V, grad + row * V, ids + row * K, weights + row * K
-    totals = tl.zeros([BLOCK], tl.float32)
+    logits += row * V
+    grad += row * V
+    ids += row * K
+    weights += row * K
+
+    partial_sums = tl.zeros([BLOCK], tl.float32)
     for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        squashed = tl.sigmoid((tl.load(logits + columns, columns < V, 0.0).to(tl.float32) + SHIFT) * (1 / WIDTH))
-        totals += tl.where(columns < V, tl.exp(CAP * squashed), 0.0)
-    total, loss, weight = tl.sum(totals), 0.0, 0.0
-    for k in tl.static_range(K):
-        hit = tl.sigmoid((tl.load(logits + tl.load(ids + k)).to(tl.float32) + SHIFT) * (1 / WIDTH))
-        loss += tl.load(weights + k) * (tl.log(total) - CAP * hit)
-        weight += tl.load(weights + k)
-    tl.store(losses + row, loss)
-    for start in range(0, V, BLOCK):
+        t = _centred_sigmoid(tl.load(logits + columns, columns < V, 0.0), SHIFT, WIDTH, APPROXIMATE)
+        partial_sums += tl.where(columns < V, tl.exp2(EXPONENT * t), 0.0)
+    total = tl.sum(partial_sums)
+
+    tl.static_assert(K <= 16, "too many loss targets for the Triton loss")
+    k = tl.arange(0, 16)
+    target_ids = tl.load(ids + k, k < K, 0)
+    target_weights = tl.load(weights + k, k < K, 0.0)
+    odds_factor = tl.sum(target_weights) / total * SLOPE
+
+    for start in range(0, V, BLOCK):  # this finds the row still in the cache
         columns = start + tl.arange(0, BLOCK)
-        squashed = tl.sigmoid((tl.load(logits + columns, columns < V, 0.0).to(tl.float32) + SHIFT) * (1 / WIDTH))
-        error = tl.exp(CAP * squashed) * (weight / total)
-        for k in tl.static_range(K):
-            error -= tl.where(columns == tl.load(ids + k).to(tl.int32), tl.load(weights + k), 0.0)
-        slope = squashed * (1 - squashed) * (CAP / WIDTH / SCALE)
-        tl.store(grad + columns, (error * slope).to(grad.dtype.element_ty), columns < V)
+        t = _centred_sigmoid(tl.load(logits + columns, columns < V, 0.0), SHIFT, WIDTH, APPROXIMATE)
+        slopes = tl.exp2(EXPONENT * t) * odds_factor * (1 - t * t)
+        tl.store(grad + columns, slopes.to(grad.dtype.element_ty), columns < V)
+
+    target_t = _centred_sigmoid(tl.load(logits + target_ids), SHIFT, WIDTH, APPROXIMATE)
+    tl.store(losses + row, tl.sum(target_weights * (tl.log(total) - CAP / 2 * target_t)))
+    token_weights = tl.zeros([16], tl.float32)  # a token may be several of the targets
+    for other in tl.static_range(K):
+        token_weights += tl.where(target_ids == tl.load(ids + other), tl.load(weights + other), 0.0)
+    target_slopes = (tl.exp2(EXPONENT * target_t) * odds_factor - token_weights * SLOPE) * (1 - target_t * target_t)
+    tl.debug_barrier()  # the sweep's stores must land first
+    tl.store(grad + target_ids, target_slopes.to(grad.dtype.element_ty), k < K)
 
 
 @functools.cache
@@ -1037,32 +1776,92 @@ def jitted_loss_kernel() -> Any:
 
 
 def triton_loss(
-    logits: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype, scale: float
+    logits: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype, scale: float, softcap: float = Config.softcap
 ) -> tuple[Tensor, Tensor]:
-    losses, grad = weights.new_empty(len(logits)), torch.empty_like(logits, dtype=dtype)
+    """Each position's loss, and dloss/dlogits over `scale`, in `dtype`."""
+    losses = weights.new_empty(len(logits))
+    grad = torch.empty_like(logits, dtype=dtype)
     if not logits.is_meta:
-        constants = logits.shape[1], ids.shape[1], CAP, CAP_SHIFT, CAP_WIDTH, scale
+        constants = logits.shape[1], ids.shape[1], softcap, CAP_SHIFT, CAP_WIDTH, scale
         jitted_loss_kernel()[(len(logits),)](logits, ids, weights, losses, grad, *constants, **LOSS_LAUNCH)
     return losses, grad
 
 
+_TRANSPOSE_LAUNCH = {"TILE": 128, "num_warps": 8}
+
+
+@_triton_jit
+def _transpose_kernel(
+    x: tl.tensor, out: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """One tile of out = x.T, so that both the reads and the writes are whole cache lines."""
+    rows = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    columns = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    inside = (rows < ROWS) & (columns < COLUMNS)
+    tl.store(out + columns * ROWS + rows, tl.load(x + rows * COLUMNS + columns, inside), inside)
+
+
+def _triton_transpose(x: Tensor) -> Tensor:
+    """x.T.contiguous(), for FP8."""
+    rows, columns = x.shape
+    out = x.new_empty(columns, rows)
+    if not x.is_meta:
+        grid = tuple(math.ceil(size / _TRANSPOSE_LAUNCH["TILE"]) for size in x.shape)
+        _transpose_kernel[grid](x.view(torch.uint8), out.view(torch.uint8), rows, columns, **_TRANSPOSE_LAUNCH)
+    return out
+
+
+def _transpose(x: Tensor) -> Tensor:
+    return x.T.contiguous()
+
+
+def _head_to_fp8(head: Tensor, clip: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The LM head in FP8, in both layouts, and its scale. That is the record's, or larger where the weights need it."""
+    scale = torch.full((), FP8_HEAD_SCALE, device=head.device) if clip else _amax_scale(head, least=FP8_HEAD_SCALE)
+    head = to_fp8(head, scale)
+    return head, _transpose(head), scale
+
+
+def _states_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """In both layouts. The states have rms 1, so the fixed scale holds them up to a width of 10,000."""
+    x = to_fp8(x, FP8_STATE_SCALE)
+    return x, _transpose(x)
+
+
 @functools.cache
 def compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
-    return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+    limits: Any = importlib.import_module("torch._dynamo").config
+    limits.recompile_limit = max(limits.recompile_limit, 64)  # one function has a graph for each kind of argument
+    # By default Inductor recomputes a sum such as x0 from its terms wherever it is used, which reads more memory.
+    options: Any = {"realize_reads_threshold": 2} if backend == "inductor" and torch.cuda.is_available() else None
+    return torch.compile(function, backend=backend, dynamic=False, options=options)
+
+
+def _mark_lengths_dynamic(arguments: Any) -> None:
+    """Have torch.compile build one graph for any length of these tensors' first axis."""
+    dynamo = importlib.import_module("torch._dynamo")
+    for leaf in torch.utils._pytree.tree_leaves(arguments):
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            dynamo.maybe_mark_dynamic(leaf, 0)
 
 
 @dataclass
 class Kernels:
-    """How this run computes: chosen once, at start-up."""
+    """How this run computes. `select_kernels` chooses once, at start-up; the defaults work on any device."""
 
     device: torch.device
     dtype: torch.dtype = torch.float32
     backend: str | None = None  # of torch.compile
     attention: Callable[..., Attend] = blocked_attention
     fp8: bool = False
-    triton: bool = False
+    triton: bool = False  # for the loss
     notes: list[str] = field(default_factory=list)  # what was tried, and why it was passed over
-    room: Tensor | None = field(default=None, init=False)
+    room: Tensor | None = field(default=None, init=False)  # a buffer for logits
+    triton_mlp: bool = False
+    triton_transpose: bool = False
+    flash_attention_3: bool = False
+    cuda_graphs: bool = False
+    clip_fp8_head: bool = False  # at +-1.6, as record 88 does
 
     def summary(self) -> str:
         chosen = (
@@ -1070,7 +1869,11 @@ class Kernels:
             f"attention={self.attention.__name__.removesuffix('_attention')} "
             f"loss={'triton' if self.triton else 'plain'} compile={self.backend or 'off'}"
         )
-        return "; ".join([chosen, *self.notes])
+        options = ("flash_attention_3", "triton_mlp", "triton_transpose", "cuda_graphs")
+        using = [f"using {_OPTIONS[option]}" for option in options if getattr(self, option)]
+        if self.fp8 and self.clip_fp8_head:
+            using.append("the FP8 head is clipped at 1.6 in training, as in record 88")
+        return "; ".join([chosen, *using, *self.notes])
 
     def fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, compiled for fixed shapes."""
@@ -1079,159 +1882,800 @@ class Kernels:
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the function, compiled for any length of its arguments' first axis."""
         if self.backend:
-            for leaf in torch.utils._pytree.tree_leaves(args):
-                if isinstance(leaf, Tensor) and leaf.ndim:
-                    torch._dynamo.maybe_mark_dynamic(leaf, 0)
+            _mark_lengths_dynamic(args)
         return self.fused(function)(*args)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        return Fp8Linear.apply(x, weight) if self.fp8 and torch.is_grad_enabled() else F.linear(x, weight)
+        """F.linear on (T, in). In training it uses FP8, if that is on and the sizes allow it."""
+        if self.fp8 and torch.is_grad_enabled() and weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0:
+            return Fp8Linear.apply(x, weight)
+        return F.linear(x, weight)
+
+    def _chunk_rows(self, vocab: int, fused: bool = True) -> int:
+        """Positions whose logits exist at one time."""
+        if self.device.type != "cpu":
+            return 16_384 if self.triton and fused else 2048
+        if self.backend and fused:
+            return 256 * max(1, 4096 // vocab)
+        return 32 * max(1, 50_304 // vocab)  # each operation makes a temporary, which should stay in the cache
 
     def chunks(self, x: Tensor, vocab: int, targets: Targets) -> Iterator[tuple[Tensor, ...]]:
-        """States, ids, weights and room for logits. A CPU keeps that room: mapping it anew costs more than using it."""
-        on_cpu = 256 if self.backend else 32 * max(1, 50_304 // vocab)  # uncompiled, each step makes a temporary
-        rows = min(len(x), on_cpu if x.is_cpu else 16_384 if self.triton else 2048)
-        needed = 0 if self.fp8 and torch.is_grad_enabled() else rows * vocab  # FP8 products bring their own
-        room = self.room if self.room is not None and len(self.room) >= needed else x.new_empty(needed)
-        self.room = room if x.is_cpu else None
-        for part in zip(x.split(rows), targets.ids.split(rows), targets.weights.split(rows), strict=True):
-            yield *part, room[: min(needed, len(part[0]) * vocab)].view(-1, vocab).detach()
+        """States, ids, weights and a buffer for logits. A CPU keeps the buffer: mapping it costs more than using it."""
+        rows = min(len(x), self._chunk_rows(vocab))
+        buffer = self.room
+        if buffer is None or len(buffer) < rows * vocab:
+            buffer = x.new_empty(rows * vocab)
+        self.room = buffer if x.is_cpu else None
+        for states, ids, weights in zip(
+            x.split(rows), targets.ids.split(rows), targets.weights.split(rows), strict=True
+        ):
+            yield states, ids, weights, buffer[: len(states) * vocab].view(-1, vocab).detach()
 
-    def score(self, x: Tensor, head: Tensor, targets: Targets) -> Tensor:
-        chunks = self.chunks(x, len(head), targets)
-        return torch.cat([self.run(validation_loss, torch.mm(x, head.T, out=room), *y) for x, *y, room in chunks])
+    def score(self, x: Tensor, head: Tensor, targets: Targets, softcap: float = Config.softcap) -> Tensor:
+        """The fused loss at each position, with no gradient."""
+        losses = []
+        for states, ids, weights, buffer in self.chunks(x, len(head), targets):
+            logits = torch.mm(states, head.T, out=buffer)
+            losses.append(self.run(validation_loss, logits, ids, weights, softcap))
+        return torch.cat(losses)
 
-    def learn(self, x: Tensor, head: Tensor, targets: Targets) -> list[tuple[Tensor, Tensor]]:
-        """Add to head.grad, and return the losses and the gradient of x, chunk by chunk."""
+    def learn(
+        self, x: Tensor, head: Tensor, targets: Targets, softcap: float = Config.softcap
+    ) -> list[tuple[Tensor, Tensor]]:
+        """The fused loss and its gradients. Adds to head.grad; returns the losses and x's gradient, chunk by chunk."""
         assert head.grad is not None
-        sampled, learn_chunk = targets.candidates, self.learn_in_fp8 if self.fp8 else self.learn_chunk
+        sampled = targets.candidates
         weight = head.detach() if sampled is None else head.detach().index_select(0, sampled)
         weight_grad = head.grad if sampled is None else torch.zeros_like(weight)
-        results = [learn_chunk(weight, weight_grad, *chunk) for chunk in self.chunks(x, len(weight), targets)]
+        if self.fp8:
+            fp8_weight = self.fused(_head_to_fp8)(weight, self.clip_fp8_head)
+            chunks = zip(*(t.split(self._chunk_rows(len(weight))) for t in (x, *targets[:2])), strict=True)
+            results = [self._learn_in_fp8(fp8_weight, weight_grad, chunk, softcap) for chunk in chunks]
+        else:
+            chunks_with_buffers = self.chunks(x, len(weight), targets)
+            results = [self.learn_chunk(weight, weight_grad, *chunk, softcap=softcap) for chunk in chunks_with_buffers]
         if sampled is not None:
             head.grad.index_add_(0, sampled, weight_grad)
         return results
 
-    def learn_chunk(self, head: Tensor, head_grad: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
-        x, ids, weights, room = chunk
-        logits = torch.mm(x, head.T, out=room)
+    def learn_chunk(
+        self, head: Tensor, head_grad: Tensor, *chunk: Tensor, softcap: float = Config.softcap
+    ) -> tuple[Tensor, Tensor]:
+        x, ids, weights, buffer = chunk
+        logits = torch.mm(x, head.T, out=buffer)
         if self.triton:
-            losses, grad = triton_loss(logits, ids, weights, self.dtype, 1.0)
+            losses, grad = triton_loss(logits, ids, weights, self.dtype, 1.0, softcap)
             head_grad.addmm_(grad.T, x)
             return losses, grad @ head
-        losses, factor = plain_loss(logits, ids, weights, self)
+        losses, factor = plain_loss(logits, ids, weights, self, softcap)
         head_grad.addmm_(logits.T, (x * factor).to(x.dtype))
         return losses, (logits @ head * factor).to(x.dtype)
 
-    def learn_in_fp8(self, head: Tensor, head_grad: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
-        x, ids, weights, _ = chunk
-        logits, *operands = self.fused(fp8_head_forward)(x, head)
+    def _learn_in_fp8(
+        self, fp8_head: Sequence[Tensor], head_grad: Tensor, chunk: Sequence[Tensor], softcap: float
+    ) -> tuple[Tensor, Tensor]:
+        head, head_transposed, head_scale = fp8_head
+        x, ids, weights = chunk
+        x, x_transposed = self.run(_states_to_fp8, x)
+        logits = fp8_matmul(x, head, FP8_STATE_SCALE, head_scale, fast=True)
         if self.triton:
-            losses, grad = triton_loss(logits, ids, weights, torch.float8_e5m2, FP8_GRAD_SCALE)
+            losses, grad = triton_loss(logits, ids, weights, torch.float8_e5m2, FP8_GRAD_SCALE, softcap)
         else:
-            losses, factor = plain_loss(logits, ids, weights, self)
-            grad = self.fused(to_fp8)(logits, FP8_GRAD_SCALE / factor, torch.float8_e5m2)
-        x_grad, more = self.fused(fp8_head_backward)(grad, *operands)
-        head_grad += more
-        return losses, x_grad
+            losses, factor = plain_loss(logits, ids, weights, self, softcap)
+            grad = self.run(to_fp8, logits, FP8_GRAD_SCALE / factor, torch.float8_e5m2)
+        del logits  # the transposed gradient takes its memory
+        grad_transposed = _triton_transpose(grad) if self.triton_transpose else self.run(_transpose, grad)
+        head_grad += fp8_matmul(grad_transposed, x_transposed, FP8_GRAD_SCALE, FP8_STATE_SCALE)
+        return losses, fp8_matmul(grad, head_transposed, FP8_GRAD_SCALE, head_scale)
+
+
+def _leaves(output: Tensor) -> set[Tensor]:
+    """The tensors that `output.backward()` would give a gradient to."""
+    leaves, seen = set(), set()
+    pending = [output.grad_fn]
+    while pending:
+        node: Any = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                leaves.add(node.variable)
+    return leaves
+
+
+@contextlib.contextmanager
+def _attributes(owner: Any, **values: Any) -> Iterator[None]:
+    """Set attributes for the length of a block."""
+    before = {name: getattr(owner, name) for name in values}
+    inherited = {name for name in values if name not in vars(owner) and hasattr(type(owner), name)}
+    for name, value in values.items():
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if name in inherited:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
+
+
+class _Head:
+    """Stands in for GPT.train_losses and GPT.val_losses, a few positions at a time.
+
+    While those two are what the fused loss computes, it runs that. Once a fork has changed them, it runs them.
+    """
+
+    def __init__(self, model: GPT) -> None:
+        self.model = model
+        self.kernels = model.kernels
+        self.plain_train = type(model).train_losses
+        self.plain_val = type(model).val_losses
+        self.train_fused = self.agrees("training", self.train_error)
+        self.val_fused = self.agrees("validation", self.val_error)
+
+    def agrees(self, kind: str, error_of: Callable[[Tensor, Targets], float]) -> bool:
+        """Try a narrow head in float64, where even a faint extra term shows, with logits far into the cap."""
+        config = self.model.config
+        with _seeded(0), torch.device("cpu"):
+            states = torch.randn(8, 4, dtype=torch.float64)
+            head = 10 * torch.randn(len(self.model.head), 4, dtype=torch.float64)
+            targets = Targets(torch.randint(config.vocab_size, (8, 4)), torch.rand_like(states), None)
+            targets.ids[:3] = torch.tensor([[0], [config.start_token], [config.vocab_size - 1]])  # likely to be special
+        try:
+            require(self.model.softcap <= _LARGEST_FUSED_SOFTCAP, f"it takes a softcap up to {_LARGEST_FUSED_SOFTCAP}")
+            with _attributes(self.model, head=nn.Parameter(head)), _attributes(self, kernels=Kernels(head.device)):
+                error = error_of(states, targets)
+            require(error < 1e-9, f"it differs from the loss in Part I by {error:.2g}")
+        except UsageError as difference:
+            reason = str(difference)
+        except Exception as problem:  # a fork's loss may need more than this narrow head
+            reason = f"the loss in Part I has changed: {_one_line(problem)}"
+        else:
+            return True
+        self.kernels.notes.append(f"not using the fused {kind} loss ({reason})")
+        return False
+
+    @torch.enable_grad()
+    def train_error(self, states: Tensor, targets: Targets) -> float:
+        errors = []
+        candidates, among_candidates = targets.ids.unique(return_inverse=True)
+        for targets in (targets, Targets(among_candidates, targets.weights, candidates)):  # noqa: B020
+            inputs = states.requires_grad_(), self.model.head
+            losses = self.plain_train(self.model, states, targets)
+            require(_leaves(losses) == set(inputs), "the loss in Part I has parameters beside the LM head")
+            expected = losses, *torch.autograd.grad(losses.sum(), inputs)
+            errors.append(_relative_error(self.fused(states, targets), expected))
+        return max(errors)
+
+    @torch.no_grad()
+    def val_error(self, states: Tensor, targets: Targets) -> float:
+        targets = Targets(targets.ids[:, :1], torch.ones_like(targets.weights[:, :1]), None)
+        fused = self.kernels.score(states, self.model.head, targets, self.model.softcap)
+        return _relative_error([fused], [self.plain_val(self.model, states, targets)])
+
+    def chunks(self, states: Tensor, targets: Targets) -> Iterator[tuple[slice, Targets]]:
+        rows = self.kernels._chunk_rows(len(self.model.head), fused=False)
+        for start in range(0, len(states), rows):
+            part = slice(start, start + rows)
+            yield part, targets._replace(ids=targets.ids[part], weights=targets.weights[part])
+
+    @functools.cached_property
+    def parameters(self) -> list[Tensor]:
+        """Those that the training loss reads itself: the LM head, and any that a fork has added."""
+        head = self.model.head
+        if self.train_fused:
+            return [head]
+        targets = Targets(head.new_zeros(16, 4, dtype=torch.long), head.new_ones(16, 4, dtype=torch.float32), None)
+        used = _leaves(self.plain_train(self.model, head.new_ones(16, head.shape[1]), targets))
+        return [parameter for parameter in self.model.parameters() if parameter in used]
+
+    def fused(self, states: Tensor, targets: Targets) -> list[Tensor]:
+        """The losses, then the gradients of their sum: that of the states, and that of the LM head."""
+        head = self.model.head.detach()
+        head.grad = torch.zeros_like(head)
+        results = self.kernels.learn(states.detach(), head, targets, self.model.softcap)
+        losses, state_grads = (torch.cat(parts) if parts[1:] else parts[0] for parts in zip(*results, strict=True))
+        return [losses, state_grads, head.grad]
+
+    @torch.enable_grad()
+    def by_autograd(self, states: Tensor, targets: Targets, upstream: Tensor | None = None) -> list[Tensor]:
+        """The same from Part I's own loss, with each position's weighted by `upstream`."""
+        losses, state_grads = [], []
+        totals = [torch.zeros_like(parameter) for parameter in self.parameters]
+        for part, its_targets in self.chunks(states, targets):
+            x = states[part].detach().requires_grad_()
+            loss = self.kernels.run(self.plain_train, self.model, x, its_targets)
+            total = loss.sum() if upstream is None else (loss * upstream[part]).sum()
+            x_grad, *grads = torch.autograd.grad(total, [x, *self.parameters], materialize_grads=True)
+            torch._foreach_add_(totals, grads)
+            losses.append(loss.detach())
+            state_grads.append(x_grad)
+        return [torch.cat(losses), torch.cat(state_grads), *totals]
+
+    def train_losses(self, states: Tensor, targets: Targets) -> Tensor:
+        return _HeadLoss.apply(self, targets, states, *self.parameters)
+
+    @torch.no_grad()
+    def val_losses(self, states: Tensor, targets: Targets) -> Tensor:
+        if self.val_fused:
+            return self.kernels.score(states, self.model.head, targets, self.model.softcap)
+        parts = self.chunks(states, targets)
+        return torch.cat([self.kernels.run(self.plain_val, self.model, states[part], y) for part, y in parts])
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Finds the gradients already in the forward pass, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, head: _Head, targets: Targets, states: Tensor, *parameters: Tensor) -> Tensor:
+        losses, *grads = head.fused(states, targets) if head.train_fused else head.by_autograd(states, targets)
+        ctx.head = head
+        ctx.targets = targets
+        ctx.save_for_backward(states, *grads)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        states, *grads = ctx.saved_tensors
+        if upstream.stride(0) == 0:  # the losses were summed, so all share one factor
+            factor = upstream[0].to(states.dtype)
+            return None, None, *(grad * factor for grad in grads)
+        return None, None, *ctx.head.by_autograd(states, ctx.targets, upstream)[1:]
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# 9. Choosing kernels
+
+# The optional fields of Kernels, as the log names them.
+_OPTIONS = {
+    "triton": "the Triton loss",
+    "attention": "torch's flash attention",
+    "flash_attention_3": "FlashAttention-3",
+    "fp8": "FP8",
+    "triton_mlp": "the Triton MLP",
+    "triton_transpose": "the Triton transpose",
+    "cuda_graphs": "CUDA graphs",
+}
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed the CPU's random generator for a block, and then leave it as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _relative_error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest over several tensors. It is NaN if any is."""
+    errors = []
+    for a, b in zip(got, expected, strict=True):
+        b = b.detach().to(a.device, torch.promote_types(b.dtype, torch.float32))
+        errors.append((a.detach().to(b.dtype) - b).norm() / b.norm())
+    return torch.stack(errors).max().item()
+
+
+def _one_line(problem: BaseException) -> str:
+    return f"{type(problem).__name__}: {' '.join(str(problem).split())[:200]}"
+
+
+def _random(kernels: Kernels, *shape: int) -> Tensor:
+    return torch.randn(shape).to(kernels.device, kernels.dtype)
 
 
 def exercise_attention(kernels: Kernels, head_dim: int) -> Sequence[Tensor]:
-    q, k, v, grad = torch.randn(4, 200, 2, head_dim).to(kernels.device, kernels.dtype)
-    documents = torch.tensor([0, 1, 70, 200], dtype=torch.int32, device=kernels.device)
+    """Each `exercise_` function runs one kernel on a small input, and returns its outputs and gradients."""
+    q, k, v, grad = _random(kernels, 4, 200, 2, head_dim)
+    documents = torch.tensor([0, 1, 70, 200, 200], dtype=torch.int32, device=kernels.device)  # the last is padding
     y = kernels.attention(documents, 200, 130, 5, 0.1)(q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
     return y, *torch.autograd.grad(y, (q, k, v), grad)
 
 
 def exercise_head(kernels: Kernels) -> Sequence[Tensor]:
-    x, head = (torch.randn(rows, 64).to(kernels.device, kernels.dtype) for rows in (64, 4224))
-    head.mul_(0.2).grad = grad = torch.zeros_like(head)
+    x = _random(kernels, 64, 64)
+    head = 0.2 * _random(kernels, 4224, 64)
+    head.grad = torch.zeros_like(head)
     targets = Targets(torch.randint(4224, (64, 4)).to(kernels.device), torch.rand(64, 4).to(kernels.device), None)
-    return *kernels.learn(x, head, targets)[0], grad
+    return *kernels.learn(x, head, targets)[0], head.grad
 
 
 def exercise_fp8(kernels: Kernels) -> Sequence[Tensor]:
-    x, weight = torch.randn(2, 64, 64).to(kernels.device, kernels.dtype)
-    return kernels.fused(Kernels.linear)(kernels, x, weight), *exercise_head(kernels)
+    x, weight = _random(kernels, 2, 64, 64)
+    return kernels.linear(x, weight), *exercise_head(kernels)
+
+
+def _exercise_mlp(kernels: Kernels) -> Sequence[Tensor]:
+    _register_relu_squared()
+    mlp = MLP.__new__(MLP)  # whatever a fork's constructor asks for, only these three are needed
+    vars(mlp).update(kernels=kernels, up=0.1 * _random(kernels, 400, 272), down=0.1 * _random(kernels, 400, 272))
+    x, grad = _random(kernels, 2, 208, 272)
+    inputs = x.requires_grad_(), mlp.up.requires_grad_(), mlp.down.requires_grad_()
+    y = _fused_mlp(mlp, x) if kernels.triton_mlp else _stock_mlp(mlp, x)
+    return y, *torch.autograd.grad(y, inputs, grad)
 
 
 def adopt(
     kernels: Kernels, name: str, exercise: Callable[..., Sequence[Tensor]], tolerance: float, **fast: Any
 ) -> bool:
-    """Switch to an optional kernel if it launches, and agrees with the current one on a small input."""
+    """Set the fields in `fast` if the kernels then launch, and agree with the current ones on a small input."""
+
+    def outputs(trial: Kernels) -> Sequence[Tensor]:
+        with _seeded(0):
+            return exercise(trial)
+
+    current = replace(kernels, backend=None)
+    broken = None
     try:
-        results = []
-        for changes in ({}, fast):
-            torch.manual_seed(0)
-            results.append(exercise(replace(replace(kernels, backend=None), **changes)))
-        errors = [(b.float() - a).norm() / a.float().norm() for a, b in zip(*results, strict=True)]
-        error = torch.stack(errors).max().item()
+        expected = outputs(current)
+    except Exception as problem:  # whatever a driver or a compiler raises
+        broken = f"the plain way fails on this device ({_one_line(problem)})"
+    try:
+        if broken:  # the fast kernel is then the only hope, and the CPU is its judge
+            expected = outputs(Kernels(torch.device("cpu")))
+        error = _relative_error(outputs(replace(current, **fast)), expected)
         failure = None if error <= tolerance else f"it differs from the plain kernel by {error:.2g}"
-    except Exception as problem:  # whatever a driver or a compiler raises; it is reported below
-        failure = f"{type(problem).__name__}: {' '.join(str(problem).split())[:200]}"
+    except Exception as problem:
+        failure = _one_line(problem)
+
+    require(not (broken and failure), f"{broken}, and so does {name} ({failure})")
     if failure:
         kernels.notes.append(f"not using {name} ({failure})")
-    else:
-        vars(kernels).update(fast)
-    return not failure
+        return False
+    if broken:
+        kernels.notes.append(f"{name} was checked against the CPU, because {broken}")
+    vars(kernels).update(fast)
+    return True
 
 
 def adopt_flash_attention(kernels: Kernels, head_dim: int, hopper: bool) -> None:
+    """FlashAttention-3 if it is installed and the GPU is a Hopper; failing that, the version that torch has."""
     exercise = functools.partial(exercise_attention, head_dim=head_dim)
 
     def exercise_version_3(trial: Kernels) -> Sequence[Tensor]:
-        if trial.attention is flash_attention:
+        if trial.flash_attention_3:
             torch.nn.attention.activate_flash_attention_impl("FA3")
         return exercise(trial)
 
     if hopper and importlib.util.find_spec("flash_attn_interface"):
-        if adopt(kernels, "FlashAttention-3", exercise_version_3, 0.03, attention=flash_attention):
-            kernels.notes.append("using FlashAttention-3")
+        if adopt(
+            kernels, "FlashAttention-3", exercise_version_3, 0.03, attention=flash_attention, flash_attention_3=True
+        ):
             return
         torch.nn.attention.restore_flash_attention_impl()
-    adopt(kernels, "torch's flash attention", exercise, 0.03, attention=flash_attention)
+    adopt(kernels, _OPTIONS["attention"], exercise, 0.03, attention=flash_attention)
+
+
+def _precision(config: Config, capability: tuple[int, int] | None) -> str:
+    """`capability` is the GPU's, if there is one."""
+    if capability is None:  # even with AVX-512 bfloat16, attention and the loss lose what the products gain
+        return "fp32" if config.precision == "auto" else config.precision
+    offered = [name for name, needs in (("fp32", (0, 0)), ("bf16", (8, 0)), ("fp8", (8, 9))) if capability >= needs]
+    precision = offered[-1] if config.precision == "auto" else config.precision
+    require(precision in offered, f"--precision {precision}: this GPU offers {', '.join(offered)}")
+    return precision
+
+
+def _trains_the_records_head(config: Config) -> bool:
+    """Record 88's loss was measured with its FP8 head clipped. Any other head may need larger weights."""
+    head = _group_or_none("head", optimizer_groups(config))
+    stage_lrs = [stage.lr for stage in recipe_of(config).stages]
+    return (
+        (config.dim, config.padded_vocab, config.softcap) == (768, 50_304, 23)
+        and (config.adam_lr, config.adam_weight_decay) == (0.008, 0.005)
+        and head is not None
+        and head[1:5] == ("adam", (0.5, 0.95), 1, 150)
+        and (stage_lrs, config.cooldown_frac, config.final_lr_frac) == ([1, 1.52, 1.73, 1], 0.6, 0.15)
+        and config.steps <= 1375
+    )
 
 
 def select_kernels(config: Config, device: torch.device) -> Kernels:
-    gpu = device.type == "cuda"
-    capability = torch.cuda.get_device_capability(device) if gpu else (0, 0)
-    if gpu:
-        offered = ["fp32"] + ["bf16"] * (capability >= (8, 0)) + ["fp8"] * (capability >= (8, 9))
-        precision = offered[-1] if config.precision == "auto" else config.precision
-        require(precision in offered, f"--precision {precision}: this card offers {', '.join(offered)}")
-    else:
-        native = "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
-        precision = native if config.precision == "auto" else config.precision
-    compilers = [os.environ.get("CC", "gcc"), "clang"] if gpu else [os.environ.get("CXX", "g++")]
-    found = any(map(shutil.which, compilers))
-    require(found or not config.compile, f"torch.compile needs {compilers[0]}; install it, or pass --no-compile")
+    """The fastest kernels that the settings allow and that pass their trial."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    precision = _precision(config, capability)
     kernels = Kernels(device, torch.float32 if precision == "fp32" else torch.bfloat16)
-    if gpu and capability < (7, 0):
-        kernels.notes.append("this card is too old for Triton, and so for torch.compile")
+    kernels.clip_fp8_head = _trains_the_records_head(config)
+    if capability:
+        built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+        require(
+            10 * capability[0] + capability[1] >= min(built_for, default=0),
+            f"torch {torch.__version__} has no code for a GPU of compute capability {capability[0]}.{capability[1]}; "
+            "install a build for an older CUDA, or pass --device cpu",
+        )
+    if capability and capability < (7, 0):
+        kernels.notes.append("this GPU is too old for Triton, and so for torch.compile")
         return kernels
+
     if config.compile:
+        compilers = [os.environ.get("CC", "gcc"), "clang"] if capability else [os.environ.get("CXX", "g++")]
+        require(
+            any(map(shutil.which, compilers)), f"torch.compile needs {compilers[0]}; install it, or pass --no-compile"
+        )
         kernels.backend = "inductor"
-        torch._dynamo.config.recompile_limit = 64  # one region has a graph for each kind of layer
-    if gpu:
-        adopt(kernels, "the Triton loss", exercise_head, 0.02, triton=True)
-        if precision != "fp32":
-            adopt_flash_attention(kernels, config.head_dim, hopper=capability[0] == 9)
+    if capability and config.triton_loss:
+        adopt(kernels, _OPTIONS["triton"], exercise_head, 0.02, triton=True)
+    if capability and config.flash_attention and precision != "fp32":
+        adopt_flash_attention(kernels, config.head_dim, hopper=capability[0] == 9)
     if precision == "fp8":
-        adopt(kernels, "FP8", exercise_fp8, 0.15, fp8=True, backend=kernels.backend)
+        adopt(kernels, _OPTIONS["fp8"], exercise_fp8, 0.15, fp8=True)
+    if capability and config.triton_transpose and kernels.fp8:
+        adopt(kernels, _OPTIONS["triton_transpose"], exercise_head, 0.01, triton_transpose=True)
+    if capability and config.triton_mlp and capability[0] == 9 and precision != "fp32":
+        adopt(kernels, _OPTIONS["triton_mlp"], _exercise_mlp, 0.03, triton_mlp=True)
+    kernels.cuda_graphs = bool(capability) and config.cuda_graphs  # tried in warm-up, on the whole model
     return kernels
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# 5. Optimizers
+def _agree_on_kernels(kernels: Kernels, world: World) -> None:
+    """Each rank has made its own trials. Keep what passed on all of them, so that rank 0's log holds for all."""
+    plain = Kernels(kernels.device)
+    lacks = torch.zeros(world.size, len(_OPTIONS) + 1)
+    unused = [getattr(kernels, option) == getattr(plain, option) for option in _OPTIONS]
+    lacks[world.rank] = torch.tensor([kernels.dtype == torch.float32, *unused])
+    in_float32, *lacking = world.sum(lacks.to(world.device)).cpu().T
 
-POLAR_EXPRESS = (
-    (8.156554524902461, -22.48329292557795, 15.878769915207462),
-    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
-    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
-    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
-    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
-)
-AVERAGE_PULL = 0.55  # how far the final weights move toward their average
+    require(in_float32.all() or not in_float32.any(), "some GPUs of this run lack bfloat16; pass --precision fp32")
+    for option, ranks in zip(_OPTIONS, lacking, strict=True):
+        if ranks.any() and getattr(kernels, option) != getattr(plain, option):
+            setattr(kernels, option, getattr(plain, option))
+            kernels.notes.append(f"not using {_OPTIONS[option]} (rank {int(ranks.argmax())} cannot, and says why)")
+            if option == "flash_attention_3":
+                torch.nn.attention.restore_flash_attention_impl()
+        elif world.rank and ranks.any() and not ranks.all():
+            print(f"rank {world.rank} lacks {_OPTIONS[option]}: {kernels.summary()}", file=sys.stderr, flush=True)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# 10. Compilation and CUDA graphs, applied to the model from outside
+
+
+def _per_step_scalars(plan: Plan) -> dict[str, float]:
+    """The fields of a plan that change within a stage. A graph reads them from a tensor, or they would go stale."""
+    floats = {name: value for name, value in plan._asdict().items() if isinstance(value, float)}
+    floats.pop("attention_scale", None)  # it is fixed for a stage, and attention kernels take it as a number
+    return {"step": plan.step} | floats
+
+
+def _work_key(plan: Plan) -> tuple[Any, ...]:
+    """Plans with equal keys do the same work: they share a warm-up, a CUDA graph and a row of the benchmark."""
+    changing = {*_per_step_scalars(plan), "future_weights"}
+    values = [value for name, value in plan._asdict().items() if name not in changing]
+    return tuple(value.tobytes() if isinstance(value, np.ndarray) else repr(value) for value in values)
+
+
+def _upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy to the device, without waiting for it."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def _traced_forward(model: GPT, batch: Batch, plan: Plan, fetched: Tensor | None, sizes: Tensor) -> Tensor:
+    """GPT.forward, as torch.compile sees it. A number would be compiled in, so those of a stage arrive as a shape."""
+    _, longest, *windows = sizes.shape
+    plan = plan._replace(window_tokens=dict(zip(plan.window_tokens, windows, strict=True)))
+    return type(model).forward(model, batch._replace(longest=longest), plan, fetched)
+
+
+def _compiled_forward(model: GPT, hide_tying: bool, batch: Batch, plan: Plan, fetched: Tensor | None = None) -> Tensor:
+    """The whole model as one graph, which serves every stage and, with `hide_tying`, both sides of the untying."""
+    sizes = torch.empty(0, batch.longest, *plan.window_tokens.values(), device=batch.position.device)
+    for axis in range(1, sizes.ndim):
+        torch._dynamo.maybe_mark_dynamic(sizes, axis)
+    _mark_lengths_dynamic((batch._replace(frequencies=None), fetched))  # type: ignore[arg-type]
+    scale: Any = torch.full((), plan.attention_scale, device=sizes.device)
+    with _attributes(model, embed=model.head if plan.tied and hide_tying else model.embed):
+        plan = plan._replace(tied=plan.tied and not hide_tying, attention_scale=scale)
+        return model.kernels.fused(_traced_forward)(model, batch, plan, fetched, sizes)
+
+
+@contextlib.contextmanager
+def _grouped_accumulation(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Add a backward pass's gradients to the earlier ones in a few launches, where autograd takes one for each."""
+    totals = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield
+        pairs = [(total, p.grad) for total, p in zip(totals, parameters, strict=True) if p.grad is not None]
+        for dtype in (torch.bfloat16, torch.float32):
+            alike: list[Any] = [pair for pair in pairs if pair[1].dtype == dtype]
+            if alike:
+                torch._foreach_add_([total for total, _ in alike], [new for _, new in alike])
+    finally:
+        for parameter, total in zip(parameters, totals, strict=True):
+            parameter.grad = total
+
+
+class _Replays:
+    """Runs a function as a CUDA graph: one launch in place of hundreds.
+
+    A graph holds addresses and numbers as they were at its capture. So inputs are copied into buffers that stay, and
+    each `key` and each set of shapes gets a graph of its own.
+    """
+
+    def __init__(self) -> None:
+        self.graphs: dict[Any, tuple[list[Tensor], Callable[[], None], Tensor]] = {}
+        self.pool: Any = None  # the graphs never overlap, so they share their memory
+
+    def capture(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        restore_stream = torch.cuda.stream(torch.cuda.current_stream())  # a failed capture does not
+        with (
+            restore_stream,
+            torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"),
+        ):  # the loader goes on
+            result = work()
+        self.pool = graph.pool()
+        return graph.replay, result
+
+    def run(self, key: Any, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        leaves, layout = torch.utils._pytree.tree_flatten(inputs)
+        key = key, *(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+        if key not in self.graphs:
+            kept = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            replay, result = self.capture(lambda: function(*torch.utils._pytree.tree_unflatten(kept, layout)))
+            self.graphs[key] = kept, replay, result
+        kept, replay, result = self.graphs[key]
+        for buffer, leaf in zip(kept, leaves, strict=True):
+            if isinstance(leaf, Tensor):
+                buffer.copy_(leaf)
+        replay()
+        return result.clone()
+
+
+class _CallRecorder(torch.overrides.TorchFunctionMode):
+    """Lists the calls to torch that a block makes, with each tensor named by its first appearance."""
+
+    def __init__(self, known: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.names = {tensor: number for number, tensor in enumerate(known)}
+        self.calls: list[Any] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self.calls.append((function, self.named((args, kwargs, result))))
+        return result
+
+    def named(self, tree: Any) -> Any:
+        return torch.utils._pytree.tree_map_only(Tensor, lambda t: self.names.setdefault(t, len(self.names)), tree)
+
+
+def _is_stock_mlp(mlp: MLP) -> bool:
+    """Compares calls rather than values, which bfloat16 would blur."""
+    if [name for name, _ in mlp.named_parameters()] != ["up", "down"] or mlp.up.shape != mlp.down.shape:
+        return False
+    x = mlp.up.new_zeros(16, mlp.up.shape[1])
+    recordings = []
+    for forward in (type(mlp).forward, _stock_mlp):
+        with torch.enable_grad(), _CallRecorder([x, mlp.up, mlp.down]) as recorder:
+            y = forward(mlp, x)
+        recordings.append((recorder.calls, recorder.named(y)))
+    return recordings[0] == recordings[1]
+
+
+def _python_state(model: GPT) -> list[Any]:
+    """The modules' plain attributes. A CUDA graph holds them as they were at its capture."""
+    return [value for module in model.modules() for value in vars(module).values() if type(value) in (bool, int, float)]
+
+
+class _Accelerator:
+    """Computes Trainer.forward_backward, as fast as the kernels allow."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.model = model = trainer.model
+        self.kernels = kernels = model.kernels
+        self.on_gpu = kernels.device.type != "cpu"
+        self.compile_whole = self.on_gpu and kernels.backend is not None
+        self.replays: _Replays | None = None  # until warm-up has captured them
+        self.captured_state: list[Any] = []
+        self.tying_only_embeds = False  # until warm-up has seen so
+        self.not_tables = [p for name, p in model.named_parameters() if not _is_table(name, p)]
+
+        # Methods that are replaced on single modules: (module, name, replacement).
+        head = _Head(model)
+        self.stand_ins: list[tuple[nn.Module, str, Any]] = [
+            (model, "train_losses", head.train_losses),
+            (model, "val_losses", head.val_losses),
+        ]
+        if kernels.triton_mlp:
+            self.fuse_mlps()
+        if kernels.backend and not self.on_gpu:
+            self.compile_for_cpu()
+        for module, name, method in self.stand_ins:
+            setattr(module, name, method)
+
+    def fuse_mlps(self) -> None:
+        _register_relu_squared()
+        mlps = [module for module in self.model.modules() if isinstance(module, MLP)]
+        fit = [mlp for mlp in mlps if _is_stock_mlp(mlp) and len(mlp.up) % 16 == 0]
+        self.stand_ins += [(mlp, "forward", functools.partial(_fused_mlp, mlp)) for mlp in fit]
+        self.kernels.triton_mlp = bool(fit)
+        if len(fit) < len(mlps):
+            self.kernels.notes.append(
+                f"not using the Triton MLP in {len(mlps) - len(fit)} of {len(mlps)} layers "
+                "(it needs the stock MLP.forward, and a width that is a multiple of 16)"
+            )
+
+    def compile_for_cpu(self) -> None:
+        """A CPU takes longer to compile a graph than it wins back, unless many layers share that graph."""
+        shared = {MLP: ["forward"], Attention: ["qk_norm_and_rope", "exclude_own_value"]}
+        for module in self.model.modules():
+            for name in (name for kind, names in shared.items() if isinstance(module, kind) for name in names):
+                if hasattr(module, name):  # a fork may have done away with it
+                    method = functools.partial(self.run_compiled, getattr(type(module), name), module)
+                    self.stand_ins.append((module, name, method))
+
+    def run_compiled(self, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        if not torch.is_grad_enabled():  # validation is off the clock
+            return method(*args, **named)
+        _mark_lengths_dynamic((args, named))
+        return self.kernels.fused(method)(*args, **named)
+
+    @contextlib.contextmanager
+    def plain_model(self) -> Iterator[None]:
+        """The model as Part I defines it."""
+        with contextlib.ExitStack() as stack:
+            for module, name, _ in self.stand_ins:
+                own_method = getattr(type(module), name).__get__(module)
+                stack.enter_context(_attributes(module, **{name: own_method}))
+            yield
+
+    def __call__(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Tensor:
+        if not (self.on_gpu or self.kernels.cuda_graphs):
+            return self.trainer.forward_backward(batch, plan, fetched)
+        numbers = [*_per_step_scalars(plan).values(), *plan.future_weights]
+        scalars = _upload(np.array(numbers, np.float32), self.kernels.device)
+        if self.replays is not None and _python_state(self.model) != self.captured_state:
+            self.stop_replaying("an attribute of the model changes as it trains; make that a float field of Plan")
+        if self.replays is None:
+            return self.forward_backward(plan, fetched, batch, scalars)
+        # The batch's shapes tell the size of the softmax, which may be larger than planned.
+        key = _work_key(plan._replace(candidates=0)), None if fetched is None else fetched.data_ptr()
+        return self.replays.run(key, functools.partial(self.forward_backward, plan, fetched), batch, scalars)
+
+    def forward_backward(self, plan: Plan, fetched: Tensor | None, batch: Batch, scalars: Tensor) -> Tensor:
+        names = list(_per_step_scalars(plan))
+        tensors: Any = scalars.unbind()
+        plan = plan._replace(**dict(zip(names, tensors, strict=False)), future_weights=tensors[len(names) :])
+        compiled_forward = functools.partial(_compiled_forward, self.model, self.tying_only_embeds)
+        forward = {"forward": compiled_forward} if self.compile_whole else {}
+        with _attributes(self.model, **forward), _grouped_accumulation(self.not_tables):
+            return self.trainer.forward_backward(batch, plan, fetched)
+
+    def warm_up(self, work: Work, plan: Plan, fetched: Tensor | None) -> Tensor:
+        """Run each of the micro-batches, which compiles whatever they need. Returns their summed loss."""
+        total = torch.zeros((), device=self.kernels.device)
+        try:
+            return sum((self(batch, plan, fetched) for batch in work.batches), total)
+        except Exception as problem:
+            if not (self.compile_whole and isinstance(problem, torch._dynamo.exc.TorchDynamoException)):
+                raise
+            self.trainer.notes.append(f"not compiling the model ({_one_line(problem)})")
+            self.compile_whole = False
+        return self.warm_up(work, plan, fetched)
+
+    def fingerprint(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Tensor:
+        """One pass's loss, and the norm of each large gradient. Small ones are sums that rounding moves too much."""
+        grads: list[Any] = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        torch._foreach_zero_(grads)
+        loss = self(batch, plan, fetched)
+        norms = [grad.norm(dtype=torch.float32) for grad in grads if grad.numel() >= 1000]
+        torch._foreach_zero_(grads)
+        return torch.stack([loss, *norms])
+
+    def capture(self, jobs: Sequence[tuple[Work, Plan, Tensor | None]]) -> None:
+        """Capture a graph for each job, and hold the first one's replay against a pass without."""
+        work, plan, fetched = jobs[0]
+        try:
+            # Waiting for the GPU is what spoils most captures, and it is easier to recover from outside one.
+            with _forbidding_syncs(self.kernels.device):
+                expected = self.fingerprint(work.batches[0], plan, fetched)
+            self.replays = _Replays()
+            self.captured_state = _python_state(self.model)
+            largest_first = sorted(jobs, key=lambda job: (-job[1].micro_tokens[0], -job[1].loop_passes))
+            for its_work, its_plan, its_rows in largest_first:  # so that the later ones fit into its memory
+                for batch in its_work.batches:
+                    self(batch, its_plan, its_rows)
+            replayed = self.fingerprint(work.batches[0], plan, fetched)
+            error = ((replayed - expected).abs() / expected.abs().clamp(min=1e-20)).max().item()
+            failure = None if error <= 0.05 else f"a replay differs from a plain pass by {error:.2g}"
+        except Exception as problem:  # whatever the driver raises, or a fork's code within the capture
+            failure = _one_line(problem)
+        if failure:
+            self.stop_replaying(failure)
+
+    def stop_replaying(self, reason: str) -> None:
+        self.replays = None
+        self.kernels.cuda_graphs = False
+        self.trainer.notes.append(f"not using CUDA graphs ({reason})")
+
+
+def _accelerate(trainer: Trainer) -> _Accelerator:
+    _check_replaced_names(trainer.model)
+    return _Accelerator(trainer)
+
+
+@contextlib.contextmanager
+def _forbidding_syncs(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch calls this mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def _kinds_of_step(config: Config) -> list[Plan]:
+    """The first plan of each kind of work in the run."""
+    kinds: dict[Any, Plan] = {}
+    for step in range(config.steps):
+        plan = plan_step(config, step)
+        for size in softmax_sizes(config):
+            if size >= plan.candidates:  # a micro-batch with many distinct targets moves up a size
+                variant = plan._replace(candidates=size)
+                kinds.setdefault(_work_key(variant), variant)
+    return list(kinds.values())
+
+
+class _WatchedFalse:
+    """False, and counts how often it is asked."""
+
+    reads = 0
+
+    def __bool__(self) -> bool:
+        self.reads += 1
+        return False
+
+
+def _cut_off_parameters(trainer: Trainer, tied: Any = False) -> list[str]:
+    """Those that the loss does not depend on. It follows autograd's graph, since many gradients start at zero."""
+    config = trainer.config
+    plan = plan_step(config, config.steps - 1)._replace(tied=tied)
+    micro_batches = [unpacked(config, np.zeros(17, np.int64))] * trainer.world.size
+    work = trainer.loader.work(micro_batches, plan, training=True)
+    fetched = trainer.optimizer.fetch_rows(work)
+    with trainer._fast_forward_backward.plain_model():
+        reached = _leaves(trainer.model.loss(work.batches[0], plan, fetched))
+    if trainer.model.ngram and fetched in reached:
+        reached.add(trainer.model.ngram.table)
+    return [name for name, p in trainer.model.named_parameters() if p.requires_grad and p not in reached]
+
+
+def _warm_up(trainer: Trainer) -> float:
+    config, optimizer, accelerator = trainer.config, trainer.optimizer, trainer._fast_forward_backward
+    tied = _WatchedFalse()
+    if cut_off := _cut_off_parameters(trainer, tied):
+        trainer.notes.append(f"warning: these are cut off from the loss, and will not learn: {', '.join(cut_off)}")
+    accelerator.tying_only_embeds = tied.reads == 1  # a fork may read Plan.tied for more
+
+    jobs, losses = [], []
+    for plan in _kinds_of_step(config):
+        ((_, work, _),) = trainer.loader.training([plan], Position())
+        fetched = optimizer.fetch_rows(work)
+        losses.append(accelerator.warm_up(work, plan, fetched) / sum(plan.micro_tokens))
+        optimizer.rehearse(plan)
+        jobs.append((work, plan, fetched if accelerator.kernels.cuda_graphs else None))
+    trainer.validate(plan_step(config, 0), rehearsal=True)
+    trainer.validate(plan_step(config, config.steps), rehearsal=True)
+
+    if accelerator.kernels.cuda_graphs:
+        accelerator.capture(jobs)
+        for bank in optimizer.banks:
+            bank.grads.zero_()
+    return trainer.world.sum(losses[0]).item()
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# 11. Sharding the optimizer, as in ZeRO: each rank updates a part of the weights, and keeps state for that part alone
 
 
 @dataclass(frozen=True)
@@ -1244,11 +2688,13 @@ class World:
     connected: bool = False
 
     def sum(self, x: Tensor) -> Tensor:
+        """All-reduce, in place."""
         if self.connected:
             dist.all_reduce(x)
         return x
 
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """All-to-all: `sent[r]` of the rows go to rank r, and `received[r]` come from it."""
         if not self.connected:
             return rows
         result = rows.new_empty(sum(received), rows.shape[1])
@@ -1264,7 +2710,7 @@ class World:
         return items or []
 
     def join(self, share: Tensor) -> Tensor:
-        """The ranks' equal shares end to end, in rank 0's host memory."""
+        """The ranks' equal shards end to end, in rank 0's host memory."""
         if self.size == 1:
             return share.cpu()
         whole = share.new_empty(self.size * len(share) if self.rank == 0 else 0, *share.shape[1:])
@@ -1272,7 +2718,7 @@ class World:
         return whole.cpu()
 
     def on_first(self, action: Callable[[], Any]) -> Any:
-        """Do something on rank 0 alone. All ranks get its result, or its refusal."""
+        """Do something on rank 0 alone. All ranks get its result, or its error."""
         outcome: list[Any] = [None]
         if self.rank == 0:
             try:
@@ -1290,76 +2736,71 @@ class World:
             torch.cuda.synchronize(self.device)
 
 
-def muon_update(
-    weight: Tensor, master: Tensor, grad: Tensor, momentum: Tensor, variance: Tensor, beta1: Tensor, beta2: Tensor,
-    lr: Tensor, decay: Tensor,
-) -> None:  # fmt: skip
-    """NorMuon on a stack of matrices: orthogonalise the momentum, then even out its rows."""
-    grad = grad.float() * GRAD_SCALE
-    momentum.lerp_(grad, 1 - beta1)
-    x = grad.lerp(momentum, beta1)
-    x = (x / (1.02 * x.norm(dim=(1, 2), keepdim=True) + 1e-6)).to(weight.dtype)
-    tall = x.shape[1] >= x.shape[2]
-    for a, b, c in POLAR_EXPRESS:
-        gram = x.mT @ x if tall else x @ x.mT
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
-    power = x.float().square().mean(2 if tall else 1, keepdim=True)
-    variance.lerp_(power, 1 - beta2)
-    evened = variance.clamp(min=1e-10).rsqrt()
-    before, after = ((p.sum((1, 2), keepdim=True) * min(x.shape[1:])).sqrt() for p in (power, power * evened**2))
-    update = x * (evened * before / after.clamp(min=1e-10))
-    master -= lr * (update + decay * master * (update * master >= 0))
-    weight.copy_(master)
-
-
-def adam_update(
-    weight: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, beta1: Tensor, beta2: Tensor, lr: Tensor,
-    decay: Tensor,
-) -> None:  # fmt: skip
-    grad = grad.float() * GRAD_SCALE
-    mean.lerp_(grad, 1 - beta1)
-    variance.lerp_(grad.square(), 1 - beta2)
-    update = lr * mean / (variance.sqrt() + 1e-10)
-    weight.copy_(weight - update - decay * weight * (update * weight > 0))  # decay only where the update agrees
+def wait(transfers: Iterable[Any]) -> None:
+    for transfer in transfers:
+        if transfer is not None:
+            transfer.wait()
 
 
 class Bank:
-    """Parameters laid end to end as equal units (matrices, or rows), so that one collective and one kernel serve
-    them all. Each rank updates its own share of the units, and holds optimizer state for that share alone."""
+    """Parameters laid end to end as equal units (matrices, or rows), so that one collective and one kernel serve all.
 
-    every = 1  # steps between updates; gradients add up in between
+    `weights` and `grads` hold every unit, and the parameters are views of them. `weight`, `grad` and `state` hold
+    this rank's shard. An update is: reduce-scatter the gradients, apply the rule to the shard, all-gather the weights.
+    """
+
+    every = 1  # steps between updates
 
     def __init__(
         self, members: dict[str, tuple[Tensor, Group]], unit: Sequence[int], kernels: Kernels, world: World,
-        sharded: bool = True,
+        sharded: bool = True, config: Config | None = None,
     ) -> None:  # fmt: skip
-        self.kernels, self.world, self.sharded, self.unit = kernels, world, sharded, tuple(unit)
+        self.kernels = kernels
+        self.world = world
+        self.config = config or Config()
+        self.sharded = sharded  # if not, every rank updates all of it
+        self.unit = tuple(unit)
         self.parameters = {name: parameter for name, (parameter, _) in members.items()}
-        self.shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
         self.groups = [group for _, group in members.values()]
-        self.counts = [-(-parameter.numel() // math.prod(unit)) for parameter in self.parameters.values()]
-        self.offsets = dict(zip(members, itertools.accumulate([0, *self.counts]), strict=False))
+        self.rule = UPDATE_RULES[self.groups[0].optimizer]
+        self.every = self.rule.every
+
+        self.shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
+        self.counts = [math.ceil(math.prod(shape) / math.prod(unit)) for shape in self.shapes.values()]  # in units
+        self.offsets = dict(zip(members, itertools.accumulate(self.counts, initial=0), strict=False))
+        self._grad_views: list[tuple[Tensor, Tensor]] = []
         self.allocate()
-        self.beta1, self.beta2 = (self.column([group.betas[i] for group in self.groups]) for i in range(2))
+
+        self.beta1 = self.column([group.betas[0] for group in self.groups])
+        self.beta2 = self.column([group.betas[1] for group in self.groups])
         self.lr_mul = self.column([group.lr_mul for group in self.groups])
         self.wd_mul = self.column([group.wd_mul for group in self.groups])
         self.state = self.new_state()
 
     def allocate(self) -> None:
         ranks, rank = (self.world.size, self.world.rank) if self.sharded else (1, 0)
-        share = -(-sum(self.counts) // ranks)
-        self.own = slice(rank * share, (rank + 1) * share)
-        self.weights = next(iter(self.parameters.values())).new_zeros(ranks * share, *self.unit)
+        shard = math.ceil(sum(self.counts) / ranks)
+        self.own = slice(rank * shard, (rank + 1) * shard)
+        self.weights = next(iter(self.parameters.values())).new_zeros(ranks * shard, *self.unit)
         self.grads = torch.zeros_like(self.weights)
         for name, parameter in self.parameters.items():
             weight, grad = (t[self.offsets[name] :].flatten()[: parameter.numel()] for t in (self.weights, self.grads))
             parameter.data = weight.view_as(parameter).copy_(parameter.detach())
             parameter.grad = grad.view_as(parameter)
-        self.weight, self.grad = self.weights[self.own].detach(), self.grads[self.own].detach()
+            self._grad_views.append((parameter, parameter.grad))
+        self.weight = self.weights[self.own].detach()
+        self.grad = self.grads[self.own].detach()
+
+    def _reclaim_grads(self) -> None:
+        """After model.zero_grad(), autograd gives the parameters gradients of their own. Move those back here."""
+        for parameter, view in self._grad_views:
+            if parameter.grad is None:
+                parameter.grad = view.zero_()
+            elif parameter.grad is not view:
+                parameter.grad = view.copy_(parameter.grad)
 
     def column(self, values: Sequence[float]) -> Tensor:
-        """One value per member, spread over this rank's units."""
+        """One value for each member, spread over this rank's units."""
         spread = values if len(values) == 1 else np.pad(np.repeat(values, self.counts), (0, self.own.stop))[self.own]
         return torch.tensor(spread, dtype=torch.float32, device=self.world.device).view(-1, *[1] * len(self.unit))
 
@@ -1367,99 +2808,98 @@ class Bank:
         return self.weight.new_zeros(len(self.weight), *unit, dtype=torch.float32)
 
     def new_state(self) -> dict[str, Tensor]:
-        raise NotImplementedError
-
-    def update(self, plan: Plan) -> None:
-        raise NotImplementedError
+        return self.rule.state(self.zeros(*self.unit))
 
     @property
     def master(self) -> Tensor:
         """This rank's weights, at the best precision that is kept."""
         return self.weight
 
+    def _rule_arguments(
+        self, plan: Plan, weight: Tensor, master: Tensor, grad: Tensor, state: dict[str, Tensor]
+    ) -> tuple[Parameters, Config, Now]:
+        updates = (plan.step + 1) // self.every
+        biases = [1 - beta**updates for beta in (self.beta1, self.beta2)]  # compiled, each element would redo these
+        parameters = Parameters(weight, master, grad, state, self.beta1, self.beta2, self.lr_mul, self.wd_mul, *biases)
+        numbers = np.zeros((2, 4), np.float32)  # 16 bytes apart, as compiled code wants its inputs
+        numbers[:, 0] = plan.lr, plan.momentum
+        return parameters, _with_assigned_constants(self.config), Now(*_upload(numbers, self.world.device)[:, 0])
+
+    def update(self, plan: Plan) -> None:
+        self.kernels.fused(self.rule.step)(*self._rule_arguments(plan, self.weight, self.master, self.grad, self.state))
+
     def reduce(self) -> Any:
+        """Start to sum the ranks' gradients. Returns something to wait for."""
         if not self.world.connected:
             return None
         if not self.sharded:
             return dist.all_reduce(self.grads, async_op=True)
-        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        return scatter(self.grad, self.grads, async_op=True)
+        reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        return reduce_scatter(self.grad, self.grads, async_op=True)
 
     def gather(self) -> Any:
+        """Start to give every rank the new weights. Returns something to wait for."""
         if not (self.world.connected and self.sharded):
             return None
-        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        return gather(self.weights, self.weight, async_op=True)
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        return all_gather(self.weights, self.weight, async_op=True)
 
 
 class MuonBank(Bank):
+    """For any rule that takes matrices. Their updates are too small for bfloat16, so a float32 copy is kept."""
+
     def new_state(self) -> dict[str, Tensor]:
-        rows, columns = self.unit
         self.float_weight = self.weight.to(torch.float32, copy=True)
-        return {
-            "momentum": self.zeros(rows, columns),
-            "variance": self.zeros(*(rows, 1) if rows >= columns else (1, columns)),
-        }
+        return super().new_state()
 
     @property
     def master(self) -> Tensor:
         return self.float_weight
 
-    def update(self, plan: Plan) -> None:
-        lr = MUON_LR * plan.lr
-        self.kernels.fused(muon_update)(
-            self.weight, self.master, self.grad, self.state["momentum"], self.state["variance"],
-            torch.full((), plan.momentum, device=self.world.device), self.beta2,
-            lr * max(1, self.unit[0] / self.unit[1]) ** 0.5 * self.lr_mul, lr * MUON_DECAY * self.wd_mul,
-        )  # fmt: skip
-
 
 class AdamBank(Bank):
+    """For any rule that takes elements."""
+
     every = 2
-
-    def new_state(self) -> dict[str, Tensor]:
-        self.narrow = self.column([not group.float32 for group in self.groups]).bool()
-        self.round_narrow()
-        return {"mean": self.zeros(*self.unit), "variance": self.zeros(*self.unit)}
-
-    def update(self, plan: Plan) -> None:
-        updates, lr = (plan.step + 1) // self.every, ADAM_LR * plan.lr * self.lr_mul
-        self.kernels.fused(adam_update)(
-            self.weight, self.grad, self.state["mean"], self.state["variance"], self.beta1, self.beta2,
-            lr * (1 - self.beta2**updates).sqrt() / (1 - self.beta1**updates), lr * lr * ADAM_DECAY * self.wd_mul,
-        )  # fmt: skip
-        self.round_narrow()
-
-    def round_narrow(self) -> None:
-        """The recipe keeps gates and mixers in bfloat16. Here they share a float32 bank, and are rounded to match."""
-        if self.weight.dtype != self.kernels.dtype:
-            self.weight.copy_(torch.where(self.narrow, self.weight.to(self.kernels.dtype), self.weight))
 
 
 class Route(NamedTuple):
-    """How one step's rows of a split table travel. Every rank works it out from the data, so no counts are sent."""
+    """How one step's rows of a sharded table travel. Every rank works it out from the data, so no counts are sent."""
 
-    served: Rows  # the rows of this rank's share that the ranks want, rank by rank
+    served: Rows  # the rows of this rank's shard that the ranks want, rank by rank
     sent: list[int]
     received: list[int]
 
 
 class RowBank(Bank):
-    """A table of which each rank stores only its share. A step fetches the rows it needs and updates just those,
-    with one number of state per row, so its cost does not depend on the table's size."""
+    """A table of which each rank stores only its shard.
+
+    A step fetches the rows that it reads and updates just those, so its cost does not depend on the table's size.
+    """
 
     def allocate(self) -> None:
         (table,) = self.parameters.values()
-        self.weight, self.own = table.detach(), slice(self.world.rank * len(table), (self.world.rank + 1) * len(table))
+        self.weight = table.detach()
+        self.own = slice(self.world.rank * len(table), (self.world.rank + 1) * len(table))
+        self._buffers: dict[int, Tensor] = {}  # for the fetched rows, by their number
 
     def new_state(self) -> dict[str, Tensor]:
-        return {"variance": self.zeros(1)}
+        shapes = self.rule.state(torch.zeros(1, *self.unit))  # zeros of the whole table's shape might not fit
+        return {key: self.zeros(*state.shape[1:]) for key, state in shapes.items()}
 
     def fetch(self, route: Route) -> Tensor:
-        rows = self.weight.index_select(0, route.served.distinct[route.served.inverse])
-        self.route, self.fetched = route, self.world.exchange(rows, route.sent, route.received).requires_grad_()
-        self.fetched.grad = torch.zeros_like(self.fetched)
-        return self.fetched
+        """The rows that this rank's micro-batches read. Their gradients add up in its `.grad`."""
+        served = self.weight.index_select(0, route.served.distinct[route.served.inverse])
+        rows = self.world.exchange(served, route.sent, route.received)
+        if self.kernels.cuda_graphs and torch.is_grad_enabled():  # a graph needs them at the same address each time
+            kept = self._buffers.setdefault(len(rows), rows)
+            kept.data.copy_(rows)
+            rows = kept
+        rows.requires_grad_()
+        rows.grad = torch.zeros_like(rows) if rows.grad is None else rows.grad.zero_()
+        self.route = route
+        self.fetched = rows
+        return rows
 
     def reduce(self) -> None:
         assert self.fetched.grad is not None
@@ -1468,69 +2908,128 @@ class RowBank(Bank):
     def update(self, plan: Plan) -> None:
         rows, inverse = self.route.served
         grad = self.grads.new_zeros(len(rows), *self.unit, dtype=torch.float32)
-        grad.index_add_(0, inverse, self.grads.float(), alpha=GRAD_SCALE)
-        variance = self.state["variance"][rows].lerp(grad.square().mean(1, keepdim=True), 1 - self.beta2)
-        lr, weight = ADAM_LR * plan.lr * self.lr_mul, self.weight[rows]
-        update = lr * grad / (variance.sqrt() + 1e-10)
-        decay = lr * lr * ADAM_DECAY * self.wd_mul * weight * (update * weight > 0)
-        self.state["variance"].index_copy_(0, rows, variance)
-        self.weight.index_copy_(0, rows, (weight - update - decay).to(weight.dtype))
+        grad.index_add_(0, inverse, self.grads.float())
+        weight = self.weight[rows]
+        state = {key: tensor[rows] for key, tensor in self.state.items()}
+        self.rule.step(*self._rule_arguments(plan, weight, weight, grad, state))
+        self.weight.index_copy_(0, rows, weight)
+        for key, tensor in self.state.items():
+            tensor.index_copy_(0, rows, state[key])
 
     def gather(self) -> None:
         pass
 
 
+def _is_table(name: str, parameter: Tensor) -> bool:
+    return name.rpartition(".")[2] in ("head", "embed", "value_embed", "table") and parameter.ndim == 2
+
+
+def _matching_groups(name: str, groups: dict[str, Group]) -> list[str]:
+    def matches(member: str) -> bool:
+        return fnmatch.fnmatchcase(f".{name}", f"*.{member}")
+
+    return [key for key, group in groups.items() if any(map(matches, group.members.split()))]
+
+
+def _group_or_none(name: str, groups: dict[str, Group]) -> Group | None:
+    return next((groups[key] for key in _matching_groups(name, groups)), None)
+
+
 def group_of(name: str, groups: dict[str, Group]) -> Group:
-    found = [group for group in groups.values() if any(f".{name}".endswith(f".{end}") for end in group.members.split())]
-    require(len(found) == 1, f"the parameter {name} matches {len(found)} rows of GROUPS, and must match one")
-    return found[0]
+    found = _matching_groups(name, groups)
+    require(len(found) == 1, f"the parameter {name} matches {len(found)} rows of GROUPS, and must match one: {found}")
+    return groups[found[0]]
 
 
-def wait(transfers: Iterable[Any]) -> None:
-    for transfer in transfers:
-        if transfer is not None:
-            transfer.wait()
+def _move_and_cast(model: GPT, config: Config) -> None:
+    """Store each parameter as its group says. One that has no group yet takes the run's dtype."""
+    model.to(model.kernels.device)
+    if model.kernels.dtype != torch.float32:
+        groups = recipe_of(config).groups
+        for name, parameter in model.named_parameters():
+            group = _group_or_none(name, groups)
+            if group is None or not group.float32:
+                parameter.data = parameter.data.to(model.kernels.dtype)
+
+
+def _layout(config: Config, name: str, parameter: Tensor, group: Group) -> tuple[type[Bank], tuple[int, ...], Any]:
+    """A parameter's kind of bank, its unit, and a tag that keeps it from others. The tag None is for unsharded ones."""
+    takes = UPDATE_RULES[group.optimizer].takes
+    shape = tuple(parameter.shape)
+    require(
+        (takes == "rows") == (name == "ngram.table"),
+        f'GROUPS gives {name} to "{group.optimizer}"; a rule that takes rows is for the n-gram table, which needs one',
+    )
+    if takes == "rows":
+        return RowBank, shape[1:], name
+    if takes == "matrices":
+        require(len(shape) == 2, f'GROUPS gives {name} to "{group.optimizer}", which takes only matrices; use "adam"')
+        if name.endswith((".q", ".k")) and shape[0] % (2 * config.head_dim) == 0:
+            shape = 2 * config.head_dim, shape[1]
+        return MuonBank, shape, name if _is_table(name, parameter) else "shared"
+    if _is_table(name, parameter) or (len(shape) == 2 and parameter.numel() >= 2**18):
+        return AdamBank, shape[1:], name
+    return AdamBank, (8,), None  # the small ones share an all-reduce. 8 elements keep each aligned to 16 bytes
 
 
 class Optimizer:
+    """Sorts the model's parameters into banks, and applies each bank's update rule."""
+
     def __init__(self, config: Config, model: GPT, world: World) -> None:
-        self.config, groups = config, optimizer_groups(config)
+        self.config = config
+        groups = optimizer_groups(config)
+        _check_groups(model, groups)
         layouts: dict[tuple[Any, ...], dict[str, tuple[Tensor, Group]]] = {}
         for name, parameter in model.named_parameters():
-            group, shape = group_of(name, groups), tuple(parameter.shape)
-            key: tuple[Any, ...] = (AdamBank, (4,), None)  # all the small tensors share one all-reduce
-            if group.optimizer == "muon":
-                require(len(shape) == 2, f"GROUPS gives {name} to Muon, which takes only matrices")
-                by_head_pair = name.endswith((".q", ".k"))
-                key = (MuonBank, (2 * config.head_dim, shape[1]) if by_head_pair else shape, parameter.dtype)
-            elif is_large(name):
-                key = (RowBank if group.optimizer == "rows" else AdamBank, shape[1:], name)
+            group = group_of(name, groups)
+            key = *_layout(config, name, parameter, group), group.optimizer, parameter.dtype
             layouts.setdefault(key, {})[name] = parameter, group
         banks = [
-            kind(members, unit, model.kernels, world, tag is not None) for (kind, unit, tag), members in layouts.items()
+            kind(members, unit, model.kernels, world, tag is not None, config)
+            for (kind, unit, tag, *_), members in layouts.items()
         ]
         # Muon goes first: its arithmetic then hides the tables' long transfers.
         self.banks: list[Bank] = sorted(banks, key=lambda bank: bank.every)
-        self.head, self.embed = (next(b for b in banks if name in b.parameters) for name in ("head", "embed"))
+        self.head = next(bank for bank in banks if "head" in bank.parameters)
+        self.embed = next(bank for bank in banks if "embed" in bank.parameters)
+        require(self.head.rule == self.embed.rule, "head and embed start tied, so GROUPS must give them one optimizer")
         self.rows = next((bank for bank in banks if isinstance(bank, RowBank)), None)
         if self.rows:
             self.rows.shapes = dict.fromkeys(self.rows.shapes, (config.ngram_rows, config.bigram_dim))
-        self.averaged = [b for b in banks if config.average_weights and (isinstance(b, MuonBank) or b is self.head)]
+
+        self.averaged = []
+        if config.average_weights:
+            self.averaged = [bank for bank in banks if isinstance(bank, MuonBank) or bank is self.head]
         for bank in self.averaged:
             bank.state["average"] = bank.zeros(*bank.unit)
 
+    def fetch_rows(self, work: Work) -> Tensor | None:
+        """Get ready for the forward passes of some work. Returns the rows of the n-gram table that they read."""
+        for bank in self.banks:
+            bank._reclaim_grads()
+        return self.rows.fetch(work.route) if self.rows and work.route else None
+
     @torch.no_grad()
     def step(self, plan: Plan) -> None:
-        due = [b for b in self.banks if (plan.step + 1) % b.every == 0 and not (plan.tied and b is self.embed)]
-        reductions, gathers = [bank.reduce() for bank in due], []
+        for bank in self.banks:
+            bank._reclaim_grads()
+        due = [bank for bank in self.banks if (plan.step + 1) % bank.every == 0]
+        if plan.tied and self.embed in due:
+            due.remove(self.embed)
+
+        # All transfers are asynchronous, so one bank's arithmetic overlaps the next one's transfer.
+        reductions = [bank.reduce() for bank in due]
+        gathers = []
         for bank, reduction in zip(due, reductions, strict=True):
             wait([reduction])
             bank.update(plan)
             gathers.append(bank.gather())
             bank.grads.zero_()
-        for bank in self.averaged if plan.average_rate else ():
-            bank.state["average"].lerp_(bank.master.float(), plan.average_rate)
+        if plan.average_rate:
+            for bank in self.averaged:
+                bank.state["average"].lerp_(bank.master.float(), plan.average_rate)
         wait(gathers)
+
         if plan.step == untie_step(self.config):
             self.copy_head_to_embed()
         if plan.average_rate and plan.step == self.config.steps - 1:
@@ -1540,14 +3039,19 @@ class Optimizer:
     def rehearse(self, plan: Plan) -> None:
         """Run every collective and kernel of a step, and leave no trace."""
         for bank in self.banks:
+            # A sharded table is too large to copy, and relies on the rate of zero.
+            weights = [] if isinstance(bank, RowBank) else [bank.weight, bank.master]
+            before = [(tensor, tensor.clone()) for tensor in (*weights, *bank.state.values())]
             wait([bank.reduce()])
-            bank.update(plan._replace(step=1, lr=0.0))
+            bank.update(plan._replace(step=bank.every - 1, lr=0.0))
+            for tensor, copy in before:
+                tensor.copy_(copy)
             wait([bank.gather()])
-            for tensor in (bank.grads, *bank.state.values()):
-                tensor.zero_()
+            bank.grads.zero_()
 
     def copy_head_to_embed(self) -> None:
         self.embed.weights.copy_(self.head.weights)
+        self.embed.master.copy_(self.head.master)
         for key, state in self.embed.state.items():
             state.copy_(self.head.state[key])
 
@@ -1563,17 +3067,23 @@ class Optimizer:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# 6. Data
+# 12. Data: shards of tokens, packing, and the loader
 
-SHARD_MAGIC, SHARD_VERSION, SHARD_HEADER_BYTES = 20240520, 1, 1024
-GPT2_FILES = {
+SHARD_MAGIC = 20240520
+SHARD_VERSION = 1
+SHARD_HEADER_BYTES = 1024
+GPT2_FILES = {  # with their SHA-256
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
 }
+_SCAN_TOKENS = 1 << 22  # a shard is read this many at a time, so that memory does not grow with it
 
 
 @functools.cache
 def load_tokenizer(folder: str | None = None) -> tiktoken.Encoding:
+    version = importlib.metadata.version("tiktoken")
+    recent = [int(number) for number in re.findall(r"\d+", version)[:2]] >= [0, 12]
+    require(recent, f"tiktoken {version} cannot load GPT-2's tokenizer; run: pip install 'tiktoken>=0.12'")
     try:
         merges, vocab = (
             str(Path(folder, name).resolve(strict=True)) if folder else hf_hub_download("openai-community/gpt2", name)
@@ -1585,7 +3095,8 @@ def load_tokenizer(folder: str | None = None) -> tiktoken.Encoding:
     except Exception as error:  # the hub client, the file system and the hash check each have their own
         raise UsageError(
             f"cannot load GPT-2's tokenizer from {folder or 'the hub'} ({error}); "
-            "--tokenizer DIR takes a folder with merges.txt and vocab.json of openai-community/gpt2"
+            "--tokenizer DIR takes a folder with merges.txt and vocab.json of openai-community/gpt2, "
+            "and with --no-prefix-loss training needs none"
         ) from error
     special = {"<|endoftext|>": GPT2_VOCAB - 1}
     return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special)
@@ -1598,7 +3109,8 @@ def prefix_table(config: Config) -> np.ndarray:
         tokenizer = load_tokenizer(config.tokenizer)
         ids = {tokenizer.decode_single_token_bytes(token): token for token in range(GPT2_VOCAB - 1)}
         for text, token in ids.items():
-            table[token] = next((ids[text[:n]] for n in range(len(text) - 1, 0, -1) if text[:n] in ids), -1)
+            longest_first = (text[:length] for length in range(len(text) - 1, 0, -1))
+            table[token] = next((ids[prefix] for prefix in longest_first if prefix in ids), -1)
     return table
 
 
@@ -1626,168 +3138,12 @@ def open_shard(path: Path) -> np.ndarray:
 
 
 def find_shards(config: Config, kind: str) -> list[Path]:
+    """`kind` is "train" or "val"."""
     paths = sorted(path for path in Path(config.data).glob(f"*{kind}*.bin") if not path.name.startswith("."))
     require(paths, f"no shards match {config.data}/*{kind}*.bin; run data/cached_fineweb10B.py or data/prepare.py")
     for path in paths:
         require("train" not in path.name or "val" not in path.name, f"{path} is named both train and val; rename it")
     return paths
-
-
-def scan_shard(config: Config, path: Path) -> list[int]:
-    """Refuse a token outside the vocabulary, and return the shard's fingerprint: its length and its CRC-32."""
-    count, crc, piece = len(open_shard(path)), 0, 1 << 22
-    for start in range(0, count, piece):
-        tokens = np.fromfile(path, "<u2", piece, offset=SHARD_HEADER_BYTES + 2 * start)
-        if tokens.max() >= config.vocab_size:
-            at = int(np.argmax(tokens >= config.vocab_size))
-            raise UsageError(
-                f"{path} has token {tokens[at]} at offset {start + at}, outside the vocabulary of {config.vocab_size}"
-            )
-        crc = zlib.crc32(tokens.data, crc)
-    return [count, crc]
-
-
-class MicroBatch(NamedTuple):
-    inputs: np.ndarray
-    targets: np.ndarray
-    starts: np.ndarray  # of its documents
-    candidates: np.ndarray | None = None
-
-
-def unpacked(config: Config, tokens: np.ndarray) -> MicroBatch:
-    """T + 1 consecutive tokens as they stand. Whatever precedes the first document start counts as a document."""
-    tokens = tokens.astype(np.int64)
-    return MicroBatch(tokens[:-1], tokens[1:], np.union1d([0], np.flatnonzero(tokens[:-1] == config.start_token)))
-
-
-@dataclass
-class Position:
-    """How far the loader has come. It is the same on every rank."""
-
-    shard: int = 0  # counts on through the epochs
-    piece: int = 0
-    used: int = 0  # tokens of that piece
-    filler: int = 0  # of the sampled softmax
-
-
-class OutOfData(Exception):
-    pass
-
-
-class Packer:
-    """Fills micro-batches with pieces of the shards.
-
-    cut: a piece is a document. They come in order, and what does not fit is dropped, as in the record.
-    split: a long document is several pieces, and nothing is dropped. A shard's pieces come in a seeded random order,
-    or else a book would fill step after step.
-    """
-
-    def __init__(self, config: Config, paths: Sequence[Path], position: Position) -> None:
-        self.config, self.paths, self.at = config, paths, replace(position)
-        self.split = config.long_documents == "split"
-        self.fillers = np.random.RandomState(0).permutation(config.padded_vocab)
-        self.passed = 0  # tokens taken or dropped
-        self.open()
-
-    def open(self) -> None:
-        config = self.config
-        if self.at.shard >= len(self.paths) and not config.repeat_data:
-            raise OutOfData
-        self.tokens = tokens = open_shard(self.paths[self.at.shard % len(self.paths)])
-        spans = range(0, len(tokens), 1 << 22)
-        starts = np.concatenate([i + np.flatnonzero(tokens[i : i + spans.step] == config.start_token) for i in spans])
-        if self.split:
-            longest = round(max(stage.longest_document for stage in STAGES) * config.window_unit)
-            edges = np.union1d(starts, [0, len(tokens) - 1]).tolist()  # the last token is a target only
-            starts = np.array([i for a, b in itertools.pairwise(edges) for i in range(a, b, longest)], dtype=np.int64)
-        self.pieces = np.stack((starts, np.append(starts, len(tokens) - self.split)[1:]), 1)
-        if self.split:
-            np.random.RandomState([*divmod(config.seed, 2**32), self.at.shard]).shuffle(self.pieces)
-
-    def take(self, count: int, longest: int) -> list[np.ndarray]:
-        """The spans of one micro-batch: with `split`, each ends on the target of its last input."""
-        at, first_shard, spans = self.at, self.at.shard, list[np.ndarray]()
-        missing = wanted = count if self.split else count + 1
-        while missing:
-            if at.piece == len(self.pieces):
-                if at.shard - first_shard >= len(self.paths) and (missing == wanted or not self.split):
-                    raise OutOfData  # a whole epoch could not fill it
-                self.passed += len(self.tokens) - self.split - int(np.diff(self.pieces).sum())
-                at.shard, at.piece = at.shard + 1, 0
-                self.open()
-                if not self.split:
-                    spans, missing = [], wanted
-                continue
-            start, end = self.pieces[at.piece].tolist()
-            start += at.used
-            length = min(end - start, longest, missing)
-            spans.append(self.tokens[start : start + length + self.split])
-            missing -= length
-            self.passed += length if self.split else end - start
-            unfinished = self.split and start + length < end
-            at.piece, at.used = (at.piece, at.used + length) if unfinished else (at.piece + 1, 0)
-        return spans
-
-    def micro_batch(self, count: int, plan: Plan) -> MicroBatch:
-        spans = self.take(count, plan.longest_document)
-        if self.split:
-            inputs = np.concatenate([span[:-1] for span in spans], dtype=np.int64)
-            targets = np.concatenate([span[1:] for span in spans], dtype=np.int64)
-            micro = MicroBatch(inputs, targets, np.cumsum([0, *(len(span) - 1 for span in spans[:-1])]))
-        else:
-            micro = unpacked(self.config, np.concatenate(spans))
-        return micro._replace(candidates=self.candidates(micro.targets, plan.candidates))
-
-    def candidates(self, targets: np.ndarray, size: int) -> np.ndarray | None:
-        """All the targets, filled up from an endless walk through the vocabulary. None means the full softmax."""
-        vocab = self.config.padded_vocab
-        if size == vocab:
-            return None
-        chosen = np.zeros(vocab, bool)
-        chosen[targets] = True
-        distinct = int(chosen.sum())
-        size = next(fits for fits in softmax_sizes(self.config) if fits >= max(size, distinct))
-        if size == vocab:
-            return None
-        walk = self.fillers.take(np.arange(self.at.filler, self.at.filler + size), mode="wrap")
-        taken = np.flatnonzero(~chosen[walk])[: size - distinct]
-        chosen[walk[taken]] = True
-        self.at.filler = (self.at.filler + int(taken.max(initial=-1)) + 1) % vocab
-        return np.flatnonzero(chosen)
-
-
-def check_data(config: Config) -> tuple[dict[str, list[int]], list[str]]:
-    """Pack the whole run in advance, so that bad or scarce data stops it now. Returns fingerprints and log lines."""
-    paths, val_path = find_shards(config, "train"), find_shards(config, "val")[0]
-    prints = {val_path.name: scan_shard(config, val_path)}
-    scored = validation_tokens(config)
-    packer, packed, needed = Packer(config, paths, Position()), 0, scheduled_tokens(config)
-    with contextlib.suppress(OutOfData):
-        for plan in (plan_step(config, step) for step in range(config.steps)):
-            for count in plan.micro_tokens:
-                packer.take(count, plan.longest_document)
-                packed += count
-    for path in paths[: packer.at.shard + 1]:
-        prints[path.name] = scan_shard(config, path)
-        require(
-            packer.split or len(Packer(config, [path], Position()).pieces),
-            f"{path} has no document starts (token {config.start_token}); train on it with --long-documents split",
-        )
-    missing = needed - (packer.passed if packer.split else packed)
-    remedies = "add shards, lower --steps" + " or pass --repeat-data" * (not config.repeat_data)
-    require(
-        packed == needed,
-        f"too little data in {config.data}: the schedule needs {needed} tokens and {missing} are missing; "
-        + remedies + ("" if packer.split else "; --long-documents split would drop nothing"),
-    )  # fmt: skip
-    epochs = packer.passed / sum(len(open_shard(path)) for path in paths)
-    asked = f" (the whole shard; --val-tokens asks for {config.val_tokens})" * (scored < config.val_tokens)
-    crc = zlib.crc32(open_shard(val_path)[: scored + 1].data)
-    return prints, [
-        f"Training data: {needed} tokens, {epochs:.2f} epochs, {1 - needed / packer.passed:.1%} of the tokens read "
-        f"are dropped (--long-documents {config.long_documents})",
-        f"Validation data: {scored} tokens, crc32 {crc:08x}, from {val_path.name}{asked}",
-    ]
 
 
 def validation_tokens(config: Config) -> int:
@@ -1797,94 +3153,284 @@ def validation_tokens(config: Config) -> int:
     return min(config.val_tokens, available)
 
 
+class MicroBatch(NamedTuple):
+    inputs: np.ndarray  # (T,)
+    targets: np.ndarray  # (T,): the token after each input
+    starts: np.ndarray  # of its documents
+    candidates: np.ndarray | None = None  # of a sampled softmax, in rising order
+
+
+def unpacked(config: Config, tokens: np.ndarray) -> MicroBatch:
+    """T + 1 consecutive tokens as they stand. Whatever precedes the first document start counts as a document."""
+    tokens = tokens.astype(np.int64)
+    starts = np.union1d([0], np.flatnonzero(tokens[:-1] == config.start_token))
+    return MicroBatch(tokens[:-1], tokens[1:], starts)
+
+
+@dataclass
+class Position:
+    """How far the loader has come. It is the same on every rank."""
+
+    shard: int = 0  # counts on through the epochs
+    piece: int = 0  # of that shard
+    used: int = 0  # tokens of that piece
+    filler: int = 0  # where the sampled softmax takes its next negatives
+
+
+class OutOfData(Exception):
+    pass
+
+
+class Packer:
+    """Fills micro-batches with pieces of the shards, as --long-documents says.
+
+    cut:   a piece is a document. They come in order, and what does not fit is dropped, as in the record.
+    split: a long document is several pieces, and nothing is dropped. A shard's pieces come in a seeded random order,
+           or else a book would fill step after step.
+    """
+
+    def __init__(self, config: Config, paths: Sequence[Path], position: Position) -> None:
+        self.config = config
+        self.paths = paths
+        self.at = replace(position)
+        self.split = config.long_documents == "split"
+        self.fillers = np.random.RandomState(0).permutation(config.padded_vocab)
+        self.passed = 0  # tokens taken or dropped
+        self._lookahead = 1 if self.split else 0  # a split piece carries the target of its last input
+        self.open()
+
+    def open(self) -> None:
+        """Open the current shard, and find its pieces: (start, end) pairs."""
+        config = self.config
+        if self.at.shard >= len(self.paths) and not config.repeat_data:
+            raise OutOfData
+        self.tokens = open_shard(self.paths[self.at.shard % len(self.paths)])
+        end = len(self.tokens) - self._lookahead
+        found = []
+        for offset in range(0, len(self.tokens), _SCAN_TOKENS):
+            found.append(offset + np.flatnonzero(self.tokens[offset : offset + _SCAN_TOKENS] == config.start_token))
+        starts = np.concatenate(found)
+        if self.split:
+            longest = round(max(stage.longest_document for stage in recipe_of(config).stages) * config.window_unit)
+            documents = itertools.pairwise(np.union1d(starts, [0, end]).tolist())
+            starts = np.array([i for first, last in documents for i in range(first, last, longest)], dtype=np.int64)
+        self.pieces = np.stack((starts, np.append(starts, end)[1:]), 1)
+        if self.split:
+            np.random.RandomState([*divmod(config.seed, 2**32), self.at.shard]).shuffle(self.pieces)
+
+    def _next_shard(self) -> None:
+        in_pieces = int(np.diff(self.pieces).sum())
+        self.passed += len(self.tokens) - self._lookahead - in_pieces
+        self.at.shard += 1
+        self.at.piece = 0
+        self.open()
+
+    def take(self, count: int, longest: int) -> list[np.ndarray]:
+        """The runs of tokens that make a micro-batch of `count` inputs."""
+        at = self.at
+        first_shard = at.shard
+        wanted = count if self.split else count + 1
+        missing = wanted
+        spans: list[np.ndarray] = []
+        while missing:
+            if at.piece == len(self.pieces):
+                if at.shard - first_shard >= len(self.paths) and (missing == wanted or not self.split):
+                    raise OutOfData  # a whole epoch could not fill it
+                self._next_shard()
+                if not self.split:  # a cut micro-batch never spans two shards
+                    spans, missing = [], wanted
+                continue
+            start, end = self.pieces[at.piece].tolist()
+            start += at.used
+            length = min(end - start, longest, missing)
+            spans.append(self.tokens[start : start + length + self._lookahead])
+            missing -= length
+            self.passed += length if self.split else end - start
+            if self.split and start + length < end:
+                at.used += length
+            else:
+                at.piece += 1
+                at.used = 0
+        return spans
+
+    def micro_batch(self, count: int, plan: Plan) -> MicroBatch:
+        spans = self.take(count, plan.longest_document)
+        if self.split:
+            inputs = np.concatenate([span[:-1] for span in spans], dtype=np.int64)
+            targets = np.concatenate([span[1:] for span in spans], dtype=np.int64)
+            micro = MicroBatch(inputs, targets, starts=np.cumsum([0, *(len(span) - 1 for span in spans[:-1])]))
+        else:
+            micro = unpacked(self.config, np.concatenate(spans))
+        return micro._replace(candidates=self.candidates(micro.targets, plan.candidates))
+
+    def candidates(self, targets: np.ndarray, size: int) -> np.ndarray | None:
+        """The tokens of a sampled softmax: every target, plus negatives. None means the full softmax.
+
+        Negatives are taken in order from one fixed permutation of the vocabulary, so all are sampled about equally.
+        """
+        vocab = self.config.padded_vocab
+        if size == vocab:
+            return None
+        chosen = np.zeros(vocab, bool)
+        chosen[targets] = True
+        distinct = int(chosen.sum())
+        size = next(larger for larger in softmax_sizes(self.config) if larger >= max(size, distinct))
+        if size == vocab:
+            return None
+        upcoming = self.fillers.take(np.arange(self.at.filler, self.at.filler + size), mode="wrap")
+        taken = np.flatnonzero(~chosen[upcoming])[: size - distinct]
+        chosen[upcoming[taken]] = True
+        self.at.filler = (self.at.filler + int(taken.max(initial=-1)) + 1) % vocab
+        return np.flatnonzero(chosen)
+
+
 class Work(NamedTuple):
     """One rank's part of a step, on its device."""
 
     batches: list[Batch]
-    route: Route | None
+    route: Route | None  # with --ngram
+
+
+def _capacity(needed: int, usual: int) -> int:
+    """The length to pad to. Nearly every batch fits the usual one, and so shares a CUDA graph."""
+    while usual < needed:
+        usual *= 2
+    return usual
 
 
 class Loader:
-    """Turns micro-batches into tensors. Every rank sees all of a step's, and takes every `world.size`-th."""
+    """Turns micro-batches into tensors. Every rank sees all of a step's, and takes every `world.size`-th.
 
-    def __init__(self, config: Config, world: World, prefixes: np.ndarray | None = None) -> None:
-        self.config, self.world, self.prefixes = config, world, prefixes
+    `padded` makes the shapes of training batches depend on the plan alone, as CUDA graphs need.
+    """
+
+    def __init__(self, config: Config, world: World, prefixes: np.ndarray | None = None, padded: bool = False) -> None:
+        self.config = config
+        self.world = world
+        self.prefixes = prefixes
+        self.padded = padded
 
     def upload(self, array: np.ndarray) -> Tensor:
-        tensor, device = torch.from_numpy(np.ascontiguousarray(array)), self.world.device
-        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+        return _upload(array, self.world.device)
 
-    def rows(self, indices: np.ndarray) -> Rows:
+    def rows(self, indices: np.ndarray, usual: int | None = None) -> Rows:
+        """Given their usual number, the distinct rows are padded with ones that no position reads."""
         distinct, inverse = np.unique(indices, return_inverse=True)
+        if usual:
+            distinct = np.resize(distinct, _capacity(len(distinct), usual))
         return Rows(self.upload(distinct), self.upload(inverse.reshape(indices.shape)))
 
     def targets(self, micros: Sequence[MicroBatch], plan: Plan | None) -> Targets:
-        """With a plan, the training targets: the next few tokens and the next one's prefix."""
-        ids, weights = np.concatenate([micro.targets for micro in micros])[:, None], [1.0]
+        """The next token or, given a plan, the training targets: the next few tokens and the next one's prefix."""
+        next_tokens = np.concatenate([micro.targets for micro in micros])
+        columns, weights = [next_tokens], [1.0]  # -1 stands for no target
         if plan is not None:
             assert self.prefixes is not None
-            ahead = range(max(len(stage.future_weights) for stage in STAGES))  # one width, so one kernel
-            future = [np.concatenate([np.append(m.targets, [-1] * k)[k:] for m in micros]) for k in ahead]
-            ids = np.stack([*future, self.prefixes[ids[:, 0]]], 1).astype(np.int64)
-            weights = [*(*plan.future_weights, *[0.0] * len(ahead))[: len(ahead)], plan.prefix_weight]
+            ahead = max(len(stage.future_weights) for stage in recipe_of(self.config).stages)  # one K for all stages
+            for k in range(1, ahead):
+                columns.append(np.concatenate([np.append(micro.targets, [-1] * k)[k:] for micro in micros]))
+            columns.append(self.prefixes[next_tokens])
+            unused = [0.0] * (ahead - len(plan.future_weights))
+            weights = [*plan.future_weights, *unused, plan.prefix_weight]
+        ids = np.stack(columns, 1).astype(np.int64)
+
         candidates = micros[0].candidates
         if candidates is not None:
             slots = np.full(self.config.padded_vocab + 1, -1)  # the extra slot maps -1 to itself
             slots[candidates] = np.arange(len(candidates))
             ids = slots[ids]
-        kept = self.upload((ids >= 0) * np.array(weights, np.float32))
-        return Targets(self.upload(ids.clip(0)), kept, None if candidates is None else self.upload(candidates))
+        return Targets(
+            ids=self.upload(ids.clip(0)),
+            weights=self.upload(np.where(ids >= 0, np.array(weights, np.float32), np.float32(0))),
+            candidates=None if candidates is None else self.upload(candidates),
+        )
 
     def route(self, micros: Sequence[MicroBatch]) -> tuple[Route, np.ndarray]:
-        """The traffic of the split table, and where each of this rank's hashes lands among the fetched rows."""
+        """The traffic of the sharded table, and where each of this rank's hashes lands among the fetched rows."""
         ranks, rank = self.world.size, self.world.rank
-        share = -(-self.config.ngram_rows // ranks)
+        shard = math.ceil(self.config.ngram_rows / ranks)
         hashes = [hash_tokens(self.config, micro.inputs)[0].ravel() for micro in micros]
         wanted = [np.concatenate([np.zeros(0, np.int64), *hashes[other::ranks]]) for other in range(ranks)]
-        served = [rows[rows // share == rank] - rank * share for rows in wanted]
-        owners = (wanted[rank] // share).astype(np.int16)
+        served = [rows[rows // shard == rank] - rank * shard for rows in wanted]
+
+        # The fetched rows arrive sorted by their owner, and otherwise in the order in which they are wanted.
+        owners = (wanted[rank] // shard).astype(np.int16)
         slots = np.empty(len(owners), np.int64)
         slots[np.argsort(owners, kind="stable")] = np.arange(len(owners))
-        sent, received = [len(rows) for rows in served], np.bincount(owners, minlength=ranks).tolist()
-        return Route(self.rows(np.concatenate(served)), sent, received), slots.reshape(-1, 2)
+        route = Route(
+            served=self.rows(np.concatenate(served)),
+            sent=[len(rows) for rows in served],
+            received=np.bincount(owners, minlength=ranks).tolist(),
+        )
+        return route, slots.reshape(-1, 2)
+
+    def _batch(self, micros: Sequence[MicroBatch], slots: np.ndarray | None, plan: Plan, training: bool) -> Batch:
+        """Micro-batches end to end, as one forward pass."""
+        padded = self.padded and training
+        tokens = np.concatenate([micro.inputs for micro in micros])
+        length = len(tokens)
+
+        offsets = itertools.accumulate((len(micro.inputs) for micro in micros), initial=0)
+        documents = np.concatenate([*(m.starts + offset for m, offset in zip(micros, offsets, strict=False)), [length]])
+        longest = int(np.diff(documents).max())
+        if padded:  # with empty documents
+            longest = max(longest, plan.longest_document)
+            usual = 2 * len(micros) + length // min(256, max(1, longest // 3))
+            documents = np.pad(documents, (0, _capacity(len(documents), usual) - len(documents)), "edge")
+
+        hashes = [hash_tokens(self.config, micro.inputs) for micro in micros]
+        if slots is None:
+            hash_rows = self.rows(np.concatenate([rows for rows, _ in hashes]), length if padded else None)
+        else:  # each has a fetched row of its own
+            hash_rows = Rows(self.upload(slots.ravel()), self.upload(np.arange(slots.size).reshape(slots.shape)))
+
+        usually_distinct = length // 2 if length >= 8192 else length  # long text repeats its tokens more
+        sampled = any(micro.candidates is not None for micro in micros)
+        softmaxes = [[micro] for micro in micros] if sampled else [list(micros)]
+        return Batch(
+            tokens=self.rows(tokens, min(usually_distinct, self.config.padded_vocab) if padded else None),
+            position=self.upload(np.concatenate([np.arange(len(micro.inputs)) for micro in micros])),
+            documents=self.upload(documents.astype(np.int32)),
+            longest=longest,
+            hash_rows=hash_rows,
+            hash_signs=self.upload(np.concatenate([sign_rows for _, sign_rows in hashes])),
+            frequencies=self.upload(plan.frequencies.astype(np.float32)),
+            targets=[self.targets(sharing, plan if training else None) for sharing in softmaxes],
+        )
 
     def work(self, micros: Sequence[MicroBatch], plan: Plan, training: bool = False) -> Work:
+        """This rank's part of a step's micro-batches."""
         route, slots = self.route(micros) if self.config.ngram else (None, None)
-        mine, fuse, batches = micros[self.world.rank :: self.world.size], self.config.fuse, []
-        for group in (mine[i : i + fuse] for i in range(0, len(mine), fuse)):
-            offsets = np.cumsum([0, *(len(micro.inputs) for micro in group)])
-            documents = np.concatenate([*(m.starts + at for m, at in zip(group, offsets, strict=False)), offsets[-1:]])
-            rows, signs = map(np.concatenate, zip(*(hash_tokens(self.config, m.inputs) for m in group), strict=True))
-            if slots is not None:
-                rows, slots = slots[: len(rows)], slots[len(rows) :]
-            sampled = any(micro.candidates is not None for micro in group)
-            softmaxes = [[micro] for micro in group] if sampled else [list(group)]
-            batch = Batch(
-                tokens=self.rows(np.concatenate([micro.inputs for micro in group])),
-                position=self.upload(np.concatenate([np.arange(len(micro.inputs)) for micro in group])),
-                documents=self.upload(documents.astype(np.int32)),
-                longest=int(np.diff(documents).max()),
-                hash_rows=self.rows(rows),
-                hash_signs=self.upload(signs),
-                frequencies=self.upload(plan.frequencies.astype(np.float32)),
-                targets=[self.targets(sharing, plan if training else None) for sharing in softmaxes],
-            )
-            batches.append(batch)
+        mine = micros[self.world.rank :: self.world.size]
+        batches = []
+        done = 0  # tokens
+        for first in range(0, len(mine), self.config.fuse):
+            fused = mine[first : first + self.config.fuse]
+            length = sum(len(micro.inputs) for micro in fused)
+            batches.append(self._batch(fused, None if slots is None else slots[done : done + length], plan, training))
+            done += length
         return Work(batches, route)
 
     def training(self, plans: Iterable[Plan], position: Position) -> Iterator[tuple[Plan, Work, Position]]:
-        """Each plan with its work and the position after it, prepared a few steps ahead by another thread."""
+        """Each plan with its work and the position after it, prepared several steps ahead.
+
+        Packing goes in order, on one thread. The rest is numpy, which lets several threads run at once.
+        """
         packer = Packer(self.config, find_shards(self.config, "train"), position)
+        device = self.world.device
 
-        def prepare(plan: Plan) -> tuple[Plan, Work, Position]:
-            micros = [packer.micro_batch(count, plan) for count in plan.micro_tokens]
-            device = self.world.device
+        def pack(plan: Plan) -> tuple[list[MicroBatch], Position]:
+            return [packer.micro_batch(count, plan) for count in plan.micro_tokens], replace(packer.at)
+
+        def prepare(plan: Plan, packed: Future[tuple[list[MicroBatch], Position]]) -> tuple[Plan, Work, Position]:
+            micros, reached = packed.result()
             with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-                return plan, self.work(micros, plan, training=True), replace(packer.at)
+                return plan, self.work(micros, plan, training=True), reached
 
-        with ThreadPoolExecutor(1) as thread:
-            futures = (thread.submit(prepare, plan) for plan in plans)
-            ahead = deque(itertools.islice(futures, 4))
+        threads = 1 if device.type == "cpu" else 4  # a CPU's cores are busy training
+        with ThreadPoolExecutor(1) as packing, ThreadPoolExecutor(threads) as preparing:
+            futures = (preparing.submit(prepare, plan, packing.submit(pack, plan)) for plan in plans)
+            ahead = deque(itertools.islice(futures, threads + 3))
             while ahead:
                 ahead.extend(itertools.islice(futures, 1))
                 yield ahead.popleft().result()
@@ -1895,12 +3441,250 @@ class Loader:
         runs = [tokens[start : start + length + 1] for start in range(0, len(tokens) - 1, length)]
         return [runs[i : i + ranks] for i in range(0, len(runs), ranks)]
 
+    def _validation_work(self, plan: Plan, rehearsal: bool = False) -> Iterator[Work]:
+        tokens = open_shard(find_shards(self.config, "val")[0])[: validation_tokens(self.config) + 1]
+        rounds = self.validation(tokens)
+        if rehearsal and len(rounds) > 2:
+            rounds = [rounds[0], rounds[-1]]  # the full shape, and the short last one
+        for runs in rounds:
+            yield self.work([unpacked(self.config, run) for run in runs], plan)
+
+
+# ======================================================================================================================
+# PART III. OPERATION
+# ======================================================================================================================
 
 # ----------------------------------------------------------------------------------------------------------------------
-# 7. Log and checkpoint
+# 13. Checks
+
+
+class UsageError(Exception):
+    """Something the user can put right. It is shown as one line, with no traceback."""
+
+
+def require(holds: object, message: str) -> None:
+    if not holds:
+        raise UsageError(message)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _checked_layers(name: str) -> list[Layer]:
+    """A layer table, once it is clear that every field that is set will take effect."""
+    table = list(LAYERS[name])
+    require(len(table) >= 2, f'LAYERS["{name}"] needs at least two rows')
+    if all(layer.mixing is None for layer in table):
+        table[-1] = replace(table[-1], mixing="mudd")
+
+    saved: set[str] = set()
+    for index, layer in enumerate(table):
+        where = f'row {index} of LAYERS["{name}"]'
+        require(layer.window in ("short", "long"), f'{where}: window must be "short" or "long"')
+        require(layer.mixing in (None, "scalars", "mudd"), f'{where}: mixing must be "scalars" or "mudd"')
+        require(not isinstance(layer.save_as, str), f'{where}: save_as is a tuple; write ("{layer.save_as}",)')
+        require(layer.attention or layer.mlp or layer.skip_from, f"{where} has no attention, MLP or skip; remove it")
+        if not layer.attention:
+            for option in ("window", "paired", "key_shift", "value_embed", "xsa", "reads"):
+                unset = getattr(layer, option) == getattr(Layer, option)
+                require(unset, f"{where} sets {option}, which needs attention; drop that, or attention=False")
+            require(layer.mixing != "mudd", f'{where} has MUDD, which needs attention; give it mixing="scalars"')
+        for source in (layer.reads, layer.skip_from, "middle" if layer.mixing == "mudd" else None):
+            require(
+                not source or source in saved, f'{where} reads "{source}"; add that to the save_as of an earlier row'
+            )
+        saved.update(layer.save_as)
+
+    for source in ("early", "middle", "late"):
+        require(source in saved, f'the output reads "{source}"; add that to the save_as of a row of LAYERS["{name}"]')
+    with_mudd = sum(layer.mixing == "mudd" for layer in table)
+    require(with_mudd <= 1, f'LAYERS["{name}"] has MUDD in {with_mudd} rows; give all but one mixing="scalars"')
+    return table
+
+
+def _check_stages(stages: Sequence[Stage]) -> None:
+    require(len(stages) >= 2, "STAGES needs at least two rows, since the last is the extension")
+    require(stages[-1].duration == 1, "the last row of STAGES lasts --extension-steps; set that, and drop its duration")
+    for index, stage in enumerate(stages):
+        for name in ("batch", "longest_document", "long_window", "duration"):
+            require(getattr(stage, name) > 0, f"row {index} of STAGES: {name} must be above 0")
+
+
+def _check_groups(model: GPT, groups: dict[str, Group]) -> None:
+    """For parameters that have no group, say which row would give them one."""
+    for name, group in groups.items():
+        known = group.optimizer in UPDATE_RULES
+        require(known, f'GROUPS["{name}"] names the optimizer "{group.optimizer}"; add that to UPDATE_RULES')
+
+    members: dict[str, dict[str, None]] = {"muon": {}, "adam": {}}
+    for name, parameter in model.named_parameters():
+        if not _matching_groups(name, groups):
+            hidden_matrix = parameter.ndim == 2 and min(parameter.shape) > GATE_CHANNELS and "embed" not in name
+            members["muon" if hidden_matrix else "adam"][re.sub(r"^blocks\.\d+\.", "", name)] = None
+    templates = {
+        "muon": '"new_matrices": Group("{}", "muon", betas=(0, 0.9), wd_mul=1),',
+        "adam": '"new_others": Group("{}", "adam", betas=(0.9, 0.95)),',
+    }
+    rows = [templates[rule].format(" ".join(names)) for rule, names in members.items() if names]
+    require(not rows, f"some parameters have no optimizer group; add to GROUPS: {' '.join(rows)}")
+
+
+_GROUP_SETTINGS = ("lr_mul", "wd_mul", "beta1", "beta2")  # each holds GROUP=X overrides
+
+
+def optimizer_groups(config: Config) -> dict[str, Group]:
+    """The recipe's groups, with what the flags replace."""
+    groups = dict(recipe_of(config).groups)
+    for setting_name in _GROUP_SETTINGS:
+        for override in getattr(config, setting_name):
+            given = f"{flag(setting_name)} {override}"
+            name, _, text = override.partition("=")
+            valid = name in groups and re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)
+            require(valid, f"{given}: give GROUP=X, with X at least 0 and GROUP one of {', '.join(groups)}")
+            group, value = groups[name], float(text)
+            changes: dict[str, Any] = {setting_name: value}
+            if setting_name.startswith("beta"):
+                require(value < 1, f"{given}: must be below 1")
+                unused = setting_name == "beta1" and group.optimizer in ("muon", "rows")
+                require(not unused, f"{given}: that group's optimizer has no first beta; Muon's is --momentum")
+                changes = {"betas": (value, group.betas[1]) if setting_name == "beta1" else (group.betas[0], value)}
+            groups[name] = group._replace(**changes)
+    return groups
+
+
+def _idle_overrides(config: Config, model: GPT) -> list[str]:
+    """Warnings for flags that name a group with no parameters. No error: a sweep may pass one to all variants."""
+    groups = optimizer_groups(config)
+    in_use = {key for name, _ in model.named_parameters() for key in _matching_groups(name, groups)}
+    return [
+        f"warning: {flag(name)} {override} has no effect: this model has no parameter in that group"
+        for name in _GROUP_SETTINGS
+        for override in getattr(config, name)
+        if override.partition("=")[0] not in in_use
+    ]
+
+
+def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
+    """Setting -> whether it is possible, and the rule."""
+    sizes, ends = list(c.candidates), list(c.candidates_until)
+    repeats_itself = c.loop_carry == "restart" and c.loop_gate == "none" and c.loop_passes > 1
+    return {
+        "heads": (c.heads % 2 == 0, "must be even, since heads are paired"),
+        "head_dim": (c.head_dim % 8 == 0 and c.head_dim <= 256, "must be a multiple of 8, at most 256"),
+        "layers": (c.layers in LAYERS, f"must be one of {', '.join(LAYERS)}"),
+        "recipe": (c.recipe in RECIPES, f"must be one of {', '.join(RECIPES)}"),
+        "attention_scale": (c.attention_scale > 0, "must be above 0"),
+        "vocab_size": (c.vocab_size <= 2**16, "must be at most 65536, since shards hold 16-bit tokens"),
+        "document_start": (c.start_token < c.vocab_size, f"must be below --vocab-size {c.vocab_size}"),
+        "bigram_dim": (not c.bigram or c.bigram_dim <= c.dim, f"must be at most the width, {c.dim}"),
+        "ngram": (c.bigram or not c.ngram, "extends the bigram hash; drop --no-bigram or add --no-ngram"),
+        "loop_start": (c.loop_start <= 1, "must be from 0 to 1"),
+        "loop_carry": (
+            not repeats_itself,
+            "with --loop-gate none every pass repeats the same work; use --loop-carry continue or another gate",
+        ),
+        "extension_steps": ((c.extension_steps or 0) <= c.steps - 3, f"must be at most {c.steps - 3}"),
+        "cooldown_frac": (c.cooldown_frac <= 1, "must be from 0 to 1"),
+        "momentum": (c.momentum < 1, "must be below 1"),
+        "momentum_floor": (c.momentum_floor < 1, "must be below 1"),
+        "step_tokens": (c.step_tokens % 128 == 0, "must be a multiple of 128"),
+        "micro_batches": (16 * c.micro_batches <= c.step_tokens, f"must be at most {c.step_tokens // 16}"),
+        "prefix_loss": (c.gpt2_vocab or not c.prefix_loss, f"needs GPT-2's vocabulary, --vocab-size {GPT2_VOCAB}"),
+        "candidates": (sizes == sorted(sizes) and not any(n % 16 for n in sizes), "must be rising multiples of 16"),
+        "candidates_until": (
+            len(ends) == len(sizes) and ends == sorted(ends) and ends[-1] <= 1,
+            f"must be {len(sizes)} rising numbers up to 1, one for each of --candidates",
+        ),
+        "run_id": (
+            c.run_id is None or re.fullmatch(r"\w[\w.=+,@ -]{0,199}", c.run_id),
+            "must be a file name of letters, digits and . = + , @ - _",
+        ),
+    }
+
+
+def check_config(config: Config) -> None:
+    for item in fields(config):
+        value, least = getattr(config, item.name), item.metadata.get("least")
+        for number in value if isinstance(value, tuple) else [value]:
+            valid = least is None or number is None or least <= number < 2**63
+            require(valid, f"{flag(item.name)} {number}: must be a number of at least {least}")
+    for name, (holds, rule) in _setting_rules(config).items():
+        require(holds, f"{flag(name)} {getattr(config, name)}: {rule}")
+    _check_stages(recipe_of(config).stages)
+    loop_span(config)
+    optimizer_groups(config)
+
+
+def scheduled_tokens(config: Config) -> int:
+    stages = itertools.pairwise([*stage_starts(config), config.steps])
+    return sum((end - start) * sum(plan_step(config, start).micro_tokens) for start, end in stages)
+
+
+def scan_shard(config: Config, path: Path) -> list[int]:
+    """Refuse a token outside the vocabulary, and return the shard's fingerprint: its length and its CRC-32."""
+    count = len(open_shard(path))
+    crc = 0
+    for start in range(0, count, _SCAN_TOKENS):
+        tokens = np.fromfile(path, "<u2", _SCAN_TOKENS, offset=SHARD_HEADER_BYTES + 2 * start)
+        if tokens.max() >= config.vocab_size:
+            at = int(np.argmax(tokens >= config.vocab_size))
+            raise UsageError(
+                f"{path} has token {tokens[at]} at offset {start + at}, outside the vocabulary of {config.vocab_size}"
+            )
+        crc = zlib.crc32(tokens.data, crc)
+    return [count, crc]
+
+
+def check_data(config: Config) -> tuple[dict[str, list[int]], list[str]]:
+    """Pack the whole run in advance, so that bad or scarce data stops it now. Returns fingerprints and log lines."""
+    paths = find_shards(config, "train")
+    val_path = find_shards(config, "val")[0]
+    fingerprints = {val_path.name: scan_shard(config, val_path)}
+    scored = validation_tokens(config)
+
+    packer = Packer(config, paths, Position())
+    packed = 0
+    with contextlib.suppress(OutOfData):
+        for step in range(config.steps):
+            plan = plan_step(config, step)
+            for count in plan.micro_tokens:
+                packer.take(count, plan.longest_document)
+                packed += count
+    for path in paths[: packer.at.shard + 1]:
+        fingerprints[path.name] = scan_shard(config, path)
+        require(
+            packer.split or len(Packer(config, [path], Position()).pieces),
+            f"{path} has no document starts (token {config.start_token}); train on it with --long-documents split",
+        )
+
+    needed = scheduled_tokens(config)
+    if packed < needed:
+        missing = needed - (packer.passed if packer.split else packed)
+        remedies = "add shards, lower --steps"
+        if not config.repeat_data:
+            remedies += " or pass --repeat-data"
+        if not packer.split:
+            remedies += "; --long-documents split would drop nothing"
+        raise UsageError(
+            f"too little data in {config.data}: "
+            f"the schedule needs {needed} tokens and {missing} are missing; {remedies}"
+        )
+
+    epochs = packer.passed / sum(len(open_shard(path)) for path in paths)
+    shortfall = f" (the whole shard; --val-tokens asks for {config.val_tokens})" if scored < config.val_tokens else ""
+    crc = zlib.crc32(open_shard(val_path)[: scored + 1].data)
+    return fingerprints, [
+        f"Training data: {needed} tokens, {epochs:.2f} epochs, {1 - needed / packer.passed:.1%} of the tokens read "
+        f"are dropped (--long-documents {config.long_documents})",
+        f"Validation data: {scored} tokens, crc32 {crc:08x}, from {val_path.name}{shortfall}",
+    ]
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# 14. The log, the clock and signals
 
 LOG_RULE = "=" * 100
-CHECKPOINT_VERSION = 1
 
 
 @functools.cache
@@ -1916,9 +3700,9 @@ def describe_hardware(world: World) -> str:
 
 
 def describe_run(config: Config, world: World, kernels: Kernels, argv: Sequence[str]) -> list[str]:
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
-    nodes = "--standalone" if here == world.size else f"--nnodes {world.size // here}"
-    launcher = f"torchrun {nodes} --nproc-per-node {here}" if dist.is_initialized() else "python"
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+    nodes = "--standalone" if ranks_here == world.size else f"--nnodes {world.size // ranks_here}"
+    launcher = f"torchrun {nodes} --nproc-per-node {ranks_here}" if dist.is_initialized() else "python"
     return [
         f"Running Python {platform.python_version()}",
         f"Running PyTorch {torch.__version__} compiled for CUDA {torch.version.cuda}",
@@ -1937,15 +3721,16 @@ def peak_memory_mib(device: torch.device) -> tuple[int, int]:
     return resident, resident
 
 
-def restore_settings(saved: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
-
-
-def check_same_run(saved: dict[str, Any], wanted: dict[str, Any], origin: Path) -> None:
-    for item in fields(Config):
-        was = saved.get(item.name, item.default)
-        same = item.metadata["free"] or wanted.get(item.name, was) == was
-        require(same, f"{flag(item.name)} {wanted.get(item.name)} conflicts with {origin}, which has {was}")
+def sample_command(config: Config, checkpoint: Path) -> str:
+    script = Path(__file__).with_name("tools") / "sample.py"
+    python = os.path.relpath(sys.executable) if Path(sys.executable).is_relative_to(Path.cwd()) else sys.executable
+    words = [python, os.path.relpath(script)] if script.exists() else ["gpt-sample"]
+    words.append(str(checkpoint))
+    if config.tokenizer:
+        words += ["--tokenizer", config.tokenizer]
+    if Path(__file__).name != "train_gpt.py":
+        words += ["--script", os.path.relpath(__file__)]
+    return shlex.join([*words, "--prompt", "The"])
 
 
 def run_folder(config: Config) -> Path:
@@ -1956,7 +3741,8 @@ class Log:
     """Rank 0's log file and console. A terminal gets a progress bar in place of the line for each step."""
 
     def __init__(self, config: Config, world: World) -> None:
-        self.config, self.active = config, world.rank == 0
+        self.config = config
+        self.active = world.rank == 0
         self.path = Path(config.out, f"{config.run_id}.txt")
         self.bar: Any = None
 
@@ -1977,14 +3763,20 @@ class Log:
     def open(self, header: Sequence[str], step: int, resuming: bool) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self.file = self.path.open("a" if resuming else "x", encoding="utf-8", errors="backslashreplace", buffering=1)
-        print(f"Log: {self.path}", *(line for line in header if not line.startswith("Settings")), sep="\n", flush=True)
+        shown = [line for line in header if not line.startswith("Settings")]
+        print(f"Log: {self.path}", *shown, sep="\n", flush=True)
+
         fresh = self.file.tell() == 0
-        opening = [own_source().removesuffix("\n"), LOG_RULE, *header, LOG_RULE] if fresh else [""]
-        self.file.write("\n".join([*opening, ""]))  # resumed, it starts a new line: a kill may have cut the last short
+        if fresh:
+            self.file.write("\n".join([own_source().removesuffix("\n"), LOG_RULE, *header, LOG_RULE, ""]))
+        else:
+            self.file.write("\n")  # a kill may have cut the last line short
         if step or not fresh:
-            self.line("; ".join([f"resumed from step {step}", *(x for x in header if x.startswith(("Hard", "Kern")))]))
+            may_have_changed = [line for line in header if line.startswith(("Hardware", "Kernels"))]
+            self.line("; ".join([f"resumed from step {step}", *may_have_changed]))
 
     def line(self, text: str, routine: bool = False) -> None:
+        """A `routine` line is left off a terminal that shows the progress bar."""
         if self.active:
             self.file.write(text + "\n")
             if not (routine and self.bar):
@@ -1992,16 +3784,105 @@ class Log:
                 sys.stdout.flush()
 
     def step(self, step: int, seconds: float, val_loss: float | None = None) -> None:
-        loss, ms = "" if val_loss is None else f" val_loss:{val_loss:.4f}", 1000 * seconds
+        loss = "" if val_loss is None else f" val_loss:{val_loss:.4f}"
+        ms = 1000 * seconds
         text = f"step:{step}/{self.config.steps}{loss} train_time:{ms:.0f}ms step_avg:{ms / max(step, 1):.2f}ms"
         self.line(text, routine=val_loss is None)
 
     @contextlib.contextmanager
     def progress(self, plans: Sequence[Plan]) -> Iterator[Callable[[Plan], Any]]:
-        total, shown = sum(sum(plan.micro_tokens) for plan in plans), self.active and sys.stdout.isatty()
+        """Show a progress bar. Yields a function that moves it on by one plan."""
+        total = sum(sum(plan.micro_tokens) for plan in plans)
+        shown = self.active and sys.stdout.isatty()
         with tqdm(total=total, unit=" tokens", unit_scale=True, leave=False, file=sys.stdout, disable=not shown) as bar:
             self.bar = bar if shown and total else None
             yield lambda plan: bar.update(sum(plan.micro_tokens))
+
+
+class _Clock:
+    """Counts the training time in `progress.seconds`. It starts and stops only when the device has caught up."""
+
+    def __init__(self, world: World, progress: Progress) -> None:
+        self.world = world
+        self.progress = progress
+
+    def start(self) -> None:
+        self.world.synchronize()
+        self.origin = time.perf_counter() - self.progress.seconds
+
+    def read(self) -> float:
+        return time.perf_counter() - self.origin
+
+    def stop(self) -> None:
+        self.world.synchronize()
+        self.progress.seconds = self.read()
+
+
+@contextlib.contextmanager
+def _without_gc_pauses() -> Iterator[None]:
+    """Compilation leaves millions of objects, and one rank's pause to sweep them would stall all ranks."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+class Monitor:
+    """Shares each step's loss, and any signal to stop, among the ranks.
+
+    A report is read one step late, when it has long arrived, so the device never waits for the host.
+    All ranks read it at the same step, so all stop together.
+    """
+
+    def __init__(self, world: World, log: Log, progress: Progress) -> None:
+        self.world = world
+        self.log = log
+        self.progress = progress
+        self.reports: deque[tuple[int, Tensor, Any]] = deque()
+        self.caught = 0  # the signal that this rank has had
+        self.stop_signal = 0  # the one that all ranks have agreed on
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        def catch(number: int, frame: Any) -> None:
+            self.caught = number
+
+        handlers = {number: signal.signal(number, catch) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    def post(self, step: int, loss: Tensor) -> None:
+        stop_flags = [torch.full_like(loss, self.caught == number) for number in (signal.SIGINT, signal.SIGTERM)]
+        report = self.world.sum(torch.stack((loss, *stop_flags))).to("cpu", non_blocking=True)
+        arrival = torch.cuda.current_stream().record_event() if loss.is_cuda else None
+        self.reports.append((step, report, arrival))
+
+    def read(self, leave: int) -> None:
+        """Read all reports but the newest `leave`."""
+        while len(self.reports) > leave:
+            step, report, arrival = self.reports.popleft()
+            if arrival:
+                arrival.synchronize()
+            self.progress.train_loss, interrupted, terminated = report.tolist()
+            self.check("training", self.progress.train_loss, step)
+            if terminated or interrupted:
+                self.stop_signal = signal.SIGTERM if terminated else signal.SIGINT
+
+    def check(self, kind: str, loss: float, step: int) -> None:
+        if not math.isfinite(loss):
+            self.log.line(f"diverged at step {step}")
+            self.world.on_first(lambda: None)  # no rank leaves, and gets the others killed, before that line is written
+            raise UsageError(f"non-finite {kind} loss ({loss}) at step {step}; no checkpoint was overwritten")
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# 15. Checkpoints
+
+CHECKPOINT_VERSION = 1
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -2011,8 +3892,9 @@ def list_checkpoints(folder: Path) -> list[Path]:
 
 
 def find_checkpoint(path: Path) -> Path:
-    found = list_checkpoints(path) if path.is_dir() else [path] if path.exists() else []
-    require(found, f"no checkpoint at {path}; give a step_*.pt file or its folder")
+    """A checkpoint, or the newest in a folder."""
+    found = list_checkpoints(path) if path.is_dir() else [path]
+    require(found and path.exists(), f"no checkpoint at {path}; give a step_*.pt file or its folder")
     return found[-1]
 
 
@@ -2029,13 +3911,37 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
+def restore_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """JSON and argparse give lists where Config has tuples."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
+
+
+def _completed_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """A log's or checkpoint's settings. Any that did not exist yet take the value they had then."""
+    return {item.name: item.metadata.get("was", item.default) for item in fields(Config)} | restore_settings(saved)
+
+
 def saved_settings(path: Path) -> dict[str, Any]:
-    saved = restore_settings(read_checkpoint(path)["settings"])
+    saved = _completed_settings(read_checkpoint(path)["settings"])
     unknown = sorted(set(saved) - {item.name for item in fields(Config)})
     require(
         not unknown, f"{path} has settings that this source lacks ({', '.join(unknown)}); use the source in its log"
     )
     return saved
+
+
+def _same_setting(name: str, one: Any, other: Any) -> bool:
+    if name == "recipe" and one in RECIPES and other in RECIPES:  # all else that a recipe says is in other settings
+        return (RECIPES[one].stages, RECIPES[one].groups) == (RECIPES[other].stages, RECIPES[other].groups)
+    return one == other
+
+
+def check_same_run(saved: dict[str, Any], wanted: dict[str, Any], origin: Path) -> None:
+    saved = _completed_settings(saved)
+    for item in fields(Config):
+        was = saved[item.name]
+        same = item.metadata.get("free") or _same_setting(item.name, wanted.get(item.name, was), was)
+        require(same, f"{flag(item.name)} {wanted.get(item.name)} conflicts with {origin}, which has {was}")
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path, keep: int) -> None:
@@ -2052,238 +3958,144 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path, keep: int) -> None:
         partial.replace(path)
     except (OSError, RuntimeError) as error:
         partial.unlink(missing_ok=True)
-        cause = error.__context__ or error
+        cause: BaseException = error
+        while not isinstance(cause, OSError) and cause.__context__:  # torch.save buries the reason
+            cause = cause.__context__
         raise UsageError(f"cannot write {path} ({cause}); earlier checkpoints are untouched") from error
     for old in list_checkpoints(path.parent)[:-keep]:
         if old != path:
             old.unlink()
 
 
+def _pending_grads(optimizer: Optimizer) -> dict[str, tuple[Tensor, Tensor]]:
+    """This rank's gradients that wait for Adam's next step, as (rows, values).
+
+    Each rank's are saved apart: summing them now would round otherwise than an unbroken run does.
+    """
+    pending = {}
+    for bank in optimizer.banks:
+        bank._reclaim_grads()
+        if bank.every > 1:
+            for name, parameter in bank.parameters.items():
+                grad = torch.atleast_2d(parameter.grad)
+                rows = grad.flatten(1).any(1).nonzero()[:, 0]
+                if len(rows):
+                    pending[name] = rows.cpu(), grad[rows].cpu()
+    return pending
+
+
 def export_state(optimizer: Optimizer, world: World) -> dict[str, Any]:
-    """Weights and optimizer state by parameter name, whole and without padding, on rank 0."""
-    weights, state, pending = {}, dict[str, dict[str, Tensor]](), {}
+    """Weights and optimizer state by parameter name, whole and without the shards' padding, on rank 0."""
+    weights = {}
+    state: dict[str, dict[str, Tensor]] = {name: {} for bank in optimizer.banks for name in bank.shapes}
     for bank in optimizer.banks:
         for key, own in {"weight": bank.master, **bank.state}.items():
             whole = world.join(own) if bank.sharded else own.cpu()
-            if world.rank == 0:
-                for name, shape in bank.shapes.items():
-                    units = whole[bank.offsets[name] :][: -(-math.prod(shape) // math.prod(bank.unit))]
-                    if key == "weight":
-                        weights[name] = units.flatten()[: math.prod(shape)].view(shape)
-                    else:
-                        state.setdefault(name, {})[key] = units
-        # Adam's gradients wait a step, unreduced. Each rank's are kept apart: summing them now would round otherwise.
-        for name, parameter in bank.parameters.items() if bank.every > 1 else ():
-            grad = torch.atleast_2d(parameter.grad)
-            rows = grad.any(1).nonzero()[:, 0]
-            if len(rows):
-                pending[name] = rows.cpu(), grad[rows].cpu()
-    return {"weights": weights, "optimizer": state, "pending": world.collect(pending)}
+            if world.rank != 0:
+                continue
+            for name, shape in bank.shapes.items():
+                units = whole[bank.offsets[name] :][: math.ceil(math.prod(shape) / math.prod(bank.unit))]
+                if key == "weight":
+                    weights[name] = units.flatten()[: math.prod(shape)].view(shape)
+                else:
+                    state[name][key] = units
+    return {"weights": weights, "optimizer": state, "pending": world.collect(_pending_grads(optimizer))}
+
+
+def _copy_overlap(own: Tensor, saved: Tensor, offset: int) -> None:
+    """Copy the part of `saved` that falls within `own`, when it starts `offset` units into it."""
+    saved = saved.flatten()
+    start = offset * own[0].numel()
+    target = own.view(-1)[max(start, 0) : max(start + len(saved), 0)]
+    target.copy_(saved[max(-start, 0) :][: len(target)])
 
 
 @torch.no_grad()
 def import_state(optimizer: Optimizer, world: World, path: Path) -> None:
+    """The reverse of export_state, at any world size."""
     for bank in optimizer.banks:
         checkpoint = read_checkpoint(path)  # mapped afresh, so that no more than one bank of it is ever resident
         for name, parameter in bank.parameters.items():
-            tensors = {"weight": checkpoint["weights"][name], **checkpoint["optimizer"][name]}
+            saved = {"weight": checkpoint["weights"][name], **checkpoint["optimizer"][name]}
             for key, own in {"weight": bank.master, **bank.state}.items():
-                saved, at = tensors[key].flatten(), (bank.offsets[name] - bank.own.start) * own[0].numel()
-                target = own.view(-1)[max(at, 0) : max(at + len(saved), 0)]
-                target.copy_(saved[max(-at, 0) :][: len(target)])
+                require(key in saved, f"{path} trained {name} with another optimizer; use the source in its log")
+                _copy_overlap(own, saved[key], bank.offsets[name] - bank.own.start)
             for pending in checkpoint["pending"][world.rank :: world.size]:
                 if name in pending:
-                    grad, (rows, values) = torch.atleast_2d(parameter.grad), pending[name]
+                    rows, values = pending[name]
+                    grad = torch.atleast_2d(parameter.grad)
                     grad.index_add_(0, rows.to(grad.device), values.to(grad))
         bank.weight.copy_(bank.master)
         wait([bank.gather()])
 
 
 def check_weights(model: GPT, path: Path) -> None:
-    """A checkpoint fits only the layer table and parameters of the source that wrote it."""
-    saved = set(read_checkpoint(path)["weights"])
-    odd = sorted(saved ^ {name for name, _ in model.named_parameters()})
+    """A checkpoint fits only the parameters of the source that wrote it."""
+    saved = read_checkpoint(path)["weights"]
+    own = dict(model.named_parameters())
+    odd = sorted(set(saved) ^ set(own))
+    odd += [name for name in own if name in saved and name != "ngram.table" and saved[name].shape != own[name].shape]
     require(not odd, f"{path} is from another model ({', '.join(odd[:3])}); use the source in its log")
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# 8. Training
+def _save(trainer: Trainer, progress: Progress, position: Position, shards: dict[str, list[int]]) -> Path:
+    config = trainer.config
+    if plan_step(config, progress.step).tied:
+        trainer.optimizer.copy_head_to_embed()
+    folders = {"data": config.data, "tokenizer": config.tokenizer}
+    checkpoint = {
+        "version": CHECKPOINT_VERSION,
+        "settings": asdict(config) | {name: path and os.path.abspath(path) for name, path in folders.items()},
+        "source": own_source(),
+        "progress": asdict(progress),
+        "position": asdict(position),
+        "shards": shards,
+        **export_state(trainer.optimizer, trainer.world),
+    }
+    path = run_folder(config) / f"step_{progress.step:06d}.pt"
+    trainer.world.on_first(lambda: write_checkpoint(checkpoint, path, config.keep_checkpoints))
+    return path
 
 
-@dataclass
-class Progress:
-    step: int = 0  # updates done
-    seconds: float = 0.0
-    train_loss: float = math.nan  # of the latest step
-
-
-class Trainer:
-    def __init__(self, config: Config, world: World, kernels: Kernels, prefixes: np.ndarray) -> None:
-        self.config, self.world = config, world
-        self.model = GPT(config, kernels, world.size)
-        self.optimizer = Optimizer(config, self.model, world)
-        self.loader = Loader(config, world, prefixes)
-
-    def loss(self, work: Work, plan: Plan) -> Tensor:
-        """This rank's summed loss. With gradients enabled, they are added up too."""
-        fetched = self.optimizer.rows.fetch(work.route) if self.optimizer.rows and work.route else None
-        total = torch.zeros((), device=self.world.device)
-        return sum((self.model.losses(batch, plan, fetched).sum() for batch in work.batches), total)
-
-    def step(self, work: Work, plan: Plan) -> Tensor:
-        """One update. Returns this rank's part of the mean loss, without waiting for the device."""
-        loss = self.loss(work, plan)
-        self.optimizer.step(plan)
-        return loss / sum(plan.micro_tokens)
-
-    @torch.no_grad()
-    def validate(self, plan: Plan, rehearsal: bool = False) -> float:
-        config, count = self.config, validation_tokens(self.config)
-        rounds = self.loader.validation(open_shard(find_shards(config, "val")[0])[: count + 1])
-        total = torch.zeros((), dtype=torch.float64, device=self.world.device)
-        for runs in rounds[:1] + rounds[1:][-1:] if rehearsal else rounds:
-            total += self.loss(self.loader.work([unpacked(config, run) for run in runs], plan), plan)
-        return self.world.sum(total).item() / count
-
-    def warm_up(self) -> float:
-        """Run every shape of the schedule, changing nothing. Returns the training loss of the first step's batch."""
-        config, shapes = self.config, dict[Any, Plan]()
-        for plan in (plan_step(config, step) for step in range(config.steps)):
-            for size in softmax_sizes(config):  # a micro-batch with many distinct targets moves up a size
-                if size >= plan.candidates:
-                    shapes.setdefault((plan.micro_tokens, plan.loop_passes, size), plan._replace(candidates=size))
-        losses = []
-        for plan in shapes.values():
-            ((_, work, _),) = self.loader.training([plan], Position())
-            losses.append(self.loss(work, plan) / sum(plan.micro_tokens))
-            self.optimizer.rehearse(plan)
-        self.validate(plan_step(config, 0), rehearsal=True)
-        self.validate(plan_step(config, config.steps), rehearsal=True)
-        return self.world.sum(losses[0]).item()
-
-    @torch.no_grad()
-    def gauges(self) -> str:
-        opened = self.model.loop.gate.tanh().abs() if self.model.loop else torch.zeros(1)
-        smear = self.model.smear.scale.item() if self.model.smear else 0.0
-        return f"gate_mean:{opened.mean().item():.4f} gate_max:{opened.max().item():.4f} smear:{smear:.4f}"
-
-    def save(self, progress: Progress, position: Position, shards: dict[str, list[int]]) -> Path:
-        config, folders = self.config, {"data": self.config.data, "tokenizer": self.config.tokenizer}
-        if plan_step(config, progress.step).tied:
-            self.optimizer.copy_head_to_embed()
-        checkpoint = {
-            "version": CHECKPOINT_VERSION,
-            "settings": asdict(config) | {name: path and os.path.abspath(path) for name, path in folders.items()},
-            "source": own_source(),
-            "progress": asdict(progress),
-            "position": asdict(position),
-            "shards": shards,
-            **export_state(self.optimizer, self.world),
-        }
-        path = run_folder(config) / f"step_{progress.step:06d}.pt"
-        self.world.on_first(lambda: write_checkpoint(checkpoint, path, config.keep_checkpoints))
-        return path
-
-
-class Monitor:
-    """Shares each step's loss, and any wish to stop, among the ranks. A report is read one step late, when it has long
-    arrived, so the device never waits for the host; and all ranks read it at the same step, so all stop together."""
-
-    def __init__(self, world: World, log: Log, progress: Progress) -> None:
-        self.world, self.log, self.progress = world, log, progress
-        self.reports: deque[tuple[int, Tensor, Any]] = deque()
-        self.caught = self.stop_signal = 0  # by this rank; agreed by all
-
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        def catch(number: int, frame: Any) -> None:
-            self.caught = number
-
-        handlers = {number: signal.signal(number, catch) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-
-    def post(self, step: int, loss: Tensor) -> None:
-        wishes = [torch.full_like(loss, self.caught == number) for number in (signal.SIGINT, signal.SIGTERM)]
-        report = self.world.sum(torch.stack((loss, *wishes))).to("cpu", non_blocking=True)
-        self.reports.append((step, report, torch.cuda.current_stream().record_event() if loss.is_cuda else None))
-
-    def read(self, leave: int) -> None:
-        while len(self.reports) > leave:
-            step, report, arrival = self.reports.popleft()
-            if arrival:
-                arrival.synchronize()
-            self.progress.train_loss, interrupted, terminated = report.tolist()
-            self.check("training", self.progress.train_loss, step)
-            self.stop_signal = signal.SIGTERM if terminated else signal.SIGINT if interrupted else self.stop_signal
-
-    def check(self, kind: str, loss: float, step: int) -> None:
-        if not math.isfinite(loss):
-            self.log.line(f"diverged at step {step}")
-            self.world.on_first(lambda: None)  # no rank leaves, and gets the others killed, before that line is written
-            raise UsageError(f"non-finite {kind} loss ({loss}) at step {step}; no checkpoint was overwritten")
-
-
-def train(trainer: Trainer, log: Log, progress: Progress, position: Position, shards: dict[str, list[int]]) -> int:
-    """Train to the end, or to a signal; returns the exit status. The clock runs for data and updates alone."""
-    config, world, monitor = trainer.config, trainer.world, Monitor(trainer.world, log, progress)
-
-    def due(every: int) -> bool:
-        return every > 0 and progress.step % every == 0
-
-    def validate() -> None:
-        loss = trainer.validate(plan_step(config, progress.step))
-        log.step(progress.step, progress.seconds, loss)
-        log.line(f"  train_loss:{progress.train_loss:.4f} {trainer.gauges()}")
-        monitor.check("validation", loss, progress.step)
-
-    plans, saved = [plan_step(config, step) for step in range(progress.step, config.steps)], None
-    with monitor.catching_signals(), log.progress(plans) as advance, contextlib.ExitStack() as afterwards:
-        if progress.step == 0 or not plans:
-            validate()
-        gc.freeze()  # compilation leaves millions of objects, and one rank's pause to sweep them would stall all
-        afterwards.callback(gc.unfreeze)
-        world.synchronize()
-        started = time.perf_counter() - progress.seconds
-        for plan, work, reached in trainer.loader.training(plans, position):
-            progress.step = plan.step + 1
-            monitor.post(progress.step, trainer.step(work, plan))
-            log.step(progress.step, time.perf_counter() - started)
-            advance(plan)
-            monitor.read(leave=1)
-            last = progress.step == config.steps
-            if last or monitor.stop_signal or due(config.val_every) or due(config.checkpoint_every):
-                world.synchronize()
-                progress.seconds = time.perf_counter() - started
-                monitor.read(leave=0)
-                if last or due(config.val_every):
-                    validate()
-                if monitor.stop_signal or due(config.checkpoint_every) or (last and config.checkpoint_at_end):
-                    saved = trainer.save(progress, reached, shards)
-                    log.line(f"checkpoint: {saved}")
-                if monitor.stop_signal and not last:
-                    log.line(f"stopped by a signal; continue with --resume {shlex.quote(str(run_folder(config)))}")
-                    return 128 + monitor.stop_signal
-                started = time.perf_counter() - progress.seconds
-    log.line("peak memory allocated: {} MiB reserved: {} MiB".format(*peak_memory_mib(world.device)))
-    if saved and progress.step == config.steps and world.rank == 0 and config.gpt2_vocab:
-        print(f"Sample from it: {sample_command(config, saved)}")
-    return 0
-
-
-def sample_command(config: Config, checkpoint: Path) -> str:
-    script = Path(__file__).with_name("tools") / "sample.py"
-    python = os.path.relpath(sys.executable) if Path(sys.executable).is_relative_to(Path.cwd()) else sys.executable
-    words = [python, os.path.relpath(script)] if script.exists() else ["gpt-sample"]
-    tokenizer = ["--tokenizer", config.tokenizer] if config.tokenizer else []
-    return shlex.join([*words, str(checkpoint), *tokenizer, "--prompt", "The"])
+def resume_point(path: Path, shards: dict[str, list[int]], config: Config) -> tuple[Progress, Position]:
+    saved = read_checkpoint(path)
+    changed = sorted(name for name in saved["shards"] | shards if saved["shards"].get(name) != shards.get(name))
+    require(not changed, f"the data in {config.data} has changed since {path} was written: {', '.join(changed[:3])}")
+    return Progress(**saved["progress"]), Position(**saved["position"])
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# 9. Command line
+# 16. Command line
+
+# A size sets all that any size sets, so that a later one undoes an earlier one.
+FULL = {name: getattr(Config, name) for settings in SIZES.values() for name in settings}
+PRESETS: dict[str, dict[str, Any]] = {
+    **{name: FULL | settings for name, settings in SIZES.items()},
+    **{name: dict(recipe=name, layers=recipe.layers) | recipe.settings for name, recipe in RECIPES.items()},
+}
+
+# --help shows these first, and then the others in Config's order, under a title that starts at the field named here.
+_EVERYDAY = ("data", "steps", "seed", "run_id", "out", "repeat_data", "checkpoint_every", "muon_lr", "adam_lr")
+_TITLES = {
+    "heads": "model",
+    "loop_layers": "the loop",
+    "recipe": "schedule",
+    "muon_lr": "optimizers",
+    "prefix_loss": "loss",
+    "seed": "data and validation",
+    "device": "hardware",
+    "out": "output",
+}
+
+
+def _settings_by_title() -> dict[str, list[Field[Any]]]:
+    sections: dict[str, list[Field[Any]]] = {"everyday": []}
+    title = "model"
+    for item in fields(Config):
+        title = _TITLES.get(item.name, title)
+        sections.setdefault("everyday" if item.name in _EVERYDAY else title, []).append(item)
+    sections["everyday"].sort(key=lambda item: _EVERYDAY.index(item.name))
+    return sections
 
 
 class Parser(argparse.ArgumentParser):
@@ -2291,23 +4103,36 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see --help)")
 
 
+def _flag_options(hint: Any) -> dict[str, Any]:
+    """How argparse reads a field with this type."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    kind = arguments[0] if arguments else hint
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if origin is Literal:
+        return {"choices": arguments}
+    options = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+    if origin is tuple:
+        options |= {"action": "extend", "nargs": "+"}
+    return options
+
+
 def settings_parser(description: str) -> Parser:
     """A flag for each field of Config. Only the flags that were given appear in the result."""
-    parser = Parser(description=description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
-    parser.add_argument("--preset", action="append", choices=PRESETS, help="presets stack left to right, flags last")
+    parser = Parser(
+        description=description,
+        usage="%(prog)s [--preset NAME] [flags]",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--preset", action="append", choices=PRESETS, help="a size or a recipe; they stack, flags last")
     hints = typing.get_type_hints(Config)
-    for item in fields(Config):
-        origin, arguments = typing.get_origin(hints[item.name]), typing.get_args(hints[item.name])
-        kind = arguments[0] if arguments else hints[item.name]
-        options: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
-        if kind is bool:
-            options = {"action": argparse.BooleanOptionalAction}
-        elif origin is Literal:
-            options = {"choices": arguments}
-        elif origin is tuple:
-            options |= {"action": "extend", "nargs": "+"}
-        default = "" if item.default in (None, ()) else f" (full: {item.default})"
-        parser.add_argument(flag(item.name), help=item.metadata["doc"] + default, **options)
+    for title, items in _settings_by_title().items():
+        group = parser.add_argument_group(title)
+        for item in items:
+            default = "" if item.default in (None, ()) else f" (full: {item.default})"
+            text = (item.metadata.get("doc", "") + default).replace("%", "%%")
+            group.add_argument(flag(item.name), help=text, **_flag_options(hints[item.name]))
     return parser
 
 
@@ -2323,18 +4148,38 @@ def wants_gpu(device: str) -> bool:
     return device != "cpu" and torch.cuda.is_available()
 
 
-def make_config(given: dict[str, Any], saved: dict[str, Any] | None = None) -> Config:
-    """The presets and flags, over a checkpoint's settings or else over the size that suits the device."""
-    flags = restore_settings(given)
-    presets = flags.pop("preset", ())
+def _stacked_presets(presets: Sequence[str], device: str, saved: dict[str, Any] | None) -> dict[str, Any]:
+    """Presets from left to right, over a checkpoint's settings or else over the size that suits the device."""
     size = next((name for name in reversed(presets) if name in SIZES), None)
-    size = size or ("full" if wants_gpu(flags.get("device", "auto")) else "tiny")
-    settings = dict(PRESETS[size] if saved is None else saved)
+    recipe = next((name for name in reversed(presets) if name in RECIPES), None)
+    if saved is None:
+        size = size or ("full" if wants_gpu(device) else "tiny")
+        settings = dict(PRESETS[size])
+    else:
+        settings = dict(saved)  # it already holds whatever depends on its size
     for name in presets:
-        settings |= PRESETS[name] | (FAST_BY_SIZE[size] if name == "fast" else {})
-    overrides = {text.partition("=")[0]: text for text in (*settings["lr_mul"], *flags.get("lr_mul", ()))}
-    flags["lr_mul"] = tuple(sorted(overrides.values()))  # the groups that no flag names keep their values
+        if name not in RECIPES:
+            settings |= PRESETS[name]
+        elif name == recipe:  # a later recipe undoes an earlier one
+            settings |= PRESETS[name] | _by_size(name).get(size or "", {})
+    return settings
+
+
+def make_config(given: dict[str, Any], saved: dict[str, Any] | None = None) -> Config:
+    """The settings of a run, from its flags and, if it is resumed, its checkpoint."""
+    flags = restore_settings(given)
+    settings = _stacked_presets(flags.pop("preset", ()), flags.get("device", "auto"), saved)
+    for name in _GROUP_SETTINGS:  # the groups that no flag names keep their values
+        by_group = {text.partition("=")[0]: text for text in (*settings.get(name, ()), *flags.get(name, ()))}
+        flags[name] = tuple(sorted(by_group.values()))
     config = Config(**settings | flags)
+
+    if saved is None:
+        config = replace(_with_assigned_constants(config), **flags)
+        for name in _GROUP_SETTINGS:
+            named = {text.partition("=")[0] for text in flags[name]}
+            misses = config.ngram and "bigram" in named and "ngram" not in named
+            require(not misses, f"{flag(name)} bigram=X: --ngram replaces that table; write {flag(name)} ngram=X")
     check_config(config)
     return config
 
@@ -2356,16 +4201,11 @@ def resolve_run(given: dict[str, Any], resume: str | None) -> tuple[Config, Path
     return config, path
 
 
-def resume_point(path: Path, shards: dict[str, list[int]], config: Config) -> tuple[Progress, Position]:
-    saved = read_checkpoint(path)
-    changed = sorted(name for name in saved["shards"] | shards if saved["shards"].get(name) != shards.get(name))
-    require(not changed, f"the data in {config.data} has changed since {path} was written: {', '.join(changed[:3])}")
-    return Progress(**saved["progress"]), Position(**saved["position"])
-
-
 @contextlib.contextmanager
 def join_world(config: Config) -> Iterator[World]:
-    size, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
+    """Choose this process's device and, under torchrun, call init_process_group."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
     require(
         size <= config.micro_batches, f"{size} ranks need --micro-batches {size} or more, not {config.micro_batches}"
     )
@@ -2389,9 +4229,29 @@ def join_world(config: Config) -> Iterator[World]:
     dist.destroy_process_group()  # not after an error: it would wait for ranks that may never come
 
 
+def _log_notes(trainer: Trainer, log: Log) -> None:
+    while trainer.notes:
+        note = trainer.notes.pop(0)
+        log.line(note)
+        if not log.active and not note.startswith("warning"):  # a fallback that rank 0 may not share
+            print(f"rank {trainer.world.rank}: {note}", file=sys.stderr, flush=True)
+
+
+def _logged_warm_up(trainer: Trainer, log: Log) -> float:
+    patience = "; a first compilation takes a few minutes" if trainer.config.compile else ""
+    log.line(f"warming up, off the clock{patience}")
+    started = time.perf_counter()
+    first_loss = trainer.warm_up()
+    _log_notes(trainer, log)
+    log.line(f"warm-up took {time.perf_counter() - started:.1f} s")
+    return first_loss
+
+
 def run(argv: Sequence[str]) -> int:
+    """A whole run, from its flags to its exit status."""
     given = vars(training_parser().parse_args(argv))
-    resume, dry_run = given.pop("resume", None), given.pop("dry_run", False)
+    resume = given.pop("resume", None)
+    dry_run = given.pop("dry_run", False)
     config, checkpoint = resolve_run(given, resume)
     own_source()  # read now: the file may be edited while the run goes on
     with join_world(config) as world:
@@ -2405,7 +4265,10 @@ def run(argv: Sequence[str]) -> int:
         if dry_run:
             print(*data_lines, sep="\n")
             return 0
+
+        torch.manual_seed(config.seed)  # the stock model draws nothing as it trains, but a fork's dropout would
         kernels = select_kernels(config, world.device)
+        _agree_on_kernels(kernels, world)
         trainer = Trainer(config, world, kernels, prefixes)
         if checkpoint:
             check_weights(trainer.model, checkpoint)
@@ -2413,9 +4276,10 @@ def run(argv: Sequence[str]) -> int:
         world.on_first(lambda: log.open(header, progress.step, resuming=resume is not None))
         if checkpoint and read_checkpoint(checkpoint)["source"] != own_source():
             log.line("warning: the source has changed since the checkpoint was written")
-        log.line("warming up, off the clock" + "; a first compilation takes a minute or two" * config.compile)
-        started, first_loss = time.perf_counter(), trainer.warm_up()
-        log.line(f"warm-up took {time.perf_counter() - started:.1f} s")
+        for warning in _idle_overrides(config, trainer.model):
+            log.line(warning)
+
+        first_loss = _logged_warm_up(trainer, log)
         if checkpoint:
             import_state(trainer.optimizer, world, checkpoint)
         else:
@@ -2449,6 +4313,176 @@ def guarded(command: Callable[[Sequence[str]], int | None]) -> int:
 def main() -> int:
     return guarded(run)
 
+
+# ----------------------------------------------------------------------------------------------------------------------
+# 17. Earlier names
+#
+# Scripts that import this file may call, or assign, anything that a release has offered. A run needs none of the
+# functions below, except the first four, which look for such assignments.
+
+MUON_LR = Config.muon_lr
+MUON_DECAY = Config.muon_weight_decay
+ADAM_LR = Config.adam_lr
+ADAM_DECAY = Config.adam_weight_decay
+CAP = Config.softcap
+FAST_BY_SIZE = RECIPES["fast"].by_size if "fast" in RECIPES else {}
+_AS_WRITTEN = {"stages": STAGES, "groups": GROUPS}
+
+
+def _with_assigned_constants(config: Config) -> Config:
+    """A value that a script has assigned to one of these constants replaces the default of its setting."""
+    constants: dict[str, Any] = dict(
+        muon_lr=MUON_LR, muon_weight_decay=MUON_DECAY, adam_lr=ADAM_LR, adam_weight_decay=ADAM_DECAY, softcap=CAP
+    )
+    assigned = {name: x for name, x in constants.items() if x != getattr(Config, name) == getattr(config, name)}
+    return replace(config, **assigned) if assigned else config
+
+
+def recipe_of(config: Config) -> Recipe:
+    """RECIPES[config.recipe], following any script that has assigned STAGES or GROUPS."""
+    recipe = RECIPES[config.recipe]
+    return recipe._replace(
+        stages=STAGES if recipe.stages is _AS_WRITTEN["stages"] else recipe.stages,
+        groups=GROUPS if recipe.groups is _AS_WRITTEN["groups"] else recipe.groups,
+    )
+
+
+def _by_size(recipe: str) -> dict[str, dict[str, Any]]:
+    return FAST_BY_SIZE if recipe == "fast" else RECIPES[recipe].by_size
+
+
+def _check_replaced_names(model: GPT) -> None:
+    """A script that replaces something that the model no longer calls would otherwise train the stock model."""
+    for (owner, name), (function, successor) in _EARLIER.items():
+        if owner is None:
+            current = [globals().get(name, function)]
+        else:
+            instances = [module for module in model.modules() if isinstance(module, owner)]
+            current = [vars(module).get(name, getattr(type(module), name)) for module in instances]
+        unchanged = not successor or all(found is function for found in current)
+        require(unchanged, f"{name} has been replaced, but training no longer calls it; change {successor} instead")
+
+
+_EARLIER: dict[tuple[Any, str], tuple[Any, str | None]] = {}
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _earlier(successor: str | None, owner: type | None = None) -> Callable[[Function], Function]:
+    """Note what has taken a function's place. Given an owner, the function becomes a method of that class."""
+
+    def keep(function: Function) -> Function:
+        name = function.__name__.lstrip("_")
+        _EARLIER[owner, name] = function, successor
+        if owner is not None and name not in vars(owner):
+            setattr(owner, name, function)
+        return function
+
+    return keep
+
+
+@_earlier("add_to_leading_channels")
+def plus(x: Tensor, narrow: Tensor) -> Tensor:
+    return add_to_leading_channels(x, narrow)
+
+
+@_earlier("rotary_cos_sin")
+def rotary_turns(position: Tensor, frequencies: Tensor, paired: bool) -> Tensor:
+    return rotary_cos_sin(position, frequencies, paired)
+
+
+@_earlier("apply_rotary")
+def rotate(x: Tensor, turns: Tensor, first: Tensor | None = None) -> Tensor:
+    return apply_rotary(x, turns, first)
+
+
+@_earlier("yarn_schedule")
+def rotary_state(head_dim: int, long_windows: Sequence[int]) -> tuple[np.ndarray, float]:
+    return yarn_schedule(head_dim, long_windows, Config.rope_base, Config.attention_scale)
+
+
+def is_large(name: str) -> bool:
+    return name.rpartition(".")[2] in ("q", "k", "v", "o", "up", "down", "head", "embed", "value_embed", "table")
+
+
+def region(method: Function) -> Function:
+    return method  # the model is compiled from outside
+
+
+def fp8_head_forward(x: Tensor, head: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    x, head = to_fp8(x, FP8_STATE_SCALE), to_fp8(head, FP8_HEAD_SCALE)
+    return fp8_matmul(x, head, FP8_STATE_SCALE, FP8_HEAD_SCALE, fast=True), x, head
+
+
+def fp8_head_backward(grad: Tensor, x: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
+    x_grad = fp8_matmul(grad, head.T, FP8_GRAD_SCALE, FP8_HEAD_SCALE)
+    return x_grad, fp8_matmul(grad.T, x.T, FP8_GRAD_SCALE, FP8_STATE_SCALE)
+
+
+@_earlier(None, Kernels)
+def _learn_in_fp8(self: Kernels, head: Tensor, head_grad: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
+    return self._learn_in_fp8(_head_to_fp8(head, self.clip_fp8_head), head_grad, chunk[:3], CAP)
+
+
+@_earlier(None, AdamBank)
+def _round_narrow(self: AdamBank) -> None:
+    """Nothing is left to do: parameters are stored in the dtype that their group asks for."""
+
+
+@_earlier("GPT.loss", GPT)
+def _losses(self: GPT, batch: Batch, plan: Plan, fetched: Tensor | None = None) -> Tensor:
+    """The loss at each position. With gradients enabled, this is the backward pass too."""
+    head = self if "train_losses" in vars(self) else _Head(self)
+    parts = self(batch, plan, fetched).split([len(targets.ids) for targets in batch.targets])
+    if not torch.is_grad_enabled():
+        return torch.cat(list(map(head.val_losses, parts, batch.targets)))
+    losses = torch.cat(list(map(head.train_losses, parts, batch.targets)))
+    losses.sum().backward()
+    return losses.detach()
+
+
+@_earlier("Attention.forward", Attention)
+def _project(
+    self: Attention, read: Tensor, extra: Tensor | None, turns: Tensor, first: Tensor, recall: Recall | None
+) -> tuple[Tensor, ...]:
+    """The q, k and v that Attention.forward attends with, and its head gate."""
+    seen: list[Tensor] = []
+
+    def attend(*qkv: Tensor) -> Tensor:
+        seen.extend(x.reshape(len(read), self.heads, -1) for x in qkv)
+        return qkv[0]
+
+    layer = self.layer
+    shared: Any = None, first, None, None, {layer.paired: turns}, {(layer.window, layer.paired): attend}
+    Attention.forward(self, read, extra, Context(*shared, saved={layer.reads or "": read}), recall)  # type: ignore[misc]
+    attn_input = recall.gate(rms(read), recall.candidate) if recall else rms(read)
+    return *seen, gate(attn_input, self.head_gate)
+
+
+@_earlier("Attention.forward", Attention)
+def _finish(self: Attention, y: Tensor, v: Tensor, opened: Tensor) -> Tensor:
+    if self.xsa is not None:
+        y = self.exclude_own_value(y, v, self.xsa.tanh())
+    return F.linear((y * opened[..., None]).flatten(1), self.o_scale * self.o)
+
+
+@_earlier("Block.forward", Block)
+def _update(self: Any, x: Tensor, attended: Any, x0: Tensor, hashed: Tensor | None, mix: dict[str, Tensor]) -> Tensor:
+    attended = attended if isinstance(attended, Tensor) else self.attention.finish(*attended)
+    x = mix["attn_keep"] * x + mix["attn_add"] * attended + mix["x0_add"] * x0
+    if hashed is not None and "bigram_add" in mix:
+        x = add_to_leading_channels(x, mix["bigram_add"] * hashed)
+    return mix["mlp_keep"] * x + mix["mlp_add"] * self.mlp(x)
+
+
+@_earlier("Block.forward", Block)
+def _bypass(self: Any, x: Tensor, saved: Tensor | None, x0: Tensor) -> Tensor:
+    if self.skip is not None:
+        x = x + self.skip(saved, x0)
+    return self.mix["mlp_keep"] * x + self.mix["mlp_add"] * self.mlp(x)
+
+
+# Every name without a leading underscore is for scripts to use, and stays from release to release.
+__all__ = [name for name in globals() if not name.startswith("_") and name not in _IMPORTED]
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -108,3 +108,12 @@ def opened_trainer(config, kernels=None, spread=0.2):
 
 def batch_of(trainer, tokens, plan, training=False):
     return trainer.loader.work([tg.unpacked(trainer.config, tokens)], plan, training).batches[0]
+
+
+def loss_inputs(rows, vocab, width):
+    torch.manual_seed(0)
+    ids, weights = torch.randint(vocab, (rows, width)), torch.rand(rows, width)
+    ids[0], weights[1, 1:], ids[2, 0] = 5, 0, vocab - 1  # repeated targets, absent ones, and the last column
+    logits = 15 * torch.randn(rows, vocab)
+    logits[3, :2] = torch.tensor([500.0, -500.0])
+    return logits, ids, weights

@@ -3,9 +3,11 @@
 import argparse
 import contextlib
 import functools
+import gc
 import importlib.util
 import itertools
 import json
+import math
 import statistics
 import sys
 import tempfile
@@ -61,7 +63,8 @@ def flops_per_token(config: tg.Config, plan: tg.Plan) -> float:
     span, total = tg.loop_span(config), 6.0 * config.dim * plan.candidates
     for index, layer in enumerate(tg.layer_table(config)):
         keys = min(plan.window_tokens[layer.window], MEAN_DOCUMENT, plan.longest_document)
-        flops = 48 * config.dim**2 + layer.attention * (24 * config.dim**2 + 12 * config.dim * keys)
+        flops = layer.mlp * 12 * config.dim * (config.mlp_dim or 4 * config.dim)
+        flops += layer.attention * (24 * config.dim**2 + 12 * config.dim * keys)
         total += flops * (plan.loop_passes if index in span else 1)
     return total
 
@@ -69,7 +72,8 @@ def flops_per_token(config: tg.Config, plan: tg.Plan) -> float:
 def phases(config: tg.Config) -> list[tuple[tg.Plan, int]]:
     """Each stretch of steps that do the same work, as its first plan and its length."""
     plans = (tg.plan_step(config, step) for step in range(config.steps))
-    stretches = (list(same) for _, same in itertools.groupby(plans, lambda p: (p.stage, p.candidates, p.loop_passes)))
+    by_work = itertools.groupby(plans, lambda plan: tg._work_key(plan._replace(tied=False)))
+    stretches = (list(same) for _, same in by_work)
     return [(stretch[0], len(stretch)) for stretch in stretches]
 
 
@@ -91,9 +95,9 @@ def stepper(trainer: tg.Trainer, plan: tg.Plan) -> Callable[[], Any]:
     numbers = itertools.count(2 * trainer.config.steps)
     feed = trainer.loader.training((plan._replace(step=step) for step in numbers), tg.Position())
 
-    def step() -> None:
+    def step() -> torch.Tensor:
         plan, work, _ = next(feed)
-        trainer.step(work, plan)
+        return trainer.step(work, plan)
 
     return step
 
@@ -110,6 +114,10 @@ def traffic(trainer: tg.Trainer, ranks: int) -> int:
     return round(total)
 
 
+def _is_annotation(event: Any) -> bool:
+    return event.is_user_annotation or event.key.startswith(("## Call", "Torch-Compiled Region", "nccl:"))
+
+
 def profile(step: Callable[[], Any], world: tg.World, trace: Path) -> list[dict[str, Any]]:
     step()
     with torch.profiler.profile() as profiler:
@@ -120,7 +128,9 @@ def profile(step: Callable[[], Any], world: tg.World, trace: Path) -> list[dict[
         profiler.export_chrome_trace(str(trace))
     events, gpu = profiler.key_averages(), world.device.type == "cuda"
     if gpu:
-        times = {e.key: e.self_device_time_total for e in events if e.device_type == torch.autograd.DeviceType.CUDA}
+        # An annotation, such as Inductor's "## Call CompiledFxGraph", spans kernels that are listed themselves.
+        on_device = [event for event in events if event.device_type == torch.autograd.DeviceType.CUDA]
+        times = {event.key: event.self_device_time_total for event in on_device if not _is_annotation(event)}
     else:
         times = {event.key: event.self_cpu_time_total for event in events}
     top = sorted(times, key=times.__getitem__, reverse=True)[:15]
@@ -129,24 +139,36 @@ def profile(step: Callable[[], Any], world: tg.World, trace: Path) -> list[dict[
     ]
 
 
+def _save(args: argparse.Namespace, world: tg.World, figures: dict[str, Any]) -> None:
+    """Keep the figures so far, in case what follows fails."""
+    if getattr(args, "save", None) and world.rank == 0:
+        args.save.write_text(json.dumps(figures, indent=1) + "\n")
+
+
 def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dict[str, Any]:
     started = time.perf_counter()
     kernels = tg.select_kernels(config, world.device)
     prefixes = np.random.RandomState(0).randint(-1, config.vocab_size, config.padded_vocab)
+    tg._agree_on_kernels(kernels, world)
     trainer = tg.Trainer(config, world, kernels, prefixes)
     trainer.warm_up()
+    kernels.notes += trainer.notes
     compile_s, start_memory = time.perf_counter() - started, tg.peak_memory_mib(world.device)[0]
     rate, stages = matmul_rate(kernels, world), []
     for plan, steps in phases(config):
         if world.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        seconds, tokens = time_steps(stepper(trainer, plan), world, args.pairs), sum(plan.micro_tokens)
+        step = stepper(trainer, plan)
+        seconds, tokens = time_steps(step, world, args.pairs), sum(plan.micro_tokens)
+        loss = world.sum(step()).item()
+        tg.require(math.isfinite(loss), f"the training loss is {loss} in stage {plan.stage}, so its time means nothing")
         stages.append({
             "stage": plan.stage, "steps": steps, "tokens_per_step": tokens, "softmax": plan.candidates,
             "ms_per_step": 1000 * seconds, "tokens_per_s": tokens / seconds,
             "matmul_share": flops_per_token(config, plan) * tokens / seconds / rate / world.size,
-            "peak_memory_mib": tg.peak_memory_mib(world.device)[0],
+            "peak_memory_mib": tg.peak_memory_mib(world.device)[0], "train_loss": loss,
         })  # fmt: skip
+        _save(args, world, {"kernels": kernels.summary(), "stages": stages})
     projected = sum(stage["steps"] * stage["ms_per_step"] for stage in stages) / 1000
     hardware, record = tg.describe_hardware(world), json.loads((PUBLISHED / "record88-1xh100.json").read_text())
     comparable = (
@@ -160,11 +182,13 @@ def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dic
         "ratio_to_record88": projected / record["seconds"][0] if comparable else None,
         "bytes_sent_per_step": {ranks: traffic(trainer, ranks) for ranks in (8, 64)},
     }  # fmt: skip
+    _save(args, world, result)
     if args.profile:
         longest = max(phases(config), key=lambda phase: phase[1] * sum(phase[0].micro_tokens))[0]
         result |= {"top_kernels": profile(stepper(trainer, longest), world, args.trace), "trace": str(args.trace)}
     if args.baseline:
         del trainer
+        gc.collect()  # a trainer refers to itself
         result["speedup_over_baseline"] = time_baseline(config, kernels, world, stages, args.pairs) / projected
     return result
 
@@ -212,6 +236,7 @@ def run(argv: Sequence[str]) -> None:
             "--profile", action="store_true", default=False, help="name the top kernels, write a trace"
         ),
         parser.add_argument("--trace", type=Path, default=Path("trace.json"), help="where the trace goes"),
+        parser.add_argument("--save", type=Path, default=None, metavar="FILE", help="write the object as it grows"),
         parser.add_argument("--pairs", type=int, default=3, metavar="N", help="timed pairs of steps per stage (3)"),
     ]
     given = vars(parser.parse_args(argv))
@@ -227,8 +252,10 @@ def run(argv: Sequence[str]) -> None:
         write_random_data(config, Path(folder))
         with contextlib.redirect_stdout(sys.stderr):
             result = measure(replace(config, data=folder, repeat_data=True), world, args)
+        result["settings"] = asdict(config)
+        _save(args, world, result)
         if world.rank == 0:
-            print(json.dumps(result | {"settings": asdict(config)}, indent=1) if args.json else render(result))
+            print(json.dumps(result, indent=1) if args.json else render(result))
 
 
 def main() -> int:

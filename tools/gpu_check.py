@@ -1,14 +1,17 @@
 """Check and time the CUDA path on one GPU, with no network, and write a folder for records/.
 
-Without a GPU it rehearses the same steps on the CPU, at a small size.
+Flags after -- go to the trainer. Without a GPU it rehearses the same steps on the CPU, at a small size.
 """
 
 import argparse
 import contextlib
+import gzip
 import json
+import math
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -29,130 +32,247 @@ import train_gpt as tg
 
 from . import bench
 from .logs import read_log
+from .nvidia import _require_usable_gpu
 
 ROOT = Path(__file__).resolve().parents[1]
 PART_SECONDS = 530
 REHEARSAL = "--preset tiny --no-compile --step-tokens 128 --depth 3 --head-dim 8 --val-micro-tokens 128"
+_REHEARSAL_VOCAB = "--vocab-size 1024 --candidates 128 256 512"
+# A part that fails is tried again with less that can go wrong, so that it still yields figures.
+_RETRIES = (["--precision", "bf16"], ["--precision", "bf16", "--no-compile"])
+_RECORD88 = "--preset", "record88"
 
 
 class Check:
+    """Its public methods named in PARTS each check one thing, and return a summary or raise a UsageError."""
+
     def __init__(self, args: argparse.Namespace) -> None:
-        self.out, self.gpu = args.out, torch.cuda.is_available()
+        self.out = args.out
+        self.gpu = torch.cuda.is_available()
         self.tokenizer = ["--tokenizer", str(Path(args.tokenizer).resolve())] if args.tokenizer else []
-        self.size = ["--preset", "full"] if self.gpu else REHEARSAL.split()
+        self.size = ["--preset", "full"] if self.gpu else f"{REHEARSAL} {_REHEARSAL_VOCAB}".split()
+        self.flags: list[str] = list(getattr(args, "flags", []))  # the user's, then those of a retry
         self.deadline = 0.0
 
+    def _say(self, text: str) -> None:
+        print(text, end="", flush=True)
+        with (self.out / "output.txt").open("a", encoding="utf-8") as file:
+            file.write(text)
+
     def python(self, *args: object, **env: str) -> str:
-        """Run a command within the part's time, showing its output as it comes, and return that output."""
+        """Run a command within the part's time, and return all that it printed. That is kept line by line."""
         command = [sys.executable, *map(str, args)]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | env) as child:
-            timer = threading.Timer(self.deadline - time.monotonic(), child.terminate)
+        self._say(f"$ python {shlex.join(os.path.relpath(x) if x.startswith(str(ROOT)) else x for x in command[1:])}\n")
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace",
+            env=os.environ | env | {"PYTHONUNBUFFERED": "1"}, start_new_session=True,
+        ) as child:  # fmt: skip
+            timer = threading.Timer(self.deadline - time.monotonic(), _end, [child])
             timer.start()
-            assert child.stdout is not None
             lines = []
-            for line in child.stdout:
-                lines.append(line)
-                if "--json" not in command:
-                    print(line, end="", flush=True)
-            timer.cancel()
-        late = " after running out of time" * (time.monotonic() > self.deadline)
-        tg.require(child.returncode == 0, f"{Path(command[1]).name} ended with status {child.returncode}{late}")
+            try:
+                for line in child.stdout or ():
+                    lines.append(line)
+                    self._say(line)
+                child.wait()
+            finally:
+                timer.cancel()
+                _end(child)
+        if child.returncode:
+            reason = "ran out of time" if time.monotonic() > self.deadline else f"ended with status {child.returncode}"
+            raise tg.UsageError(f"{''.join(lines[-40:])}It {reason}; output.txt has all that it printed.")
         return "".join(lines)
 
+    def _device_checks(self, *args: str) -> str:
+        path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+        return self.python(ROOT / "tests" / "gpu" / "device_checks.py", *args, PYTHONPATH=path)
+
     def kernels(self) -> str:
-        """Each fast kernel against the plain one, and the reference files in bfloat16."""
-        path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-        return self.python(ROOT / "tests" / "device_checks.py", *self.tokenizer[1:], PYTHONPATH=path)
+        """Each fast kernel against the plain one, in value and in time, and the reference files in bfloat16."""
+        return self._device_checks("kernels")
+
+    def gradients(self) -> str:
+        """One step's gradients: compiled against eager, and replayed against not."""
+        return self._device_checks("gradients", *self.size, *_RECORD88, *self.flags)
 
     def benchmark(self, name: str, *flags: str) -> dict[str, Any]:
+        """Its figures go to the file `name`, if that is not empty."""
         pairs = [] if self.gpu else ["--pairs", "1"]
         with tempfile.TemporaryDirectory() as folder:
-            trace = ["--trace", Path(folder, "trace.json")]
-            result = json.loads(self.python(ROOT / "tools" / "bench.py", *self.size, *flags, *pairs, *trace, "--json"))
+            trace = Path(folder, "trace.json")
+            figures = self.out / name if name else Path(folder, "figures.json")
+            own = ["--trace", trace, "--save", figures]
+            try:
+                self.python(ROOT / "tools" / "bench.py", *self.size, *self.flags, *flags, *pairs, *own)
+            finally:
+                if trace.exists():
+                    (self.out / "trace.json.gz").write_bytes(gzip.compress(trace.read_bytes()))
+            return json.loads(figures.read_text())
+
+    def _timed(self, name: str, *flags: str) -> tuple[dict[str, Any], str]:
+        result = self.benchmark(name, *flags)
         result.pop("trace", None)
-        (self.out / name).write_text(json.dumps(result, indent=1) + "\n")
-        print(bench.render(result), flush=True)
-        tg.require("not using" not in result["kernels"], f"a fast kernel was passed over: {result['kernels']}")
-        return result
+        summary = bench.render(result)
+        if "; not " in result["kernels"]:
+            raise _PassedOver(f"{summary}\nA fast path was passed over.")
+        return result, summary
 
     def bench(self) -> str:
         """The benchmark of record88, with its top kernels."""
-        return bench.render(self.benchmark("bench.json", "--preset", "record88", "--profile"))
+        return self._timed("bench.json", *_RECORD88, "--profile")[1]
+
+    def share(self) -> str:
+        """One rank's part of a step on 8 GPUs, with CUDA graphs and without. It updates all the weights, though."""
+        one_rank = "--step-tokens", "16384" if self.gpu else "128", "--micro-batches", "1"
+        return "\n\n".join(self._timed("", *_RECORD88, *one_rank, *more)[1] for more in ([], ["--no-cuda-graphs"]))
 
     def loop(self) -> str:
         """The benchmark with the default loop."""
-        result, base = self.benchmark("bench_loop.json"), self.out / "bench.json"
-        ratio = result["projected_s"] / json.loads(base.read_text())["projected_s"] if base.exists() else None
-        return bench.render(result) + (f"\nstep time against record88: {ratio:.2f}" if ratio else "")
+        result, summary = self._timed("bench_loop.json")
+        base = self.out / "bench.json"
+        base_seconds = json.loads(base.read_text()).get("projected_s") if base.exists() else None
+        if base_seconds:
+            summary += f"\nstep time against record88: {result['projected_s'] / base_seconds:.2f}"
+        return summary
 
     def fast(self) -> str:
         """The benchmark of the fast preset."""
-        return bench.render(self.benchmark("bench_fast.json", "--preset", "fast"))
+        return self._timed("bench_fast.json", "--preset", "fast")[1]
 
     def train(self) -> str:
-        """A short run on the demo corpus under torchrun, and so over NCCL, whose loss must fall."""
+        """A short run under torchrun, and so over NCCL, whose loss must fall; and its second half again, resumed."""
+        steps, middle = (30, 17) if self.gpu else (10, 7)  # an odd step, so that Adam has gradients waiting
+        torchrun = [ROOT / "tools" / "torchrun.py", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=1"]
         with tempfile.TemporaryDirectory() as folder:
-            self.python(ROOT / "data" / "prepare.py", "--demo", "--out", folder, *self.tokenizer)
-            length = ["--steps", 30, "--val-every", 10] if self.gpu else ["--steps", 10, "--val-tokens", 512]
-            torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=1"]
-            flags = ["--data", folder, "--repeat-data", "--no-checkpoint-at-end", "--out", folder, "--run-id", "train"]
+            flags = [
+                *self.size,
+                *_RECORD88,
+                "--steps",
+                str(steps),
+                "--val-every",
+                "10",
+                "--no-prefix-loss",
+                *self.flags,
+            ]
+            bench.write_random_data(_config(flags), Path(folder))
+            flags += ["--data", folder, "--repeat-data", "--out", folder, "--no-checkpoint-at-end"]
             try:
-                self.python(*torchrun, tg.__file__, *self.size, *length, *flags, *self.tokenizer)
+                self.python(*torchrun, tg.__file__, *flags, "--run-id", "train", "--checkpoint-every", middle)
             finally:
                 with contextlib.suppress(FileNotFoundError):
                     shutil.copy(Path(folder, "train.txt"), self.out / "train.txt")
-        losses = [point.loss for point in read_log(self.out / "train.txt")[0].validations.values()]
-        tg.require(losses[-1] < losses[0] - 0.1, f"the validation loss did not fall: {losses}")
-        return f"validation loss: {' -> '.join(map(str, losses))}"
+            self.python(tg.__file__, "--resume", Path(folder, "train"), "--run-id", "resumed", "--checkpoint-every", 0)
+            whole, resumed = (_val_losses(Path(folder, f"{name}.txt")) for name in ("train", "resumed"))
+
+        summary = f"validation loss: {' -> '.join(map(str, whole))}; resumed from step {middle}: {resumed[-1]}"
+        tg.require(all(map(math.isfinite, whole + resumed)), f"{summary}\nA loss is not finite.")
+        tg.require(whole[-1] < whole[0] - 0.1, f"{summary}\nThe loss did not fall.")
+        tg.require(abs(resumed[-1] - whole[-1]) < 0.02, f"{summary}\nThe resumed run ended elsewhere.")
+        return summary
 
 
-PARTS: dict[str, Callable[[Check], str]] = {
-    part.__name__: part for part in (Check.kernels, Check.bench, Check.train, Check.loop, Check.fast)
+PARTS: dict[str, Callable[[Check], str]] = {  # the most telling first, in case time runs out
+    part.__name__: part
+    for part in (Check.kernels, Check.bench, Check.gradients, Check.share, Check.train, Check.loop, Check.fast)
 }
+
+
+class _PassedOver(tg.UsageError):
+    """The part has its figures, but not from the path that it should check. Trying again would add nothing."""
+
+
+def _config(flags: Sequence[str]) -> tg.Config:
+    return tg.make_config(vars(tg.settings_parser("").parse_args(flags)))
+
+
+def _val_losses(log: Path) -> list[float]:
+    return [point.loss for point in read_log(log)[0].validations.values()]
+
+
+def _end(child: subprocess.Popen[str]) -> None:
+    """Stop a command and all that it started. Gently at first, so that torchrun can pass that on to its ranks."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(child.pid, number)
+            child.wait(5)
+
+
+def _attempt(check: Check, name: str, final_deadline: float) -> tuple[bool, str]:
+    """Run a part, and its retries if it fails. It has passed only if the first attempt did."""
+    own_flags = check.flags
+    reports = []
+    for retry in [[], *(_RETRIES if name != "kernels" else ())]:
+        if time.monotonic() >= final_deadline:
+            reports.append(
+                "Not tried again: the deadline has passed." if retry else "Not run: the deadline has passed."
+            )
+            break
+        if retry:
+            reports.append(f"Again with {shlex.join(retry)}:")
+        check.flags = [*own_flags, *retry]
+        check.deadline = min(time.monotonic() + PART_SECONDS, final_deadline)
+        try:
+            reports.append(PARTS[name](check))
+        except tg.UsageError as error:
+            reports.append(str(error))
+            if isinstance(error, _PassedOver):
+                break
+        else:
+            return not retry, "\n\n".join(reports)
+        finally:
+            check.flags = own_flags
+    return False, "\n\n".join(reports)
 
 
 def write_readme(out: Path, results: dict[str, dict[str, Any]]) -> None:
     text = ["# Check of the CUDA path"]
     for name, result in results.items():
+        command = shlex.join(
+            ["./run.sh", "gpu-check", name, *(["--", *result["flags"]] if result.get("flags") else [])]
+        )
         text += [
             f"## {name}: {'passed' if result['passed'] else 'FAILED'}",
-            f"{PARTS[name].__doc__} `./run.sh gpu-check {name}`, {result['seconds']:.0f} s on {result['hardware']}.",
-            textwrap.indent(result["output"].rstrip(), "    "),
+            f"{PARTS[name].__doc__} It took {result['seconds']:.0f} s on {result['hardware']}.",
+            textwrap.indent(f"$ {command}\n{result['output'].rstrip()}", "    "),
         ]
     (out / "README.md").write_text("\n\n".join(text) + "\n", encoding="utf-8")
 
 
-def run(argv: Sequence[str]) -> int:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = tg.Parser(description=__doc__, allow_abbrev=False)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; unset: all")
-    parser.add_argument("--tokenizer", metavar="DIR", help="folder with GPT-2's merges.txt and vocab.json")
     parser.add_argument("--out", type=Path, default=Path(f"gpu-check-{time.strftime('%Y-%m-%d')}"), metavar="DIR")
-    args = parser.parse_args(argv)
+    parser.add_argument("--deadline", type=float, default=math.inf, metavar="SECONDS", help="for all parts together")
+    parser.add_argument("--tokenizer", metavar="DIR", help="accepted, but no part needs one")
+    cut = argv.index("--") if "--" in argv else len(argv)
+    args = parser.parse_args(argv[:cut])
+    args.flags = list(argv[cut + 1 :])
     tg.require(set(args.parts) <= set(PARTS), f"unknown part in {shlex.join(args.parts)}; there are {', '.join(PARTS)}")
-    parts, check, index = args.parts or list(PARTS), Check(args), args.out / "parts.json"
-    tg.require(
-        index.exists() or not (args.out / "README.md").exists(), f"{args.out} holds another record; change --out"
-    )
-    if {"kernels", "train"} & set(parts):
-        tg.load_tokenizer(args.tokenizer)
+    tg.require(args.deadline > 0, f"--deadline {args.deadline}: must be above 0")
+    return args
+
+
+def run(argv: Sequence[str]) -> int:
+    args = _parse(argv)
+    final_deadline = time.monotonic() + args.deadline
+    _require_usable_gpu()
+    check = Check(args)
+    _config([*check.size, *check.flags])  # a bad flag stops it now
+    index = args.out / "parts.json"
+    foreign = (args.out / "README.md").exists() and not index.exists()
+    tg.require(not foreign, f"{args.out} holds another record; change --out")
     args.out.mkdir(parents=True, exist_ok=True)
+
     hardware = torch.cuda.get_device_name() if check.gpu else "a CPU: a rehearsal, which says nothing about a GPU"
     results = json.loads(index.read_text()) if index.exists() else {}
+    parts = args.parts or list(PARTS)
     for name in parts:
-        print(f"== {name}, on {hardware}", flush=True)
+        check._say(f"== {name}, on {hardware}\n")
         started = time.monotonic()
-        check.deadline = started + PART_SECONDS
-        try:
-            passed, output = True, PARTS[name](check)
-        except tg.UsageError as error:
-            passed, output = False, str(error)
-        results[name] = {
-            "passed": passed,
-            "seconds": time.monotonic() - started,
-            "hardware": hardware,
-            "output": output,
-        }
-        print(f"== {name} {'passed' if passed else f'FAILED: {output}'} ({results[name]['seconds']:.0f} s)", flush=True)
+        passed, output = _attempt(check, name, final_deadline)
+        seconds = time.monotonic() - started
+        results[name] = dict(passed=passed, seconds=seconds, hardware=hardware, flags=args.flags, output=output)
+        check._say(f"== {name} {'passed' if passed else 'FAILED: ' + output.splitlines()[-1]} ({seconds:.0f} s)\n")
         index.write_text(json.dumps(results, indent=1) + "\n")
         write_readme(args.out, results)
     print(f"The results are in {args.out}")

@@ -11,8 +11,11 @@ import torch
 
 if not __package__:  # run as a script from a checkout
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    __package__ = "tools"
 
 import train_gpt as tg
+
+from .nvidia import _require_usable_gpu, _try_flash_attention_3
 
 ROOT = Path(__file__).resolve().parents[1]
 TOKENS_PER_SHARD = 60_000_000  # of a FineWeb shard's 100M, a safe figure for what cut documents leave
@@ -40,6 +43,8 @@ def fetch_data(config: tg.Config, gpu: bool) -> list[str]:
 def run(argv: Sequence[str]) -> None:
     given = vars(tg.training_parser().parse_args(argv))
     resume, _ = given.pop("resume", None), given.pop("dry_run", False)
+    if given.get("device") != "cpu":
+        _require_usable_gpu()
     config, checkpoint = tg.resolve_run(given, resume)
     gpu = tg.wants_gpu(config.device)
     if "data" not in given and not checkpoint:
@@ -48,6 +53,8 @@ def run(argv: Sequence[str]) -> None:
     with contextlib.redirect_stdout(None if "--dry-run" not in argv else sys.stdout):
         tg.run([*argv, "--dry-run"])
     if "--dry-run" not in argv:
+        if gpu and config.flash_attention:
+            _try_flash_attention_3()
         ranks = min(torch.cuda.device_count(), config.micro_batches) if gpu else 1
         torchrun = [sys.executable, str(ROOT / "tools" / "torchrun.py"), "--standalone", "--local-addr=127.0.0.1"]
         os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # time for a last checkpoint

@@ -67,8 +67,9 @@ def is_done(log: Path, config: tg.Config) -> bool:
     runs = read_log(log) if log.exists() else []
     if not runs or runs[-1].status == "unfinished":
         return False
-    saved, wanted = tg.restore_settings(runs[-1].settings), asdict(config)
-    if changed := [k for k in wanted if k in saved and k not in OWN_FLAGS and saved[k] != wanted[k]]:
+    saved = tg._completed_settings(runs[-1].settings)
+    wanted = {name: value for name, value in asdict(config).items() if name not in OWN_FLAGS}
+    if changed := [name for name in wanted if not tg._same_setting(name, saved[name], wanted[name])]:
         raise UsageError(f"{log} was run with another {tg.flag(changed[0])}; rename the variant or change --out")
     if runs[-1].source != tg.own_source():
         note(f"warning: {log} was run with another train_gpt.py")

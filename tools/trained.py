@@ -13,31 +13,53 @@ from torch import Tensor
 
 import train_gpt as tg
 
+from .cli import note
+from .forks import _load_script, _model_difference
+
 
 def checkpoint_parser(description: str | None) -> tg.Parser:
     parser = tg.Parser(description=description, allow_abbrev=False)
     parser.add_argument("checkpoint", type=Path, help="a step_*.pt file, or its folder for the newest")
+    parser.add_argument("--script", type=Path, metavar="FORK.py", help="the fork of train_gpt.py that trained it")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], help="unset: the run's")
     parser.add_argument("--tokenizer", metavar="DIR", help="folder with GPT-2's merges.txt and vocab.json")
     return parser
 
 
+def _trainer_for(path: Path, script: Path | None) -> Any:
+    """The module whose model runs this checkpoint. With a `script`, the user has the last word."""
+    trainer = _load_script(script) if script else tg
+    difference = _model_difference(tg.read_checkpoint(path)["source"], trainer.own_source())
+    if difference:
+        problem = f"the model that wrote {path} differs from that of {script or 'train_gpt.py'} (in {difference})"
+        tg.require(
+            script, f"{problem}; pass --script FORK.py, which `compare.py LOG --extract DIR` can recover from its log"
+        )
+        note(f"warning: {problem}")
+    return trainer
+
+
 class Trained:
     def __init__(self, args: argparse.Namespace) -> None:
         path = tg.find_checkpoint(args.checkpoint)
         checkpoint = tg.read_checkpoint(path)
-        saved = tg.Config(**tg.saved_settings(path))
-        precision: Any = args.precision or saved.precision.replace("fp8", "bf16")  # FP8 is for training alone
-        known = saved.tokenizer if saved.tokenizer and Path(saved.tokenizer).is_dir() else None
-        self.config = replace(saved, precision=precision, tokenizer=args.tokenizer or known, compile=False, fuse=2**20)
-        world = tg.World(torch.device("cuda" if tg.wants_gpu(args.device) else "cpu"))
-        self.model = tg.GPT(self.config, tg.select_kernels(self.config, world.device))
-        tg.check_weights(self.model, path)
+        self._trainer = trainer = _trainer_for(path, getattr(args, "script", None))
+
+        saved = trainer.Config(**trainer.saved_settings(path))
+        precision = args.precision or saved.precision.replace("fp8", "bf16")  # FP8 is for training alone
+        tokenizer = args.tokenizer or (saved.tokenizer if saved.tokenizer and Path(saved.tokenizer).is_dir() else None)
+        self.config: tg.Config = replace(saved, precision=precision, tokenizer=tokenizer, compile=False, fuse=2**20)
+
+        world = trainer.World(torch.device("cuda" if tg.wants_gpu(args.device) else "cpu"))
+        self.model: tg.GPT = trainer.GPT(self.config, trainer.select_kernels(self.config, world.device))
+        trainer.check_weights(self.model, path)
         for name, parameter in self.model.named_parameters():
             parameter.data.copy_(checkpoint["weights"][name])
-        self.plan = tg.plan_step(self.config, checkpoint["progress"]["step"])
-        self.loader = tg.Loader(self.config, world)
+        self.model.eval()
+        self.plan: tg.Plan = trainer.plan_step(self.config, checkpoint["progress"]["step"])
+        self.loader: tg.Loader = trainer.Loader(self.config, world)
+        self._head = trainer._Head(self.model) if hasattr(trainer, "_Head") else None  # forks of release 0.1 lack it
 
     def tokenizer(self) -> tiktoken.Encoding:
         size = self.config.vocab_size
@@ -46,20 +68,26 @@ class Trained:
 
     def inputs(self, runs: Sequence[Sequence[int] | np.ndarray]) -> tuple[tg.Batch, tg.Plan, Tensor | None]:
         """The model's arguments for runs of tokens that do not see each other. A run's last token is only a target."""
-        (batch,), route = self.loader.work([tg.unpacked(self.config, np.asarray(run)) for run in runs], self.plan)
-        fetched = (
-            self.model.ngram.table[route.served.distinct[route.served.inverse]] if self.model.ngram and route else None
-        )
+        micro_batches = [self._trainer.unpacked(self.config, np.asarray(run)) for run in runs]
+        (batch,), route = self.loader.work(micro_batches, self.plan)
+        fetched = None
+        if self.model.ngram and route:
+            fetched = self.model.ngram.table[route.served.distinct[route.served.inverse]]
         return batch, self.plan, fetched
 
     @torch.no_grad()
     def losses(self, runs: Sequence[Sequence[int] | np.ndarray], skip: int = 0) -> Tensor:
         """The loss at each position of each run, after its first `skip`."""
         batch, plan, fetched = self.inputs(runs)
-        (ids, weights, _), scored = batch.targets[0], batch.position >= skip
-        targets = tg.Targets(ids[scored], weights[scored], None)
-        return self.model.kernels.score(self.model(batch, plan, fetched)[scored], self.model.head, targets)
+        scored = batch.position >= skip
+        states = self.model(batch, plan, fetched)[scored]
+        targets = batch.targets[0]
+        targets = targets._replace(ids=targets.ids[scored], weights=targets.weights[scored])
+        if self._head is None:
+            return self.model.kernels.score(states, self.model.head, targets)
+        return self._head.val_losses(states, targets)
 
     @torch.no_grad()
     def next_logits(self, tokens: Sequence[int]) -> Tensor:
-        return tg.CAP * tg.squash(self.model.head @ self.model(*self.inputs([[*tokens, 0]]))[-1]).cpu()
+        states = self.model(*self.inputs([[*tokens, 0]]))
+        return self.model.logits(states[-1:])[0].cpu()

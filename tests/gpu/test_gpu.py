@@ -8,6 +8,8 @@ import torch
 from device_checks import CHECKS, GPU
 from support import ENV, ROOT, run, toy_flags, val_losses
 
+from tools import gpu_check
+
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
@@ -30,11 +32,28 @@ def test_nccl_run_agrees_with_the_cpu_and_resumes_there(data, tmp_path):
 
 @pytest.mark.skipif(GPU, reason="with a GPU it is no rehearsal")
 def test_gpu_check_rehearses_on_a_cpu(tmp_path):
-    done = subprocess.run([ROOT / "run.sh", "gpu-check", "--out", tmp_path], env=ENV, capture_output=True, text=True)
+    offline = ENV | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty"), "HF_HUB_CACHE": str(tmp_path / "empty")}
+    line = [ROOT / "run.sh", "gpu-check", "--out", tmp_path, "--", "--mlp-dim", "48"]
+    done = subprocess.run(line, env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     readme, bench = (tmp_path / "README.md").read_text(), json.loads((tmp_path / "bench.json").read_text())
-    assert readme.count(": passed\n") == readme.count("a rehearsal") == 5
+    assert readme.count(": passed\n") == readme.count("a rehearsal") == 7
+    assert len(list(tmp_path.iterdir())) == 8 and (tmp_path / "trace.json.gz").exists()
+    assert bench["settings"]["mlp_dim"] == 48
     assert bench["settings"]["loop_passes"] == 1 and bench["ratio_to_record88"] is None and bench["top_kernels"]
     assert [stage["tokens_per_step"] for stage in bench["stages"]] == [128, 256, 384, 384]
     assert bench["projected_s"] == pytest.approx(sum(s["steps"] * s["ms_per_step"] for s in bench["stages"]) / 1000)
     assert sum(stage["steps"] for stage in bench["stages"]) == bench["settings"]["steps"]
+
+
+def test_a_part_that_is_not_finite_fails_keeps_its_output_and_is_tried_again(tmp_path):
+    assert gpu_check.run(["loop", "--out", str(tmp_path), "--", "--depth", "2", "--muon-lr", "1e18"]) == 1
+    readme = (tmp_path / "README.md").read_text()
+    assert "loop: FAILED" in readme and readme.count("error: the training loss is nan") == 3
+    assert readme.index("Again with --precision bf16:") < readme.index("Again with --precision bf16 --no-compile:")
+
+
+def test_the_deadline_ends_a_part_and_skips_the_rest(tmp_path):
+    assert gpu_check.run(["bench", "fast", "--out", str(tmp_path), "--deadline", "0.3"]) == 1
+    parts = json.loads((tmp_path / "parts.json").read_text())
+    assert "ran out of time" in parts["bench"]["output"] and parts["fast"]["output"].startswith("Not run")

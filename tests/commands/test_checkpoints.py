@@ -1,13 +1,11 @@
 """Killing, resuming and failing, with real processes."""
 
-import gzip
 import os
 import resource
 import shutil
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -184,13 +182,3 @@ def test_non_finite_weights_are_never_saved(data, tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(tg.Trainer, "warm_up", lambda self: 0.0)
     assert "the weights are not finite after step 2" in refusal(tg.main, monkeypatch, capsys, *flags)
     assert tg.find_checkpoint(tmp_path / "x").name == "step_000001.pt"
-
-
-def test_a_version_1_checkpoint_opens_and_trains_on(data, tmp_path):
-    """Written at step 5 of 12, by 2 ranks. The run that wrote it ended on the loss below."""
-    path = tmp_path / "old.pt"
-    path.write_bytes(gzip.decompress(Path(ROOT, "tests", "checkpoint_v1.pt.gz").read_bytes()))
-    checkpoint = torch.load(path, weights_only=True)
-    assert checkpoint["version"] == 1 and "class GPT(" in checkpoint["source"]
-    assert tg.run(["--resume", str(path), "--data", str(data), "--out", str(tmp_path)]) == 0
-    assert val_losses(tmp_path / "v1.txt")[12] == pytest.approx(3.4502, abs=1e-3)

@@ -1,15 +1,11 @@
 """Each kernel against the plain formula, on the CPU."""
 
-import os
-import subprocess
-import sys
-import tempfile
-
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CPU, ROOT, batch_of, learnable_tokens, opened_trainer, toy_config
+from forks import DOCUMENTED, after, load_fork
+from support import CPU, batch_of, learnable_tokens, loss_inputs, opened_trainer, toy_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train_gpt as tg
@@ -34,15 +30,6 @@ def test_blocked_attention_equals_dense_attention(length, window):
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (q, k, v)) for y in (got, expected)))
 
 
-def loss_inputs(rows, vocab, width):
-    torch.manual_seed(0)
-    ids, weights = torch.randint(vocab, (rows, width)), torch.rand(rows, width)
-    ids[0], weights[1, 1:], ids[2, 0] = 5, 0, vocab - 1  # repeated targets, absent ones, and the last column
-    logits = 15 * torch.randn(rows, vocab)
-    logits[3, :2] = torch.tensor([500.0, -500.0])
-    return logits, ids, weights
-
-
 def textbook_loss(logits, ids, weights):
     logits = logits.double().requires_grad_()
     losses = -(weights * (23 * torch.sigmoid((logits + 5) / 7.5)).log_softmax(1).gather(1, ids)).sum(1)
@@ -57,50 +44,6 @@ def test_plain_loss_equals_autograd(polynomial, monkeypatch):
     torch.testing.assert_close(tg.validation_loss(logits, ids, weights), expected[0], atol=1e-4, rtol=0)
     losses, factor = tg.plain_loss(logits, ids, weights, tg.Kernels(CPU))
     torch.testing.assert_close((losses, logits * factor), expected, atol=1e-4, rtol=0)
-
-
-def check_triton_in_the_interpreter():
-    for vocab, width, dtype in ((50304, 4, torch.float32), (10240, 4, torch.bfloat16), (128, 1, torch.float32)):
-        logits, ids, weights = loss_inputs(5, vocab, width)
-        logits = logits.to(dtype)
-        losses, grad = tg.triton_loss(logits, ids, weights, torch.float32, 0.5)
-        twin = logits.float().clone()
-        twin_losses, factor = tg.plain_loss(twin, ids, weights, tg.Kernels(CPU))
-        torch.testing.assert_close(losses, twin_losses, atol=1e-4, rtol=0)
-        torch.testing.assert_close(0.5 * grad, twin * factor, atol=1e-6, rtol=1e-4)
-    kernels = tg.Kernels(CPU)
-    assert tg.adopt(kernels, "Triton", tg.exercise_head, 1e-5, triton=True), kernels.notes
-
-
-def test_triton_loss_equals_its_twin_in_the_interpreter():
-    pytest.importorskip("triton")
-    code = "import test_kernels; test_kernels.check_triton_in_the_interpreter()"
-    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "tests")))}
-    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("vocab", [50304, 10240])
-@pytest.mark.parametrize(("logits", "grad"), [("bf16", "fp8e5"), ("bf16", "bf16"), ("fp32", "fp32")])
-def test_triton_loss_compiles_for_an_h100_without_spills(logits, grad, vocab):
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    pointers = {"logits": f"*{logits}", "ids": "*i64", "weights": "*fp32", "losses": "*fp32", "grad": f"*{grad}"}
-    constants = dict(
-        V=vocab, K=4, CAP=23.0, SHIFT=5.0, WIDTH=7.5, SCALE=tg.FP8_GRAD_SCALE, BLOCK=tg.LOSS_LAUNCH["BLOCK"]
-    )
-    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
-    signature = pointers | dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(tg.jitted_loss_kernel(), signature, constants, aligned)
-    kernel = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": tg.LOSS_LAUNCH["num_warps"]})
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    assert "STACK:0 " in usage
-    assert kernel.metadata.shared <= 232_448
-    assert "ld.global.v4" in kernel.asm["ptx"]
 
 
 def loss_and_gradients(config, kernels, candidates=None):
@@ -151,6 +94,74 @@ def test_a_kernel_that_fails_or_disagrees_is_passed_over_with_the_reason():
     assert "not using wider (it differs" in kernels.summary()
     assert "not using torch's flash attention (NotImplementedError" in kernels.summary()
     assert tg.adopt(kernels, "FP8", tg.exercise_fp8, 0.15, fp8=True) and kernels.fp8
+
+
+def test_when_the_plain_kernel_fails_the_cpu_judges_the_fast_one():
+    def broken(*args):
+        raise RuntimeError("no kernel image")
+
+    def exercise(kernels):
+        return tg.exercise_attention(kernels, 16)
+
+    kernels = tg.Kernels(CPU, attention=broken)
+    with pytest.raises(tg.UsageError, match="the plain way fails on this device .*no kernel image"):
+        tg.adopt(kernels, "flash", exercise, 0.03, attention=tg.flash_attention)
+    assert tg.adopt(kernels, "good", exercise, 0.03, attention=tg.blocked_attention)
+    assert kernels.attention is tg.blocked_attention and "good was checked against the CPU" in kernels.summary()
+
+
+def test_ranks_keep_only_the_kernels_that_all_have(monkeypatch):
+    def with_a_rank_that_lacks_fp8(self, lacks):
+        lacks[1] = lacks[0]
+        lacks[1, 1 + list(tg._OPTIONS).index("fp8")] = 1
+        return lacks
+
+    monkeypatch.setattr(tg.World, "sum", with_a_rank_that_lacks_fp8)
+    kernels = tg.Kernels(CPU, torch.bfloat16, fp8=True, triton=True)
+    tg._agree_on_kernels(kernels, tg.World(CPU, 0, 2))
+    assert kernels.triton and not kernels.fp8 and "not using FP8 (rank 1 cannot" in kernels.summary()
+
+
+@pytest.mark.parametrize(
+    ("settings", "clipped"),
+    [
+        ({}, True), ({"preset": ["full", "record88"]}, True), ({"preset": ["tiny"]}, False),
+        ({"preset": ["small"]}, False),
+        ({"lr_mul": ["head=2"]}, False), ({"wd_mul": ["head=0"]}, False), ({"adam_lr": 0.02}, False),
+        ({"steps": 9999}, False),
+    ],
+)  # fmt: skip
+def test_only_the_records_own_head_is_clipped_in_fp8(settings, clipped):
+    config = tg.make_config({"preset": ["full"], "precision": "fp8", "compile": False} | settings)
+    kernels = tg.select_kernels(config, CPU)
+    head, _, scale = tg._head_to_fp8(torch.tensor([[4.8, -0.8]]), kernels.clip_fp8_head)
+    assert (head.float() * scale).tolist() == [pytest.approx([1.6 if clipped else 4.8, -0.8], rel=0.04)]
+    assert ("clipped at 1.6" in kernels.summary()) == clipped
+
+
+def test_the_fp8_loss_holds_with_a_large_head():
+    torch.manual_seed(0)
+    x, head = torch.randn(64, 32).bfloat16(), (2 * torch.randn(256, 32)).bfloat16()
+    head.grad, targets = torch.zeros_like(head), tg.Targets(torch.randint(256, (64, 1)), torch.ones(64, 1), None)
+    ((exact, _),), ((losses, _),) = (
+        tg.Kernels(CPU, torch.bfloat16, fp8=f).learn(x, head, targets) for f in (False, True)
+    )
+    assert relative_error(losses, exact) < 0.03  # clipped at 1.6, it is 0.15
+
+
+MLP_EDITS = {
+    "none": [],
+    "SwiGLU": DOCUMENTED["A SwiGLU"],
+    "a far clamp": [("F.relu(hidden).square()\n", "F.relu(hidden).square().clamp(max=1e4)\n")],
+    "a statistic": [after("        hidden = F.relu(hidden).square()\n", "        self.activity = hidden.mean()\n")],
+    "dropout": [("return hidden @ self.down", "return F.dropout(hidden, 0.01, self.training) @ self.down")],
+}
+
+
+@pytest.mark.parametrize("edit", MLP_EDITS)
+def test_only_the_stock_mlp_is_fused(edit, tmp_path):
+    fork = load_fork(tmp_path, MLP_EDITS[edit])
+    assert fork._is_stock_mlp(fork.MLP(16, fork.Kernels(CPU))) == (edit == "none")
 
 
 class LargestTensor(TorchDispatchMode):

@@ -1,0 +1,257 @@
+"""Each fast path against the plain one. They need no tokenizer, data or network.
+
+`./run.sh gpu-check` runs this as a script, since a GPU node may have no pytest; test_gpu.py runs the same checks.
+On a CPU the fast paths are those that a CPU has, which rehearses the checks themselves.
+
+    device_checks.py kernels|gradients [trainer flags]
+"""
+
+import functools
+import json
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import tape
+import torch
+from reference_case import FILES, Case, probe
+
+import train_gpt as tg
+from tools import bench
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
+PLAIN = tg.Kernels(DEVICE)
+
+
+@functools.cache
+def fastest(precision):
+    kernels = tg.select_kernels(tg.Config(precision=precision, compile=False, cuda_graphs=False), DEVICE)
+    print(f"{precision}: {kernels.summary()}", flush=True)
+    return kernels
+
+
+def has_fp8():
+    return not GPU or torch.cuda.get_device_capability() >= (8, 9)
+
+
+def assert_near(got, expected, bound):
+    error = tg._relative_error(got, expected)
+    assert error < bound, f"relative error {error:.2g}, against a bound of {bound}"  # a NaN fails too
+    return f"largest relative error {error:.2g}"
+
+
+def random(kernels, *shape, scale=1.0):
+    """Values that every dtype holds exactly."""
+    return (scale * torch.randn(shape)).bfloat16().to(DEVICE, kernels.dtype)
+
+
+def check_no_kernel_was_passed_over():
+    for precision in ["fp32", "bf16"] + ["fp8"] * has_fp8():
+        assert "not using" not in fastest(precision).summary(), fastest(precision).summary()
+    return "all passed their trials"
+
+
+def attention(kernels, window):
+    torch.manual_seed(0)
+    length, width = (8192, 128) if GPU else (256, 16)
+    q, k, v, grad = random(kernels, 4, length, 6, width)
+    starts = [0, 1, 3, length // 4, length, length, length]  # padded, as for a CUDA graph
+    documents = torch.tensor(starts, dtype=torch.int32, device=DEVICE)
+    y = kernels.attention(documents, length, length * 3 // 4, window, 0.1)(*(x.requires_grad_() for x in (q, k, v)))
+    return y, *torch.autograd.grad(y, (q, k, v), grad)
+
+
+def check_attention():
+    kernels = fastest("bf16")
+    return [assert_near(attention(kernels, window), attention(PLAIN, window), 0.02) for window in (1, 128, 1408)]
+
+
+def head_job(kernels, rows=2048):
+    """A function that gives the head's losses and gradients."""
+    torch.manual_seed(0)
+    rows, width, vocab = (rows, 768, 50304) if GPU else (32, 64, 1024)
+    x, weight = random(kernels, rows, width), random(kernels, vocab, width, scale=0.125)
+    weight.grad = torch.zeros_like(weight)
+    targets = tg.Targets(torch.randint(vocab, (rows, 4)).to(DEVICE), torch.rand(rows, 4).to(DEVICE), None)
+    return lambda: (*map(torch.cat, zip(*kernels.learn(x, weight, targets), strict=True)), weight.grad)
+
+
+def check_loss_in_float32():
+    return assert_near(head_job(fastest("fp32"))(), head_job(PLAIN)(), 1e-4)
+
+
+def check_loss_in_bfloat16():
+    return assert_near(head_job(fastest("bf16"))(), head_job(PLAIN)(), 0.02)
+
+
+def check_fp8():
+    if not has_fp8():
+        return "this GPU has no FP8"
+    kernels = replace(fastest("fp8"), backend="inductor" if GPU else None)
+    x, weight = random(kernels, 2, 256, 768)
+    product = assert_near([kernels.linear(x, weight)], [x.float() @ weight.float().T], 0.06)
+    return [product, assert_near(head_job(kernels)(), head_job(PLAIN)(), 0.12)]
+
+
+def mlp_job(kernels):
+    """A function that gives the MLP's output and gradients."""
+    torch.manual_seed(0)
+    rows, width = (16_384, 768) if GPU else (32, 64)
+    mlp = tg.MLP(width, kernels)
+    mlp.up.data, mlp.down.data = random(kernels, 2, 4 * width, width, scale=0.03)
+    x, grad = random(kernels, 2, rows, width)
+    forward = kernels.fused(tg._fused_mlp if kernels.triton_mlp else tg._stock_mlp)
+
+    def job():
+        y = forward(mlp, x.requires_grad_())
+        return y, *torch.autograd.grad(y, (x, mlp.up, mlp.down), grad)
+
+    return job
+
+
+def check_mlp():
+    results = [assert_near(mlp_job(fastest("bf16"))(), mlp_job(PLAIN)(), 0.02)]
+    if has_fp8():
+        results.append(assert_near(mlp_job(fastest("fp8"))(), mlp_job(PLAIN)(), 0.12))
+    return results
+
+
+def reference_errors(spec, kernels):
+    """The losses' relative error, and the largest of a gradient's norm and of its projection, over that norm."""
+    case = Case(spec, kernels, prefix_loss=False)
+    plan, micro, _, _ = case.forward_inputs()
+    case.trainer.loader.prefixes[micro.targets] = spec["expect"]["prefix_targets"]  # in place of the tokenizer's
+    (batch,) = case.trainer.loader.work([micro], plan, training=True).batches
+    loss_error = tg._relative_error([case.model.losses(batch, plan)], [torch.tensor(spec["expect"]["train_loss"])])
+    errors = [
+        np.abs(probe(case.seed, name, case.array(name, case.parameters[name].grad)) - expected) / expected[0]
+        for name, expected in spec["expect"]["grad"].items()
+        if case.parameters[name].numel() >= 1000
+    ]
+    return np.array([loss_error, *np.max(errors, axis=0)])
+
+
+# The files' own tolerances are for float32. These are the largest errors of correct bfloat16 on a CPU, in 8 runs whose
+# weights were rounded differently. Twice as much is allowed.
+BFLOAT16_ERRORS = {
+    "forward_a": [0.006, 0.081, 0.342],
+    "forward_b": [0.007, 0.050, 0.284],
+    "loop_a": [0.003, 0.026, 0.107],
+    "loop_b": [0.012, 0.203, 0.612],
+    "loop_c": [0.003, 0.030, 0.098],
+}
+
+
+def check_reference_files_in_bfloat16():
+    results = {}
+    for path in FILES:
+        if path.stem in BFLOAT16_ERRORS:
+            spec = json.loads(path.read_text())
+            results[path.stem] = reference_errors(spec, fastest("bf16")).round(3).tolist()
+    assert all((np.array(results[name]) < 2 * np.array(usual)).all() for name, usual in BFLOAT16_ERRORS.items()), (
+        results
+    )
+    return results
+
+
+def milliseconds(job):
+    world, times = tg.World(DEVICE), []
+    for _ in range(6 if GPU else 1):
+        world.synchronize()
+        started = time.perf_counter()
+        for _ in range(10):
+            job()
+        world.synchronize()
+        times.append(100 * (time.perf_counter() - started))
+    return min(times)
+
+
+def time_each_triton_kernel():
+    """Forward and backward for 16,384 tokens, compiled either way. A kernel that loses should be turned off."""
+    kernels = replace(fastest("fp8" if has_fp8() else "bf16"), backend="inductor" if GPU else None)
+    head = functools.partial(head_job, rows=16_384)
+    results = []
+    for option, flag, make_job in (
+        ("triton", "--no-triton-loss", head),
+        ("triton_transpose", "--no-triton-transpose", head),
+        ("triton_mlp", "--no-triton-mlp", mlp_job),
+    ):
+        without = milliseconds(make_job(replace(kernels, **{option: False})))
+        with_it = f"{milliseconds(make_job(kernels)):.3f} ms" if getattr(kernels, option) else "not in use"
+        results.append(f"{tg._OPTIONS[option]}: {with_it}, and {without:.3f} ms with {flag}")
+        print(results[-1], flush=True)
+    return results
+
+
+def step_gradients(config, kernels):
+    """The loss and the large gradients of the second step of the second stage, with every gate and table opened."""
+    trainer = tg.Trainer(config, tg.World(DEVICE), kernels, np.arange(config.padded_vocab) // 2 - 1)
+    torch.manual_seed(0)
+    for parameter in trainer.model.parameters():
+        parameter.data += 0.02 * torch.randn(parameter.shape[-2:], device=DEVICE).to(parameter)
+    for bank in trainer.optimizer.banks:
+        bank.master.copy_(bank.weight)
+    if kernels.cuda_graphs:
+        trainer.warm_up()
+    assert not trainer.notes, trainer.notes
+
+    # Not the batch that warm-up captured, nor its step.
+    plans = [tg.plan_step(config, tg.stage_starts(config)[1] + i) for i in range(2)]
+    *_, (plan, work, _) = trainer.loader.training(plans, tg.Position())
+    results = {"loss": trainer.loss(work, plan)}
+    for name, parameter in trainer.model.named_parameters():
+        if parameter.numel() >= 1000 and parameter.grad is not None and name != "embed":
+            results[name] = parameter.grad
+    return {name: tensor.cpu() for name, tensor in results.items()}
+
+
+def compare_gradients(config):
+    """Compiled against eager with the same kernels, and replayed against not."""
+    with tempfile.TemporaryDirectory() as folder:
+        bench.write_random_data(config, Path(folder))
+        config = replace(config, data=folder, repeat_data=True)
+        kernels = tg.select_kernels(config, DEVICE)
+        print(kernels.summary(), flush=True)
+        if not GPU:
+            tg._Replays.capture = tape.capture
+        eager = step_gradients(config, replace(kernels, backend=None, cuda_graphs=False))
+        compiled = step_gradients(config, replace(kernels, cuda_graphs=False))
+        # Compiled code rounds less often, and FP8 turns a small difference into a whole step. A replay should differ
+        # only in the order of atomic additions. A wrong or missing term is an error of about 1.
+        failures = report("compiled against eager", compiled, eager, 0.25 if kernels.fp8 else 0.1)
+        replayed = step_gradients(config, replace(kernels, cuda_graphs=config.cuda_graphs))
+        failures += report("replayed against not", replayed, compiled, 0.05)
+    assert not failures, failures
+    return "all within their bounds"
+
+
+def report(title, got, expected, bound):
+    errors = {name: tg._relative_error([got[name]], [expected[name]]) for name in expected}
+    worst = sorted(errors, key=lambda name: -np.nan_to_num(errors[name], nan=np.inf))[:3]
+    print(f"{title}, bound {bound}:", ", ".join(f"{name} {errors[name]:.2g}" for name in worst), flush=True)
+    return [f"{title}: {name}" for name, error in errors.items() if not error < bound]
+
+
+CHECKS = [value for name, value in dict(globals()).items() if name.startswith("check_")]
+
+
+def main(part, *flags):
+    config = tg.make_config(vars(tg.settings_parser("").parse_args(flags)))
+    checks = {check.__name__: check for check in [*CHECKS, time_each_triton_kernel]}
+    failed = False
+    for name, check in (checks if part == "kernels" else {part: lambda: compare_gradients(config)}).items():
+        try:
+            print(f"{name}: passed, {check()}", flush=True)
+        except Exception:  # the remaining checks still have something to tell
+            print(f"{name}: FAILED\n{traceback.format_exc()}", flush=True)
+            failed = True
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,228 @@
+"""Presets, flags and their refusals."""
+
+import itertools
+import subprocess
+import sys
+from dataclasses import asdict, fields, replace
+
+import pytest
+import torch
+from support import ROOT, batch_of, learnable_tokens, opened_trainer, refusal, toy_config, toy_flags
+
+import train_gpt as tg
+from tools import flag_table
+
+
+def config_of(line):
+    return tg.make_config(vars(tg.training_parser().parse_args(["--device", "cpu", *line.split()])))
+
+
+def test_presets_stack_left_to_right_and_flags_come_last():
+    tiny = config_of("")
+    assert tiny == config_of("--preset tiny") == config_of("--preset small --preset tiny")
+    assert config_of("--preset tiny --preset full") == tg.Config(device="cpu")
+    expected = replace(tiny, loop_passes=1, loop_gate="none", steps=77)
+    assert config_of("--steps 77 --preset tiny --preset record88") == expected
+    fast = config_of("--preset tiny --preset fast")
+    assert fast.steps != tiny.steps
+    assert config_of("--preset fast --preset tiny") == replace(fast, steps=tiny.steps)  # the later preset wins
+
+
+@pytest.mark.parametrize("size", tg.SIZES)
+@pytest.mark.parametrize("extra", ["", "--preset record88", "--preset fast"])
+def test_every_preset_accepts_a_run_of_six_steps(size, extra):
+    config = config_of(f"--preset {size} {extra} --steps 6 --val-tokens 4096")
+    plans = [tg.plan_step(config, step) for step in range(6)]
+    assert [plan.stage for plan in plans] == [0, 0, 1, 2, 2, 3]
+    assert all(len(plan.micro_tokens) == 8 for plan in plans)
+
+
+@pytest.mark.parametrize("size", tg.SIZES)
+def test_a_later_recipe_undoes_an_earlier_one(size):
+    for first, second in (("fast", "record88"), ("record88", "fast")):
+        both = config_of(f"--preset {size} --preset {first} --preset {second}")
+        assert both == config_of(f"--preset {size} --preset {second}")
+
+
+def test_a_resumed_run_keeps_what_its_size_chose():
+    config = config_of("--preset small --preset fast")
+    assert tg.make_config({"preset": ["fast"]}, asdict(config)) == config
+
+
+def test_the_momentum_never_jumps():
+    config = config_of("--steps 100 --momentum-warmup 95 --momentum-cooldown 20 --momentum 0.97")
+    momenta = [tg.muon_momentum(config, step) for step in range(101)]
+    assert momenta[0] == momenta[-1] == 0.85 and momenta[19] == pytest.approx(0.85 + 0.12 * 19 / 95)
+    assert max(abs(a - b) for a, b in itertools.pairwise(momenta)) < 0.12 / 20 + 1e-9
+
+
+@pytest.mark.parametrize(
+    ("frac", "rates"), [(0, [1.52, 1.73, 0.3]), (0.5, [1.52, 1.015, 0.3]), (1, [0.91, 0.6575, 0.3])]
+)
+def test_the_cooldown(frac, rates):
+    config = config_of(f"--steps 130 --extension-steps 10 --cooldown-frac {frac} --final-lr-frac 0.3")
+    assert [tg.plan_step(config, step).lr for step in (60, 90, 120)] == pytest.approx(rates)
+
+
+def weights_after_two_updates(**settings):
+    trainer = opened_trainer(toy_config(depth=2, steps=400, **settings))
+    for bank in trainer.optimizer.banks:
+        bank.master.copy_(bank.weight)
+    for step in (51, 53):
+        plan = tg.plan_step(trainer.config, step)
+        trainer.step(tg.Work([batch_of(trainer, learnable_tokens(step, 33), plan, training=True)], None), plan)
+    return trainer.model.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "moved"),
+    [
+        ("muon_lr", 0.01, "blocks.0.mlp.up"), ("muon_weight_decay", 0.0, "blocks.0.mlp.up"), ("adam_lr", 0.1, "head"),
+        ("adam_weight_decay", 0.5, "head"), ("momentum", 0.9, "blocks.0.mlp.up"),
+        ("momentum_floor", 0.1, "blocks.0.mlp.up"),
+        ("rope_base", 2.0, "head"), ("attention_scale", 1.0, "head"), ("softcap", 10.0, "head"),
+        ("wd_mul", ("head=0",), "head"), ("beta1", ("head=0.1",), "head"), ("beta2", ("up=0.1",), "blocks.0.mlp.up"),
+    ],
+)  # fmt: skip
+def test_each_hyperparameter_reaches_the_weights(name, value, moved):
+    assert not torch.allclose(weights_after_two_updates(**{name: value})[moved], weights_after_two_updates()[moved])
+
+
+def test_mlp_dim():
+    assert weights_after_two_updates(mlp_dim=10)["blocks.1.mlp.down"].shape == (10, 16)
+
+
+def test_an_override_of_an_empty_group_gets_a_warning():
+    config = toy_config(depth=2, smear=False, wd_mul=["smear_gate=1"])
+    (warning,) = tg._idle_overrides(config, tg.GPT(config))
+    assert "--wd-mul smear_gate=1 has no effect" in warning
+
+
+def test_help_shows_the_flags_in_groups_with_the_everyday_ones_first():
+    text = tg.training_parser().format_help()
+    places = [text.index(word) for word in ("\neveryday:", "  --data ", "  --muon-lr ", "\nmodel:", "\noptimizers:")]
+    assert places == sorted(places)
+
+
+def test_lr_mul_replaces_one_groups_value():
+    groups = tg.optimizer_groups(config_of("--lr-mul bigram=10 --lr-mul smear_gate=1e-1"))
+    assert {name: group.lr_mul for name, group in groups.items() if group != tg.GROUPS[name]} == {
+        "head": 8,  # the preset's
+        "bigram": 10,
+        "smear_gate": 0.1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--stpes 5", "--stpes"),
+        ("--preset huge", "'tiny'"),
+        ("--steps 0", "--steps 0: must be a number of at least 4"),
+        ("--heads 3", "--heads 3: must be even"),
+        ("--head-dim 12", "multiple of 8"),
+        ("--depth 1", "at least 2"),
+        ("--loop-layers 9-10", "within 0-9"),
+        ("--loop-layers 6-6", "with an attention"),
+        ("--loop-layers 5-4", "FIRST-LAST"),
+        ("--loop-start nan", "--loop-start nan"),
+        ("--loop-start 1.5", "from 0 to 1"),
+        ("--loop-carry restart --loop-gate none", "repeats the same work"),
+        ("--lr-mul bigarm=2", "bigram"),
+        ("--lr-mul bigram=-1", "at least 0"),
+        ("--wd-mul up", "GROUP=X"),
+        ("--beta2 up=1", "below 1"),
+        ("--beta1 up=0.5", "--momentum"),
+        ("--ngram --lr-mul bigram=3", "write --lr-mul ngram=X"),
+        ("--momentum 1", "below 1"),
+        ("--muon-lr -1", "at least 0"),
+        ("--adam-lr nan", "--adam-lr nan"),
+        ("--cooldown-frac 1.5", "from 0 to 1"),
+        ("--softcap 0", "at least 1"),
+        ("--micro-batches 1000", "at most 16"),
+        ("--document-start 128", "below --vocab-size 128"),
+        ("--prefix-loss", "GPT-2's vocabulary"),
+        ("--ngram --no-bigram", "--no-ngram"),
+        ("--candidates 64 32 16", "rising"),
+        ("--candidates 64", "--candidates-until"),
+        ("--run-id ../up", "file name"),
+        ("--resume auto", "--run-id"),
+        ("--resume nowhere", "no checkpoint at nowhere"),
+        ("--vocab-size 50257 --tokenizer nowhere", "merges.txt and vocab.json"),
+    ],
+)
+def test_an_impossible_setting_stops_before_any_work(flags, words, data, tmp_path, monkeypatch, capsys):
+    message = refusal(tg.main, monkeypatch, capsys, *toy_flags(data=data, out=tmp_path), *flags.split())
+    assert words.strip("'") in message
+    assert not list(tmp_path.iterdir())
+
+
+def test_more_ranks_than_micro_batches_is_refused(monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "16")
+    assert "16 ranks need --micro-batches 16" in refusal(tg.main, monkeypatch, capsys, *toy_flags())
+
+
+def test_running_out_of_memory_names_the_flag(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tg.GPT, "loss", lambda *args: torch.empty(2**60, dtype=torch.uint8))
+    message = refusal(tg.main, monkeypatch, capsys, *toy_flags(data=data, out=tmp_path))
+    assert "out of memory: raise --micro-batches" in message
+
+
+@pytest.mark.parametrize(
+    ("capability", "asked"),
+    [
+        ((9, 0), {"triton", "attention", "fp8", "triton_transpose", "triton_mlp"}),
+        ((8, 0), {"triton", "attention"}),
+        ((7, 5), {"triton"}),
+        ((6, 1), set()),
+    ],
+)
+def test_each_gpu_is_offered_only_what_it_has(capability, asked, monkeypatch):
+    tried = set()
+
+    def adopt(kernels, *args, **fast):
+        tried.update(fast)
+        vars(kernels).update(fast)
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(tg, "adopt", adopt)
+    kernels = tg.select_kernels(tg.Config(compile=False), torch.device("cuda"))
+    assert tried == asked
+    assert kernels.dtype == (torch.bfloat16 if "attention" in asked else torch.float32)
+
+    tried.clear()
+    off = dict.fromkeys(("triton_loss", "triton_mlp", "triton_transpose", "flash_attention", "cuda_graphs"), False)
+    assert not tg.select_kernels(tg.Config(compile=False, **off), torch.device("cuda")).cuda_graphs
+    assert tried == asked & {"fp8"}
+
+
+def test_a_gpu_that_torch_was_not_built_for_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "sm_120", "compute_120"])
+    with pytest.raises(tg.UsageError, match="no code for a GPU of compute capability 7.0"):
+        tg.select_kernels(tg.Config(compile=False), torch.device("cuda"))
+
+
+def test_a_cpu_trains_in_float32_unless_told_otherwise(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    assert tg.select_kernels(tg.Config(compile=False), torch.device("cpu")).dtype == torch.float32
+
+
+def test_an_old_tiktoken_is_named(monkeypatch):
+    monkeypatch.setattr(tg.importlib.metadata, "version", lambda name: "0.9.0")
+    with pytest.raises(tg.UsageError, match="tiktoken>=0.12"):
+        tg.load_tokenizer("any folder")
+
+
+def test_importing_does_nothing():
+    code = (
+        "import torch, train_gpt as tg; assert not (torch.cuda.is_initialized() or tg.compiled.cache_info().currsize)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout == b""
+
+
+def test_the_docs_list_every_setting_and_group():
+    page = (ROOT / "docs" / "settings.md").read_text()
+    assert page == flag_table._updated_page(), "run: python tools/flag_table.py"
+    assert [item.name for item in fields(tg.Config) if f"`{tg.flag(item.name)}" not in page] == []
+    assert [name for name in tg.GROUPS if f"`{name}`" not in page] == []
