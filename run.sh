@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # ./run.sh [flags]             set up, get data and train; ./run.sh --help lists the flags
 # ./run.sh test [pytest args]  lint, check types and test
-# ./run.sh test quick          lint, and the tests that start no process
+# ./run.sh test quick          lint, and the unit tests: under a minute
+# ./run.sh loop-demo           see the loop solve what an unlooped model cannot
 # ./run.sh gpu-check [PART]    check and time the CUDA path on one GPU
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -36,6 +37,10 @@ case "${1:-}" in
     [ "${2:-}" != quick ] || exec "$python" -m pytest -q -n 2 --dist worksteal tests/unit "${@:3}"
     "$python" -m mypy
     exec "$python" -m pytest -q -n 2 --dist worksteal "${@:2}"
+    ;;
+  loop-demo)
+    set_up plots matplotlib
+    exec "$python" "$root/tools/loop_demo.py" "${@:2}"
     ;;
   gpu-check)
     set_up ""

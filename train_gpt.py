@@ -57,6 +57,10 @@ from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replac
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
+# OpenMP's idle threads spin, and so slow a CPU run severalfold once another program takes a core. Have them sleep soon.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # read when torch is imported
+
 import numpy as np
 import tiktoken
 import tiktoken.load
@@ -74,12 +78,12 @@ with contextlib.suppress(ImportError):  # only CUDA builds of torch install Trit
 
 _IMPORTED = set(globals())
 
-# ======================================================================================================================
+########################################################################################################################
 # PART I. THE EXPERIMENT
 #
 # It borrows a few helpers from further down: require(ok, message) stops with a one-line error, recipe_of(config) is
 # the run's Recipe, _checked_layers(name) is LAYERS[name], and _seeded(n) seeds torch for the length of a block.
-# ======================================================================================================================
+########################################################################################################################
 
 # ----------------------------------------------------------------------------------------------------------------------
 # 1. Settings
@@ -110,10 +114,11 @@ class Config:
     heads: int = setting(6, "attention heads, an even number; the width is heads x head-dim", least=2)
     head_dim: int = setting(128, "channels per head, a multiple of 8", least=8)
     mlp_dim: int | None = setting(None, "hidden units of each MLP; unset: 4 x the width", least=1, was=None)
-    layers: str = setting("record88", "the layer table: record88, or lean (one layer and two attentions fewer)")
+    layers: str = setting("record88", "the layer table: record88, lean or uniform (see LAYERS)")
     depth: int | None = setting(None, "stretch or shrink the layer table to this many layers", least=2)
     rope_base: float = setting(1024.0, "RoPE's slowest frequency is 1 over this", least=1, was=1024.0)
     attention_scale: float = setting(0.1, "multiplies q . k before the softmax, until YaRN raises it", least=0, was=0.1)
+    windows: tuple[int, ...] = setting((), "SHORT LONG: fix the attention windows, in tokens", least=0, was=())
     softcap: float = setting(23.0, "the logits lie between 0 and this", least=1, was=23.0)
     vocab_size: int = setting(GPT2_VOCAB, "token ids in the data; the model pads this to a multiple of 128", least=2)
     document_start: int | None = setting(None, "the token that starts a document; unset: 50256 or the last id", least=0)
@@ -128,7 +133,12 @@ class Config:
     # The loop: a span of layers that runs several times, with the same weights
     loop_layers: str | None = setting(None, "the looped span, both ends included; unset: 4-5, scaled to the depth")
     loop_passes: int = setting(2, "times the span runs", least=1)
-    loop_gate: Literal["add", "blend", "token", "none"] = setting("add", "how attention reads the previous pass")
+    loop_min_passes: int | None = setting(None, "each step draws its passes from here up", least=1, was=None)
+    loop_backprop: int | None = setting(None, "backpropagate through only this many last passes", least=1, was=None)
+    loop_gate: Literal["add", "blend", "token", "gru", "none"] = setting("add", "how attention reads the last pass")
+    loop_gate_init: float = setting(0.0, "the gate's first value, before its tanh; 0 is closed", least=-10, was=0.0)
+    loop_gate_rank: int = setting(8, "rank of the gru gate's matrix", least=1, was=8)
+    loop_norm: Literal["layer", "rms"] = setting("layer", "how the last pass is normalised", was="layer")
     loop_carry: Literal["continue", "restart"] = setting("continue", "where each later pass starts from")
     loop_start: float = setting(0.0, "fraction of the steps before the extra passes begin", least=0)
 
@@ -157,6 +167,8 @@ class Config:
     beta2: tuple[str, ...] = setting((), "GROUP=X replaces a group's second beta", was=())
 
     # Loss
+    mtp: bool = setting(True, "multi-token prediction: early on, also predict the tokens after the next", was=True)
+    loss_below: int | None = setting(None, "score only targets below this id: a task's answers", least=1, was=None)
     prefix_loss: bool | None = setting(None, "also predict the next token's prefix; unset: on with GPT-2's vocabulary")
     sampled_softmax: bool = setting(False, "train on a sample of the vocabulary until late in the run")
     candidates: tuple[int, ...] = setting((10_240, 14_336, 24_576), "that sample's sizes, multiples of 16", least=16)
@@ -274,6 +286,10 @@ LAYERS = {
         Layer(attention=False, save_as=("late",)),
         Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mixing="mudd"),
     ),
+    "uniform": (  # --depth N repeats the first row: what a loop over it would be, if the passes did not share weights
+        Layer(paired=True, bigram=False, save_as=("early", "middle", "late")),
+        Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mixing="mudd"),
+    ),
 }
 
 
@@ -344,7 +360,7 @@ GROUPS = {
     "keep": Group("mix.attn_keep mix.mlp_keep", "adam", betas=(0.9, 0.95), lr_mul=5, float32=True),
     "add": Group("mix.*_add bigram.scale ngram.scale attention.xsa", "adam", betas=(0.9, 0.95), float32=True),
     # The loop
-    "loop_gate": Group("loop.gate loop.token_gate", "adam", betas=(0.9, 0.95), float32=True),
+    "loop_gate": Group("loop.gate loop.token_gate loop.gru_*", "adam", betas=(0.9, 0.95), float32=True),
     "loop_norm": Group("loop.norm_weight loop.norm_bias", "adam", betas=(0.9, 0.95), float32=True),
 }
 
@@ -399,6 +415,14 @@ SIZES: dict[str, dict[str, Any]] = {
         candidates=(1024, 2048, 4096),
         val_every=50, val_tokens=32_768, val_micro_tokens=2048,
         checkpoint_at_end=True,
+    ),
+}  # fmt: skip
+
+# These presets go on top of any size and recipe, in whatever order they are given.
+ADD_ONS: dict[str, dict[str, Any]] = {
+    "recurrent": dict(
+        loop_gate="add", loop_carry="restart", lr_mul=("loop_gate=5",),
+        loop_passes=8, loop_min_passes=6, loop_backprop=2, loop_start=0.1,
     ),
 }  # fmt: skip
 
@@ -542,6 +566,17 @@ def _average_rate(config: Config, step: int) -> float:
     return 1 / min(averaged_steps, horizon)
 
 
+def _loop_passes(config: Config, step: int) -> int:
+    """A model that never knows how many passes it will get learns to settle, and so can later be given more."""
+    if step < int(config.loop_start * config.steps):
+        return 1
+    if config.loop_min_passes is None or step == config.steps:
+        return config.loop_passes
+    fewest = min(config.loop_min_passes, config.loop_passes)
+    random = np.random.default_rng([config.seed, step])  # the same on every rank, and after a resume
+    return int(random.integers(fewest, config.loop_passes + 1))
+
+
 def plan_step(config: Config, step: int) -> Plan:
     """The plan for an update, and for the validation before it. Step `config.steps` is the final validation."""
     stages = recipe_of(config).stages
@@ -552,23 +587,24 @@ def plan_step(config: Config, step: int) -> Plan:
 
     unit = config.window_unit
     long_window = FINAL_LONG_WINDOW if step == config.steps else stage.long_window
-    long_windows_so_far = [past.long_window * unit for past in stages[: index + 1]]
+    windows = config.windows or (stage.short_window * unit, long_window * unit)
+    long_windows_so_far = [] if config.windows else [past.long_window * unit for past in stages[: index + 1]]
     frequencies, scale = yarn_schedule(config.head_dim, long_windows_so_far, config.rope_base, config.attention_scale)
 
     sizes_done = sum(step >= int(end * config.steps) for end in config.candidates_until)
-    looping = step >= int(config.loop_start * config.steps)
+    future_weights = stage.future_weights if config.mtp else stage.future_weights[:1]
     return Plan(
         step=step,
         stage=index,
         micro_tokens=_micro_batch_lengths(config, stage),
         longest_document=round(stage.longest_document * unit),
-        window_tokens={"short": stage.short_window * unit, "long": long_window * unit},
+        window_tokens={"short": windows[0], "long": windows[1]},
         attention_scale=scale,
         frequencies=frequencies,
-        future_weights=tuple(_lerp(start, end, progress) for start, end in stage.future_weights),
+        future_weights=tuple(_lerp(start, end, progress) for start, end in future_weights),
         prefix_weight=_lerp(*stage.prefix_weight, progress),
         candidates=softmax_sizes(config)[sizes_done if config.sampled_softmax else -1],
-        loop_passes=config.loop_passes if looping else 1,
+        loop_passes=_loop_passes(config, step),
         tied=step <= untie_step(config),
         lr=_lr_scale(config, stage, step),
         momentum=muon_momentum(config, step),
@@ -731,23 +767,40 @@ class LoopGate(nn.Module):
         super().__init__()
         self.kernels = kernels
         self.blend = config.loop_gate == "blend"
-        self.gate = constant(0, config.dim)  # theta: tanh(0) is closed, yet has full slope
+        self.centred = config.loop_norm == "layer"
+        self.gate = constant(config.loop_gate_init, config.dim)  # theta: tanh(0) is closed, yet has full slope
         self.norm_weight = constant(1, config.dim)
         self.norm_bias = constant(0, config.dim)
         self.token_gate = constant(0, config.dim, GATE_CHANNELS) if config.loop_gate == "token" else None
+        self.gru = config.loop_gate == "gru"
+        if self.gru:
+            # A low-rank W = gru_up @ gru_down that starts at zero. With both factors zero, neither would learn.
+            self.gru_up = constant(0, config.dim, config.loop_gate_rank)
+            with _seeded(config.seed + 1):  # the other weights stay as they are with any other gate
+                self.gru_down = matrix(config.loop_gate_rank, 2 * config.dim)
 
     def candidate(self, state: Tensor) -> Tensor:
         """LayerNorm rather than RMSNorm, because the stream's mean can drift from pass to pass."""
-        normed = F.layer_norm(state.float(), state.shape[-1:], self.norm_weight, self.norm_bias)
+        if self.centred:
+            normed = F.layer_norm(state.float(), state.shape[-1:], self.norm_weight, self.norm_bias)
+        else:
+            normed = rms(state.float()) * self.norm_weight + self.norm_bias
         return normed.to(state.dtype)
 
-    def forward(self, q: Tensor, candidate: Tensor) -> Tensor:
+    def opening(self, q: Tensor, candidate: Tensor) -> Tensor:
+        """The gate, between -1 and 1: (d,), or (T, d) if it depends on the token."""
         theta: Tensor = self.gate
         if self.token_gate is not None:
             theta = theta + F.linear(q[:, :GATE_CHANNELS].float(), self.token_gate)
+        if self.gru:  # as in a GRU, it sees both what it has and what it is offered: theta + W [q; c]
+            low_rank = F.linear(torch.cat((q, candidate), 1), self.gru_down.to(q.dtype))
+            theta = theta + F.linear(low_rank, self.gru_up.to(q.dtype))
+        return theta.tanh()
+
+    def forward(self, q: Tensor, candidate: Tensor) -> Tensor:
         change = candidate - q if self.blend else candidate
         # No norm after the sum: it would remix the channels that the gate keeps apart.
-        return (q + theta.tanh() * change).to(q.dtype)
+        return (q + self.opening(q, candidate) * change).to(q.dtype)
 
 
 class Recall(NamedTuple):
@@ -982,18 +1035,12 @@ class GPT(nn.Module):
         context = self.prepare(batch, plan, fetched)
         x = self.visit(context.x0, range(self.span.start), context)
 
-        # The loop. With "restart" every pass starts from the same input, so the gate is the only link between passes.
-        span_input = x
-        for _ in range(plan.loop_passes):
-            # The gate reads the previous pass's output or, on the first pass, the span's input.
-            recall = Recall(self.loop, self.loop.candidate(x)) if self.loop else None
-            x = self.visit(span_input if self.restart else x, self.span, context, recall)
-
+        x = self.run_loop(x, plan.loop_passes, context)
         x = self.visit(x, range(self.span.stop, len(self.blocks)), context)
 
         # The output mixer reads five earlier states. One is the value embeddings of the first layer that has any.
-        values = [block.attention.embed_values(context) for block in self.blocks if block.layer.value_embed]
-        earliest_values = values[0] if values else torch.zeros_like(x)
+        with_values = [block.attention for block in self.blocks if block.layer.value_embed]
+        earliest_values = with_values[0].embed_values(context) if with_values else torch.zeros_like(x)
         saved = context.saved
         return self.leave(x, (context.x0, saved["middle"], saved["late"], earliest_values, saved["early"]))
 
@@ -1002,7 +1049,9 @@ class GPT(nn.Module):
         looked_up: dict[Tensor, Tensor] = {}
 
         def embed(table: Tensor) -> Tensor:
-            if table not in looked_up:  # a table may be read several times
+            if not torch.is_grad_enabled():
+                return lookup(table, batch.tokens)
+            if table not in looked_up:  # a table may be read several times, and then needs only one backward pass
                 looked_up[table] = lookup(table, batch.tokens)
             return looked_up[table]
 
@@ -1046,6 +1095,25 @@ class GPT(nn.Module):
                 context.saved[name] = x
         return x
 
+    def run_loop(self, span_input: Tensor, passes: int, context: Context) -> Tensor:
+        """Run the looped span. With --loop-backprop the early passes keep no activations: truncated backpropagation."""
+        early_passes = max(0, passes - (self.config.loop_backprop or passes))
+        x = span_input
+        with torch.no_grad():
+            for _ in range(early_passes):
+                x = self.loop_pass(x, span_input, context)
+        if early_passes and not self.restart:
+            x = x + (span_input - span_input.detach())  # adds zero, and lets the gradient on to the layers before
+        for _ in range(passes - early_passes):
+            x = self.loop_pass(x, span_input, context)
+        return x
+
+    def loop_pass(self, x: Tensor, span_input: Tensor, context: Context) -> Tensor:
+        """One pass. x is the previous pass's output or, on the first pass, the span's input."""
+        recall = Recall(self.loop, self.loop.candidate(x)) if self.loop else None
+        # With "restart" every pass starts from the same input, so the gate is the only link between passes.
+        return self.visit(span_input if self.restart else x, self.span, context, recall)
+
     def enter_last(
         self, x0: Tensor, middle: Tensor, late: Tensor, ve: Tensor | None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -1087,7 +1155,8 @@ class GPT(nn.Module):
 
     def val_losses(self, states: Tensor, targets: Targets) -> Tensor:
         """The validation loss at each position, (T,): always the plain cross-entropy of the next token."""
-        return F.cross_entropy(self.logits(states), targets.ids[:, 0], reduction="none")
+        cross_entropies = F.cross_entropy(self.logits(states), targets.ids[:, 0], reduction="none")
+        return targets.weights[:, 0] * cross_entropies  # the weights are 1, but for what --loss-below leaves out
 
     def loss(self, batch: Batch, plan: Plan, fetched: Tensor | None = None) -> Tensor:
         """What training minimises: a sum over positions, not a mean. An auxiliary loss goes here."""
@@ -1363,9 +1432,12 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
         return every > 0 and progress.step % every == 0
 
     def validate() -> None:
-        loss = trainer.validate(plan_step(config, progress.step))
+        plan = plan_step(replace(config, loop_min_passes=None), progress.step)  # always with the most passes
+        loss = trainer.validate(plan)
         log.step(progress.step, progress.seconds, loss)
         log.line(f"  train_loss:{progress.train_loss:.4f} {trainer.gauges()}")
+        if config.loop_passes > 1 or trainer.model.loop:
+            log.line(f"  {_loop_diagnostics(trainer, plan)}")
         _log_notes(trainer, log)
         monitor.check("validation", loss, progress.step)
 
@@ -1401,12 +1473,12 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
     return 0
 
 
-# ======================================================================================================================
+########################################################################################################################
 # PART II. SPEED
 #
 # Nothing here changes what Part I computes, beyond rounding. Whatever stands in for a piece of Part I is first checked
 # against it, so an edit there takes effect: the stand-in is dropped, and the log says why.
-# ======================================================================================================================
+########################################################################################################################
 
 # ----------------------------------------------------------------------------------------------------------------------
 # 8. Kernels: lookups, attention, FP8, the MLP and the LM head
@@ -2050,7 +2122,7 @@ class _Head:
 
     @torch.no_grad()
     def val_error(self, states: Tensor, targets: Targets) -> float:
-        targets = Targets(targets.ids[:, :1], torch.ones_like(targets.weights[:, :1]), None)
+        targets = Targets(targets.ids[:, :1], targets.weights[:, :1], None)
         fused = self.kernels.score(states, self.model.head, targets, self.model.softcap)
         return _relative_error([fused], [self.plain_val(self.model, states, targets)])
 
@@ -2572,6 +2644,7 @@ class _Accelerator:
         """Capture a graph for each job, and hold the first one's replay against a pass without."""
         work, plan, fetched = jobs[0]
         try:
+            _require_room_for_graphs(self.kernels.device)
             # Waiting for the GPU is what spoils most captures, and it is easier to recover from outside one.
             with _forbidding_syncs(self.kernels.device):
                 expected = self.fingerprint(work.batches[0], plan, fetched)
@@ -2598,6 +2671,12 @@ class _Accelerator:
 def _accelerate(trainer: Trainer) -> _Accelerator:
     _check_replaced_names(trainer.model)
     return _Accelerator(trainer)
+
+
+def _require_room_for_graphs(device: torch.device) -> None:
+    """Graphs keep their memory to themselves, so validation may need as much again."""
+    if device.type == "cuda" and 2 * torch.cuda.max_memory_allocated(device) > torch.cuda.mem_get_info(device)[1]:
+        raise MemoryError("a step takes more than half of the GPU's memory")
 
 
 @contextlib.contextmanager
@@ -2657,17 +2736,21 @@ def _warm_up(trainer: Trainer) -> float:
         trainer.notes.append(f"warning: these are cut off from the loss, and will not learn: {', '.join(cut_off)}")
     accelerator.tying_only_embeds = tied.reads == 1  # a fork may read Plan.tied for more
 
+    plans = _kinds_of_step(config)
+    kernels = accelerator.kernels
+    if not (accelerator.on_gpu or kernels.backend or kernels.cuda_graphs):
+        plans = [plans[0], plans[-1]]  # there is nothing to prepare, but a lack of memory should show now
     jobs, losses = [], []
-    for plan in _kinds_of_step(config):
+    for plan in plans:
         ((_, work, _),) = trainer.loader.training([plan], Position())
         fetched = optimizer.fetch_rows(work)
         losses.append(accelerator.warm_up(work, plan, fetched) / sum(plan.micro_tokens))
         optimizer.rehearse(plan)
-        jobs.append((work, plan, fetched if accelerator.kernels.cuda_graphs else None))
+        jobs.append((work, plan, fetched if kernels.cuda_graphs else None))
     trainer.validate(plan_step(config, 0), rehearsal=True)
     trainer.validate(plan_step(config, config.steps), rehearsal=True)
 
-    if accelerator.kernels.cuda_graphs:
+    if kernels.cuda_graphs:
         accelerator.capture(jobs)
         for bank in optimizer.banks:
             bank.grads.zero_()
@@ -3333,6 +3416,8 @@ class Loader:
             unused = [0.0] * (ahead - len(plan.future_weights))
             weights = [*plan.future_weights, *unused, plan.prefix_weight]
         ids = np.stack(columns, 1).astype(np.int64)
+        if self.config.loss_below is not None:
+            ids[ids >= self.config.loss_below] = -1
 
         candidates = micros[0].candidates
         if candidates is not None:
@@ -3450,9 +3535,9 @@ class Loader:
             yield self.work([unpacked(self.config, run) for run in runs], plan)
 
 
-# ======================================================================================================================
+########################################################################################################################
 # PART III. OPERATION
-# ======================================================================================================================
+########################################################################################################################
 
 # ----------------------------------------------------------------------------------------------------------------------
 # 13. Checks
@@ -3574,6 +3659,8 @@ def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
         "head_dim": (c.head_dim % 8 == 0 and c.head_dim <= 256, "must be a multiple of 8, at most 256"),
         "layers": (c.layers in LAYERS, f"must be one of {', '.join(LAYERS)}"),
         "recipe": (c.recipe in RECIPES, f"must be one of {', '.join(RECIPES)}"),
+        "windows": (len(c.windows) in (0, 2), "must be two numbers, the short window and the long one"),
+        "loop_gate_init": (c.loop_gate_init <= 10, "must be from -10 to 10"),
         "attention_scale": (c.attention_scale > 0, "must be above 0"),
         "vocab_size": (c.vocab_size <= 2**16, "must be at most 65536, since shards hold 16-bit tokens"),
         "document_start": (c.start_token < c.vocab_size, f"must be below --vocab-size {c.vocab_size}"),
@@ -3797,6 +3884,43 @@ class Log:
         with tqdm(total=total, unit=" tokens", unit_scale=True, leave=False, file=sys.stdout, disable=not shown) as bar:
             self.bar = bar if shown and total else None
             yield lambda plan: bar.update(sum(plan.micro_tokens))
+
+
+@torch.no_grad()
+def _loop_diagnostics(trainer: Trainer, plan: Plan) -> str:
+    """What the loop does on the first validation micro-batch. Each figure is a mean over its positions.
+
+    loop_moves:  for each pass, how far the state moves, over the rms of where it arrives
+    loop_means:  for each pass, the size of the state's mean over its channels, over its rms
+    gate_spread: the gate's standard deviation, over channels and tokens
+    """
+    model = trainer.model
+    figures: dict[str, list[Tensor]] = {"loop_moves": [], "loop_means": []}
+    spreads = []
+
+    def watched_pass(x: Tensor, *args: Any) -> Tensor:
+        result = type(model).loop_pass(model, x, *args)
+        state = result.float()
+        size = state.square().mean(1).sqrt()
+        figures["loop_moves"].append(((state - x).square().mean(1).sqrt() / size).mean())
+        figures["loop_means"].append((state.mean(1).abs() / size).mean())
+        return result
+
+    def watch_gate(loop: LoopGate, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        spreads.append(loop.opening(*inputs).std(correction=0))
+
+    work = next(trainer.loader._validation_work(plan))
+    fetched = trainer.optimizer.fetch_rows(work)
+    with contextlib.ExitStack() as watching:
+        watching.enter_context(_attributes(model, loop_pass=watched_pass))
+        if model.loop:
+            watching.enter_context(model.loop.register_forward_hook(watch_gate))
+        model.eval()
+        for batch in work.batches:
+            model(batch, plan, fetched)
+        model.train()
+    figures["gate_spread"] = spreads[-1:] or [torch.zeros(())]
+    return " ".join(f"{name}:{','.join(f'{x.item():.3f}' for x in values)}" for name, values in figures.items())
 
 
 class _Clock:
@@ -4072,6 +4196,7 @@ FULL = {name: getattr(Config, name) for settings in SIZES.values() for name in s
 PRESETS: dict[str, dict[str, Any]] = {
     **{name: FULL | settings for name, settings in SIZES.items()},
     **{name: dict(recipe=name, layers=recipe.layers) | recipe.settings for name, recipe in RECIPES.items()},
+    **ADD_ONS,
 }
 
 # --help shows these first, and then the others in Config's order, under a title that starts at the field named here.
@@ -4081,7 +4206,7 @@ _TITLES = {
     "loop_layers": "the loop",
     "recipe": "schedule",
     "muon_lr": "optimizers",
-    "prefix_loss": "loss",
+    "mtp": "loss",
     "seed": "data and validation",
     "device": "hardware",
     "out": "output",
@@ -4125,7 +4250,7 @@ def settings_parser(description: str) -> Parser:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    parser.add_argument("--preset", action="append", choices=PRESETS, help="a size or a recipe; they stack, flags last")
+    parser.add_argument("--preset", action="append", choices=PRESETS, help="a size, recipe or add-on; flags come last")
     hints = typing.get_type_hints(Config)
     for title, items in _settings_by_title().items():
         group = parser.add_argument_group(title)
@@ -4158,26 +4283,36 @@ def _stacked_presets(presets: Sequence[str], device: str, saved: dict[str, Any] 
     else:
         settings = dict(saved)  # it already holds whatever depends on its size
     for name in presets:
-        if name not in RECIPES:
-            settings |= PRESETS[name]
-        elif name == recipe:  # a later recipe undoes an earlier one
+        if name == recipe:  # a later recipe undoes an earlier one
             settings |= PRESETS[name] | _by_size(name).get(size or "", {})
+        elif name not in RECIPES and name not in ADD_ONS:
+            settings |= PRESETS[name]
+    for name in presets:
+        if name in ADD_ONS:
+            settings = _laid_over(settings, PRESETS[name])
     return settings
+
+
+def _laid_over(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """settings | changes, except that the optimizer groups that the changes do not name keep their values."""
+    result = settings | changes
+    for name in _GROUP_SETTINGS:
+        by_group = {text.partition("=")[0]: text for text in (*settings.get(name, ()), *changes.get(name, ()))}
+        result[name] = tuple(sorted(by_group.values()))
+    return result
 
 
 def make_config(given: dict[str, Any], saved: dict[str, Any] | None = None) -> Config:
     """The settings of a run, from its flags and, if it is resumed, its checkpoint."""
     flags = restore_settings(given)
     settings = _stacked_presets(flags.pop("preset", ()), flags.get("device", "auto"), saved)
-    for name in _GROUP_SETTINGS:  # the groups that no flag names keep their values
-        by_group = {text.partition("=")[0]: text for text in (*settings.get(name, ()), *flags.get(name, ()))}
-        flags[name] = tuple(sorted(by_group.values()))
-    config = Config(**settings | flags)
+    settings = _laid_over(settings, flags)
+    config = Config(**settings)
 
     if saved is None:
-        config = replace(_with_assigned_constants(config), **flags)
+        config = replace(_with_assigned_constants(config), **{name: settings[name] for name in flags})
         for name in _GROUP_SETTINGS:
-            named = {text.partition("=")[0] for text in flags[name]}
+            named = {text.partition("=")[0] for text in settings[name]}
             misses = config.ngram and "bigram" in named and "ngram" not in named
             require(not misses, f"{flag(name)} bigram=X: --ngram replaces that table; write {flag(name)} ngram=X")
     check_config(config)

@@ -1,5 +1,6 @@
 """Fetch FineWeb10B, tokenized for GPT-2: the validation shard and the first N training shards of 100M tokens."""
 
+import importlib
 import sys
 import time
 from collections.abc import Sequence
@@ -10,8 +11,9 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.utils import disable_progress_bars
 from tqdm import tqdm
 
-if not __package__:  # run as a script from a checkout
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(importlib.import_module("data.cached_fineweb10B").main())
 
 from train_gpt import Parser, UsageError, guarded, open_shard, require
 

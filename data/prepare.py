@@ -1,6 +1,7 @@
 """Turn text, JSON Lines, Parquet or nanoGPT token files into training and validation shards."""
 
 import hashlib
+import importlib
 import itertools
 import os
 import re
@@ -16,9 +17,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-if not __package__:  # run as a script from a checkout
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    __package__ = "data"
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(importlib.import_module("data.prepare").main())
 
 from train_gpt import GPT2_VOCAB, Parser, guarded, load_tokenizer, open_shard, require
 

@@ -17,14 +17,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(importlib.import_module("tools.bench").main())
+
+import train_gpt as tg  # before torch, since it sets how torch's threads wait
+
+# isort: split
 import numpy as np
 import torch
-
-if not __package__:  # run as a script from a checkout
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    __package__ = "tools"
-
-import train_gpt as tg
 
 from .baseline import Baseline
 from .logs import PUBLISHED
@@ -65,16 +66,18 @@ def flops_per_token(config: tg.Config, plan: tg.Plan) -> float:
         keys = min(plan.window_tokens[layer.window], MEAN_DOCUMENT, plan.longest_document)
         flops = layer.mlp * 12 * config.dim * (config.mlp_dim or 4 * config.dim)
         flops += layer.attention * (24 * config.dim**2 + 12 * config.dim * keys)
-        total += flops * (plan.loop_passes if index in span else 1)
+        backward_passes = min(plan.loop_passes, config.loop_backprop or plan.loop_passes)
+        total += flops * ((plan.loop_passes + 2 * backward_passes) / 3 if index in span else 1)
     return total
 
 
 def phases(config: tg.Config) -> list[tuple[tg.Plan, int]]:
-    """Each stretch of steps that do the same work, as its first plan and its length."""
-    plans = (tg.plan_step(config, step) for step in range(config.steps))
-    by_work = itertools.groupby(plans, lambda plan: tg._work_key(plan._replace(tied=False)))
-    stretches = (list(same) for _, same in by_work)
-    return [(stretch[0], len(stretch)) for stretch in stretches]
+    """Each set of steps that do the same work, as its first plan and its size."""
+    by_work: dict[Any, list[tg.Plan]] = {}
+    for step in range(config.steps):
+        plan = tg.plan_step(config, step)
+        by_work.setdefault(tg._work_key(plan._replace(tied=False)), []).append(plan)
+    return [(plans[0], len(plans)) for plans in by_work.values()]
 
 
 def time_steps(step: Callable[[], Any], world: tg.World, pairs: int) -> float:

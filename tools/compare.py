@@ -2,15 +2,16 @@
 
 import argparse
 import difflib
+import importlib
 import json
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-if not __package__:  # run as a script from a checkout
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    __package__ = "tools"
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(importlib.import_module("tools.compare").main())
 
 from . import report
 from .cli import UsageError, guarded, need, note

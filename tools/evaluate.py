@@ -1,21 +1,24 @@
-"""Score a checkpoint: validation loss, bits per byte and HellaSwag, at any number of loop passes."""
+"""Score a checkpoint: validation loss, bits per byte, HellaSwag and task accuracy, at any number of loop passes."""
 
+import argparse
+import importlib
 import json
 import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-if not __package__:  # run as a script from a checkout
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    __package__ = "tools"
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(importlib.import_module("tools.evaluate").main())
 
 import train_gpt as tg
 
-from . import cli, hellaswag
+from . import accuracy, cli, hellaswag
 from .plot import new_figure
 from .trained import Trained, checkpoint_parser
 
@@ -60,35 +63,74 @@ def plot_gate(trained: Trained, path: Path) -> None:
     figure.savefig(path)
 
 
-def run(argv: Sequence[str]) -> None:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = checkpoint_parser(__doc__)
-    parser.add_argument("--data", nargs="+", type=Path, metavar="PATH", help="shards or a folder; unset: the run's")
-    parser.add_argument("--val-tokens", type=int, metavar="N", help="the most targets to score; unset: the run's")
-    parser.add_argument("--hellaswag", type=Path, metavar="FILE", help="JSON Lines with ctx, endings and label")
-    parser.add_argument("--loop-passes", nargs="+", type=int, metavar="N", help="score at each of these pass counts")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw tanh θ by channel")
-    parser.add_argument("--json", action="store_true", help="print a list with one object per pass count")
+    add = parser.add_argument
+    add("--data", nargs="+", type=Path, metavar="PATH", help="shards or a folder; unset: the run's")
+    add("--val-tokens", type=int, metavar="N", help="the most targets to score; unset: the run's")
+    add("--hellaswag", type=Path, metavar="FILE", help="JSON Lines with ctx, endings and label")
+    add("--loop-passes", nargs="+", type=int, metavar="N", help="score at each of these; with --loop-until, at most")
+    add("--plot", type=Path, metavar="FILE", help="draw tanh θ by channel")
+    add("--json", action="store_true", help="print a list with one object per pass count")
+    add = parser.add_argument_group("for a model trained on a task of data/tasks.py").add_argument
+    add("--task", choices=accuracy.tasks.TASKS, help="unset: that of the data, if it has one")
+    add("--difficulties", metavar="FIRST-LAST", help="unset: up to twice the hardest in the data")
+    add("--instances", type=int, default=200, metavar="N", help="fresh ones at each difficulty (200)")
+    add("--heat-map", type=Path, metavar="FILE", help="draw accuracy by difficulty and passes")
     args = parser.parse_args(argv)
     tg.require(min(args.loop_passes or [1]) >= 1, "--loop-passes: each must be at least 1")
     tg.require(args.val_tokens is None or args.val_tokens >= 1, "--val-tokens: must be at least 1")
+    return args
+
+
+def _task_accuracy(trained: Trained, args: argparse.Namespace, passes: list[int]) -> accuracy.Accuracy | None:
+    folder = args.data[0] if args.data else Path(trained.config.data)
+    task, difficulties = accuracy.tasks.read_task(folder) or (None, None)
+    if args.task and (task is None or task.name != args.task):
+        task, difficulties = accuracy.tasks.TASKS[args.task], None
+    if task is None:
+        tg.require(not (args.difficulties or args.heat_map), f"{folder} holds no task; name one with --task")
+        return None
+    tested = range(1, 2 * difficulties[-1] + 1 if difficulties else 11)
+    if args.difficulties:
+        tested = accuracy.tasks.parse_range(args.difficulties, "--difficulties")
+    _, trained_on = accuracy.tasks.read_task(Path(trained.config.data)) or (None, None)
+    result = accuracy.measure(trained, task, tested, passes, instances=args.instances, trained_on=trained_on)
+    if args.heat_map:
+        accuracy.plot_accuracy({args.checkpoint.name: result}, args.heat_map)
+    return result
+
+
+def run(argv: Sequence[str]) -> None:
+    args = _parse(argv)
     items = hellaswag.read_items(args.hellaswag) if args.hellaswag else []
-    trained, results = Trained(args), []
+    trained = Trained(args)
     config = trained.config
     if args.plot:
         plot_gate(trained, args.plot)
-    if args.data or Path(config.data).exists() or not (items or args.plot):
+    if args.data or Path(config.data).exists() or not (items or args.plot or args.task):
         shards = validation_shards(config, args.data or [Path(config.data)], args.val_tokens or config.val_tokens)
     else:
         shards = []
         cli.note(f"no validation loss: the run's data, {config.data}, is not here; name shards with --data")
-    for passes in args.loop_passes or [trained.plan.loop_passes]:
+    pass_counts = args.loop_passes or [trained.plan.loop_passes]
+    on_task = _task_accuracy(trained, args, pass_counts)
+
+    results = []
+    for row, passes in enumerate(pass_counts):
         trained.plan = trained.plan._replace(loop_passes=passes)
-        result = {"loop_passes": passes} | (score_shards(trained, shards) if shards else {})
-        results.append(result | (hellaswag.score(trained, items) if items else {}))
+        result: dict[str, Any] = {"loop_passes": passes}
+        result |= score_shards(trained, shards) if shards else {}
+        result |= hellaswag.score(trained, items) if items else {}
+        if trained.passes_used:
+            result["passes_used"] = trained.mean_passes_used()
         if not args.json:
-            print(*(f"{k}:{v:.4f}" if isinstance(v, float) else f"{k}:{v}" for k, v in results[-1].items()), flush=True)
+            print(*(f"{k}:{v:.4f}" if isinstance(v, float) else f"{k}:{v}" for k, v in result.items()), flush=True)
+        results.append(result | ({"task": on_task.as_dict(row)} if on_task else {}))
     if args.json:
         print(json.dumps(results, indent=1))
+    elif on_task:
+        print(f"\n{on_task.table()}")
 
 
 def main() -> int:

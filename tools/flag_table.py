@@ -1,5 +1,6 @@
 """Write the tables of flags in docs/settings.md afresh, from Config. Run it after changing a setting."""
 
+import importlib
 import re
 import sys
 import typing
@@ -7,8 +8,9 @@ from dataclasses import Field
 from pathlib import Path
 from typing import Any, Literal
 
-if not __package__:  # run as a script from a checkout
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(importlib.import_module("tools.flag_table").main())
 
 import train_gpt as tg
 
@@ -46,5 +48,10 @@ def _updated_page() -> str:
     return _GENERATED.sub(lambda _: _tables(), _PAGE.read_text(encoding="utf-8"))
 
 
-if __name__ == "__main__":
+def main() -> int:
     _PAGE.write_text(_updated_page(), encoding="utf-8")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -6,6 +6,7 @@ Flags after -- go to the trainer. Without a GPU it rehearses the same steps on t
 import argparse
 import contextlib
 import gzip
+import importlib
 import json
 import math
 import os
@@ -24,9 +25,9 @@ from typing import Any
 
 import torch
 
-if not __package__:  # run as a script from a checkout
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    __package__ = "tools"
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(importlib.import_module("tools.gpu_check").main())
 
 import train_gpt as tg
 
@@ -200,8 +201,9 @@ def _end(child: subprocess.Popen[str]) -> None:
 def _attempt(check: Check, name: str, final_deadline: float) -> tuple[bool, str]:
     """Run a part, and its retries if it fails. It has passed only if the first attempt did."""
     own_flags = check.flags
+    retries: list[list[str]] = [[]] if name == "kernels" else [[], *_RETRIES]  # the kernels take no flags
     reports = []
-    for retry in [[], *(_RETRIES if name != "kernels" else ())]:
+    for retry in retries:
         if time.monotonic() >= final_deadline:
             reports.append(
                 "Not tried again: the deadline has passed." if retry else "Not run: the deadline has passed."
@@ -279,5 +281,9 @@ def run(argv: Sequence[str]) -> int:
     return int(not all(results[name]["passed"] for name in parts))
 
 
+def main() -> int:
+    return tg.guarded(run)
+
+
 if __name__ == "__main__":
-    sys.exit(tg.guarded(run))
+    sys.exit(main())

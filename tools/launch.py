@@ -1,6 +1,7 @@
 """What ./run.sh does once Python is set up: get the data, check the run, and hand over to torchrun."""
 
 import contextlib
+import importlib
 import os
 import subprocess
 import sys
@@ -9,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-if not __package__:  # run as a script from a checkout
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    __package__ = "tools"
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(importlib.import_module("tools.launch").main())
 
 import train_gpt as tg
 
@@ -61,5 +62,9 @@ def run(argv: Sequence[str]) -> None:
         os.execv(sys.executable, [*torchrun, f"--nproc-per-node={ranks}", tg.__file__, *argv])
 
 
+def main() -> int:
+    return tg.guarded(run)
+
+
 if __name__ == "__main__":
-    sys.exit(tg.guarded(run))
+    sys.exit(main())

@@ -1,6 +1,7 @@
 """Stream text from a checkpoint."""
 
 import codecs
+import importlib
 import itertools
 import math
 import sys
@@ -9,12 +10,13 @@ from pathlib import Path
 
 import torch
 
-if not __package__:  # run as a script from a checkout
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    __package__ = "tools"
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(importlib.import_module("tools.sample").main())
 
 import train_gpt as tg
 
+from .cli import note
 from .trained import Trained, checkpoint_parser
 
 
@@ -51,6 +53,8 @@ def run(argv: Sequence[str]) -> None:
     for token in itertools.takewhile(start.__ne__, itertools.islice(tokens, args.tokens)):
         print(decoder.decode(tokenizer.decode_single_token_bytes(token)), end="", flush=True)
     print(decoder.decode(b"", final=True))
+    if trained.loop_until is not None:
+        note(f"passes_used:{trained.mean_passes_used():.2f}")
 
 
 def main() -> int:

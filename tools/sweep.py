@@ -8,6 +8,7 @@ Flags after -- go to every run. Start it again to go on after an interruption.
 import argparse
 import contextlib
 import fcntl
+import importlib
 import os
 import re
 import shlex
@@ -23,9 +24,9 @@ from typing import IO
 
 import torch
 
-if not __package__:  # run as a script from a checkout
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    __package__ = "tools"
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(importlib.import_module("tools.sweep").main())
 
 import train_gpt as tg
 

@@ -15,6 +15,9 @@ import train_gpt as tg
 
 from .cli import note
 from .forks import _load_script, _model_difference
+from .settling import _Settling
+
+_MOST_PASSES = 64  # with --loop-until
 
 
 def checkpoint_parser(description: str | None) -> tg.Parser:
@@ -24,6 +27,7 @@ def checkpoint_parser(description: str | None) -> tg.Parser:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], help="unset: the run's")
     parser.add_argument("--tokenizer", metavar="DIR", help="folder with GPT-2's merges.txt and vocab.json")
+    parser.add_argument("--loop-until", type=float, metavar="TOL", help="stop looping once a pass moves the state less")
     return parser
 
 
@@ -50,6 +54,8 @@ class Trained:
         precision = args.precision or saved.precision.replace("fp8", "bf16")  # FP8 is for training alone
         tokenizer = args.tokenizer or (saved.tokenizer if saved.tokenizer and Path(saved.tokenizer).is_dir() else None)
         self.config: tg.Config = replace(saved, precision=precision, tokenizer=tokenizer, compile=False, fuse=2**20)
+        if hasattr(saved, "loop_min_passes"):  # as in validation
+            self.config = replace(self.config, loop_min_passes=None)
 
         world = trainer.World(torch.device("cuda" if tg.wants_gpu(args.device) else "cpu"))
         self.model: tg.GPT = trainer.GPT(self.config, trainer.select_kernels(self.config, world.device))
@@ -59,7 +65,29 @@ class Trained:
         self.model.eval()
         self.plan: tg.Plan = trainer.plan_step(self.config, checkpoint["progress"]["step"])
         self.loader: tg.Loader = trainer.Loader(self.config, world)
-        self._head = trainer._Head(self.model) if hasattr(trainer, "_Head") else None  # forks of release 0.1 lack it
+        self._head = trainer._Head(self.model) if hasattr(trainer, "_Head") else None  # older forks lack it
+
+        self.passes_used: list[Tensor] = []  # with --loop-until: by each position that has been scored or sampled
+        self.loop_until: float | None = getattr(args, "loop_until", None)
+        if self.loop_until is not None:
+            tg.require(self.loop_until > 0, f"--loop-until {self.loop_until}: must be above 0")
+            tg.require(hasattr(self.model, "run_loop"), "--loop-until needs a --script that has GPT.run_loop")
+            self.plan = self.plan._replace(loop_passes=_MOST_PASSES)
+
+    def states(self, batch: tg.Batch, plan: tg.Plan, fetched: Tensor | None, wanted: Any) -> Tensor:
+        """The final hidden states at the positions that `wanted` indexes."""
+        if self.loop_until is None:
+            return self.model(batch, plan, fetched)[wanted]
+        settling = _Settling(self.model.loop_pass, batch, self.loop_until)
+        with tg._attributes(self.model, run_loop=settling):
+            states = self.model(batch, plan, fetched)
+        self.passes_used.append(settling.passes_used[wanted].cpu())
+        return states[wanted]
+
+    def mean_passes_used(self) -> float:
+        """Since this was last asked."""
+        used, self.passes_used = self.passes_used, []
+        return torch.cat(used).float().mean().item() if used else 0.0
 
     def tokenizer(self) -> tiktoken.Encoding:
         size = self.config.vocab_size
@@ -80,7 +108,7 @@ class Trained:
         """The loss at each position of each run, after its first `skip`."""
         batch, plan, fetched = self.inputs(runs)
         scored = batch.position >= skip
-        states = self.model(batch, plan, fetched)[scored]
+        states = self.states(batch, plan, fetched, scored)
         targets = batch.targets[0]
         targets = targets._replace(ids=targets.ids[scored], weights=targets.weights[scored])
         if self._head is None:
@@ -89,5 +117,5 @@ class Trained:
 
     @torch.no_grad()
     def next_logits(self, tokens: Sequence[int]) -> Tensor:
-        states = self.model(*self.inputs([[*tokens, 0]]))
-        return self.model.logits(states[-1:])[0].cpu()
+        states = self.states(*self.inputs([[*tokens, 0]]), wanted=[-1])
+        return self.model.logits(states)[0].cpu()

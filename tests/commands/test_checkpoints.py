@@ -101,7 +101,20 @@ def test_torchrun_restarts_carry_on_by_themselves(data, unbroken, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"long_documents": "cut", "depth": 3, "precision": "bf16"}, EVERYTHING], ids=["recipe", "fast"]
+    "settings",
+    [
+        {"long_documents": "cut", "depth": 3, "precision": "bf16"},
+        EVERYTHING,
+        {
+            "preset": "recurrent",
+            "depth": 2,
+            "loop_min_passes": 2,
+            "loop_gate": "gru",
+            "wd_mul": "up=3",
+            "muon_lr": 0.05,
+        },
+    ],
+    ids=["recipe", "fast", "recurrent"],
 )
 def test_resuming_is_exact_from_every_step(settings, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", steps=8, checkpoint_every=1, keep_checkpoints=8, **settings)

@@ -49,7 +49,10 @@ def test_the_wheel_works_outside_the_checkout(data, tmp_path):
     losses = val_losses(tmp_path / "logs" / "x.txt")
     assert losses[12] < losses[0] - 0.1
     assert "3.27848" in installed("gpt-compare", "record88-8xh100", "logs")
-    names = ("prepare", "cached_fineweb10B"), ("sample", "evaluate", "bench", "sweep")
+    names = (
+        ("prepare", "cached_fineweb10B", "tasks"),
+        ("sample", "evaluate", "bench", "sweep", "loop_demo", "score_sweep"),
+    )
     modules = [
         f"looped_nanogpt_{kind}.{name}" for kind, some in zip(("data", "tools"), names, strict=True) for name in some
     ]

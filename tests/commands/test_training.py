@@ -14,6 +14,7 @@ from support import ENV, ROOT, command, refusal, run, toy_config, toy_flags, val
 import train_gpt as tg
 
 FAST = dict(preset="fast", ngram=True, average_weights=True, candidates=(32, 48, 96), loop_passes=2, loop_gate="add")
+RECURRENT = dict(preset="recurrent", loop_passes=4, loop_min_passes=1, loop_gate="gru", loop_norm="rms")
 
 
 def test_the_log_has_the_records_form(text_run):
@@ -38,7 +39,7 @@ def test_the_log_has_the_records_form(text_run):
     assert 0 < mean < largest and smear != 0  # a real run moves theta
 
 
-@pytest.mark.parametrize("settings", [{"long_documents": "cut"}, FAST], ids=["recipe", "fast"])
+@pytest.mark.parametrize("settings", [{"long_documents": "cut"} | RECURRENT, FAST], ids=["recurrent", "fast"])
 def test_world_sizes_agree(settings, data, tmp_path):
     losses = []
     for ranks in (1, 2, 3):
@@ -53,6 +54,7 @@ def test_world_sizes_agree(settings, data, tmp_path):
 
 def test_compiled_equals_eager_and_nothing_compiles_after_warm_up(data, tmp_path, monkeypatch):
     settings = FAST | dict(data=data, out=tmp_path, depth=4, loop_start=0.5, micro_batches=6, fuse=4)
+    settings |= dict(loop_passes=3, loop_min_passes=1, loop_backprop=1)
     assert tg.run(toy_flags(run_id="eager", **settings)) == 0
     train = tg.train
 

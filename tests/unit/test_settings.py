@@ -214,6 +214,13 @@ def test_an_old_tiktoken_is_named(monkeypatch):
         tg.load_tokenizer("any folder")
 
 
+@pytest.mark.parametrize(("given", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "active"}, "None")])
+def test_idle_threads_sleep_soon_unless_the_user_has_chosen(given, spins):
+    before_torch = (ROOT / "train_gpt.py").read_text().partition("import numpy")[0]
+    code = before_torch + "print(os.environ.get('GOMP_SPINCOUNT'))"
+    assert subprocess.check_output([sys.executable, "-c", code], env=given, text=True).strip() == spins
+
+
 def test_importing_does_nothing():
     code = (
         "import torch, train_gpt as tg; assert not (torch.cuda.is_initialized() or tg.compiled.cache_info().currsize)"

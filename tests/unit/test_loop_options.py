@@ -1,0 +1,160 @@
+"""The loop's gates, its varying and truncated passes, and the `recurrent` preset."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import VOCAB, batch_of, learnable_tokens, opened_trainer, toy_config
+
+import train_gpt as tg
+from tools.settling import _Settling
+
+TOKENS = learnable_tokens(0, 65)
+
+
+def last_plan(trainer):
+    return tg.plan_step(trainer.config, trainer.config.steps)
+
+
+def states(trainer, tokens=TOKENS):
+    return trainer.model(batch_of(trainer, tokens, last_plan(trainer)), last_plan(trainer))
+
+
+def gradients(trainer):
+    plan = last_plan(trainer)
+    trainer.model.loss(batch_of(trainer, TOKENS, plan, training=True), plan).backward()
+    return {name: parameter.grad for name, parameter in trainer.model.named_parameters()}
+
+
+def closed(**settings):
+    trainer = opened_trainer(toy_config(**settings))
+    if trainer.model.loop:
+        trainer.model.loop.load_state_dict(tg.GPT(trainer.config).loop.state_dict())
+    return trainer
+
+
+@pytest.mark.parametrize("others", [["tiny"], ["small", "fast"], ["record88", "full"]], ids="+".join)
+def test_recurrent_stacks_on_any_size_and_recipe_in_any_order(others):
+    base, first, last = (
+        tg.make_config({"preset": presets}) for presets in (others, ["recurrent", *others], [*others, "recurrent"])
+    )
+    assert first == last and (last.loop_carry, last.loop_gate) == ("restart", "add")
+    assert set(last.lr_mul) == {*base.lr_mul, "loop_gate=5"}
+    loop = {name: value for name, value in vars(base).items() if name.startswith("loop_")}
+    assert replace(last, **loop, lr_mul=base.lr_mul) == base
+
+
+@pytest.mark.parametrize("recipe", ["record88", "fast"])
+@pytest.mark.parametrize("settings", [{}, {"loop_gate": "gru"}, {"loop_norm": "rms"}], ids=str)
+def test_recurrent_starts_out_as_the_unlooped_model(recipe, settings):
+    assert torch.equal(states(closed(preset=[recipe, "recurrent"], **settings)), states(closed(preset=[recipe])))
+
+
+def test_the_gru_gate_leaves_the_other_weights_and_learns_from_the_start():
+    plain, with_gru = (dict(tg.GPT(toy_config(loop_gate=gate)).named_parameters()) for gate in ("add", "gru"))
+    assert all(torch.equal(parameter, with_gru[name]) for name, parameter in plain.items())
+    trainer = closed(loop_gate="gru")
+    grads = gradients(trainer)
+    assert grads["loop.gru_up"].all() and not grads["loop.gru_down"].any()
+    trainer.model.loop.gru_up.data.normal_()
+    assert gradients(trainer)["loop.gru_down"].all()
+
+
+def test_the_gru_gate_is_the_formula():
+    loop, (q, c) = opened_trainer(toy_config(loop_gate="gru", depth=2)).model.loop, torch.randn(2, 5, 16)
+    gate = torch.tanh(loop.gate + torch.cat((q, c), 1) @ (loop.gru_up @ loop.gru_down).T)
+    torch.testing.assert_close(loop(q, c), q + gate * c)
+
+
+def test_the_rms_control_keeps_the_mean_and_an_open_gate_starts_open():
+    loop, state = tg.GPT(toy_config(loop_norm="rms", loop_gate_init=0.5)).loop, torch.randn(5, 16) + 3
+    torch.testing.assert_close(loop.candidate(state), state / state.square().mean(1, keepdim=True).sqrt())
+    torch.testing.assert_close(loop(0 * state, state), np.tanh(0.5) * state)
+
+
+def test_the_passes_are_a_seeded_function_of_the_step():
+    def passes(seed):
+        config = toy_config(steps=300, loop_passes=5, loop_min_passes=3, loop_start=0.1, seed=seed)
+        return [tg.plan_step(config, step).loop_passes for step in range(301)]
+
+    drawn = passes(1)
+    assert drawn == passes(1) != passes(2)
+    assert drawn[:30] == [1] * 30 and drawn[-1] == 5
+    assert sorted(Counter(drawn[30:])) == [3, 4, 5] and min(Counter(drawn[30:]).values()) > 60
+
+
+@pytest.mark.parametrize("carry", ["restart", "continue"])
+def test_truncation_keeps_the_values_and_reaches_every_parameter(carry):
+    settings = dict(loop_passes=4, loop_carry=carry, loop_layers="1-2")  # a span with value embeddings
+    whole, enough, cut = (opened_trainer(toy_config(loop_backprop=k, **settings)) for k in (None, 4, 2))
+    assert torch.equal(states(cut), states(whole))
+    expected, truncated = gradients(whole), gradients(cut)
+    torch.testing.assert_close(gradients(enough), expected)
+    assert not torch.allclose(truncated["blocks.1.mlp.up"], expected["blocks.1.mlp.up"])
+    assert all(grad.any() for grad in truncated.values())
+
+
+def saved_bytes(**settings):
+    trainer, sizes = opened_trainer(toy_config(**settings)), {}
+
+    def keep(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        assert states(trainer).requires_grad
+    return sum(sizes.values())
+
+
+def test_with_truncation_activations_do_not_grow_with_the_passes():
+    two = saved_bytes(loop_passes=2)
+    assert saved_bytes(loop_passes=16, loop_backprop=2) < 1.02 * two < saved_bytes(loop_passes=16) / 2
+
+
+@pytest.mark.parametrize("settings", [{"loop_gate": "gru"}, {"loop_norm": "rms", "loop_carry": "continue"}], ids=str)
+def test_the_options_are_causal(settings):
+    trainer = opened_trainer(toy_config(preset=["recurrent"], loop_layers="2-8", loop_passes=3, **settings))
+    changed = np.concatenate((TOKENS[:40], (TOKENS[40:] + 1) % VOCAB))
+    before, after = states(trainer), states(trainer, changed)
+    torch.testing.assert_close(after[:40], before[:40], atol=1e-5, rtol=0)
+    assert (after[40] - before[40]).abs().max() > 0.01
+
+
+@torch.no_grad()
+def settled(trainer, tokens, tolerance):
+    plan = last_plan(trainer)
+    batch = batch_of(trainer, tokens, plan)
+    settling = _Settling(trainer.model.loop_pass, batch, tolerance)
+    with tg._attributes(trainer.model, run_loop=settling):
+        return trainer.model(batch, plan), settling.passes_used
+
+
+def test_stopping_when_settled_is_causal_and_near_the_fixed_point():
+    trainer = opened_trainer(toy_config(loop_carry="restart", loop_passes=30, loop_layers="2-4"))
+    result, used = settled(trainer, TOKENS, 1e-3)
+    assert 1 < used.min() < used.max() < 30
+    torch.testing.assert_close(result, states(trainer), atol=0.02, rtol=0)
+    prefix, prefix_used = settled(trainer, TOKENS[:21], 1e-3)
+    assert torch.equal(prefix_used, used[:20])
+    torch.testing.assert_close(prefix, result[:20], atol=1e-5, rtol=0)
+
+
+def test_the_diagnostics(data):
+    trainer = closed(data=str(data), loop_carry="restart", loop_passes=3)
+    trainer.model.loop.gate.data[:8] = 100  # half of the channels open
+    opened = dict(word.split(":") for word in tg._loop_diagnostics(trainer, last_plan(trainer)).split())
+    assert opened["gate_spread"] == "0.500" and float(opened["loop_moves"].split(",")[1]) > 0
+    trainer.model.loop.gate.data.zero_()
+    shut = dict(word.split(":") for word in tg._loop_diagnostics(trainer, last_plan(trainer)).split())
+    assert shut["loop_moves"].endswith(",0.000,0.000") and not shut["loop_moves"].startswith("0.000")
+    assert len(set(shut["loop_means"].split(","))) == 1
+
+
+def test_fixed_windows_and_a_loss_on_the_answers_alone():
+    trainer = opened_trainer(toy_config(windows=[14, 1], loss_below=10, mtp=False, depth=2))
+    for plan in (tg.plan_step(trainer.config, 0), last_plan(trainer)):
+        assert (plan.window_tokens, plan.attention_scale, plan.future_weights) == ({"short": 14, "long": 1}, 0.1, (1,))
+    (targets,) = batch_of(trainer, np.array([50, 9, 10, 0]), plan).targets
+    assert targets.weights.tolist() == [[1], [0], [1]]
