@@ -1034,7 +1034,6 @@ class GPT(nn.Module):
         """
         context = self.prepare(batch, plan, fetched)
         x = self.visit(context.x0, range(self.span.start), context)
-
         x = self.run_loop(x, plan.loop_passes, context)
         x = self.visit(x, range(self.span.stop, len(self.blocks)), context)
 
@@ -1527,11 +1526,6 @@ def lookup(table: Tensor, rows: Rows) -> Tensor:
     return F.embedding(rows.inverse, distinct)
 
 
-def _scaled(q: Tensor, scale: float | Tensor) -> tuple[Tensor, float]:
-    """An attention kernel takes its scale as a number. One that comes as a tensor is folded into q."""
-    return (q * scale, 1.0) if isinstance(scale, Tensor) else (q, scale)
-
-
 def blocked_attention(documents: Tensor, length: int, longest: int, window: int, scale: float) -> Attend:
     """Sliding-window attention for any device and dtype: each block of queries meets only the keys in its reach.
 
@@ -1555,9 +1549,8 @@ def blocked_attention(documents: Tensor, length: int, longest: int, window: int,
         return x.flatten(1).index_select(0, sources).view(len(key), -1, *x.shape[1:]).transpose(1, 2)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, number = _scaled(q, scale)
         q = (F.pad(q, (0, 0, 0, 0, 0, padding)) if padding else q).unflatten(0, (-1, block)).transpose(1, 2)
-        y = F.scaled_dot_product_attention(q, keys(k), keys(v), bias.to(q.dtype), scale=number)
+        y = F.scaled_dot_product_attention(q, keys(k), keys(v), bias.to(q.dtype), scale=scale)
         return y.transpose(1, 2).flatten(0, 1)[:length]
 
     return attend
@@ -1570,7 +1563,8 @@ def flash_attention(documents: Tensor, length: int, longest: int, window: int, s
     assert documents.dtype == torch.int32  # the kernel would misread anything else
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, number = _scaled(q, scale)
+        # The kernel takes its scale as a number. Compiled code passes a tensor, which is folded into q.
+        q, number = (q * scale, 1.0) if isinstance(scale, Tensor) else (q, scale)
         y: Any = varlen_attn(q, k, v, documents, documents, longest, longest, scale=number, window_size=(window, 0))
         return y
 
@@ -2443,6 +2437,13 @@ def _compiled_forward(model: GPT, hide_tying: bool, batch: Batch, plan: Plan, fe
         return model.kernels.fused(_traced_forward)(model, batch, plan, fetched, sizes)
 
 
+def _for_each(operation: Callable[..., Any], pairs: Sequence[tuple[Any, Any]]) -> None:
+    """Apply one of torch's _foreach operations to (target, source) pairs: one launch for each dtype."""
+    for dtype in dict.fromkeys(target.dtype for target, _ in pairs):
+        targets, sources = zip(*(pair for pair in pairs if pair[0].dtype == dtype), strict=True)
+        operation(targets, sources)
+
+
 @contextlib.contextmanager
 def _grouped_accumulation(parameters: Sequence[Tensor]) -> Iterator[None]:
     """Add a backward pass's gradients to the earlier ones in a few launches, where autograd takes one for each."""
@@ -2452,10 +2453,7 @@ def _grouped_accumulation(parameters: Sequence[Tensor]) -> Iterator[None]:
     try:
         yield
         pairs = [(total, p.grad) for total, p in zip(totals, parameters, strict=True) if p.grad is not None]
-        for dtype in (torch.bfloat16, torch.float32):
-            alike: list[Any] = [pair for pair in pairs if pair[1].dtype == dtype]
-            if alike:
-                torch._foreach_add_([total for total, _ in alike], [new for _, new in alike])
+        _for_each(torch._foreach_add_, pairs)
     finally:
         for parameter, total in zip(parameters, totals, strict=True):
             parameter.grad = total
@@ -2484,6 +2482,7 @@ class _Replays:
         return graph.replay, result
 
     def run(self, key: Any, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        """The result is the graph's own tensor, which the next replay may overwrite."""
         leaves, layout = torch.utils._pytree.tree_flatten(inputs)
         key = key, *(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves)
         if key not in self.graphs:
@@ -2491,11 +2490,11 @@ class _Replays:
             replay, result = self.capture(lambda: function(*torch.utils._pytree.tree_unflatten(kept, layout)))
             self.graphs[key] = kept, replay, result
         kept, replay, result = self.graphs[key]
-        for buffer, leaf in zip(kept, leaves, strict=True):
-            if isinstance(leaf, Tensor):
-                buffer.copy_(leaf)
+        _for_each(
+            torch._foreach_copy_, [pair for pair in zip(kept, leaves, strict=True) if isinstance(pair[0], Tensor)]
+        )
         replay()
-        return result.clone()
+        return result
 
 
 class _CallRecorder(torch.overrides.TorchFunctionMode):
@@ -2542,9 +2541,11 @@ class _Accelerator:
         self.model = model = trainer.model
         self.kernels = kernels = model.kernels
         self.on_gpu = kernels.device.type != "cpu"
-        self.compile_whole = self.on_gpu and kernels.backend is not None
+        # Blocked attention's shapes follow the window, which one graph for all stages cannot express.
+        self.compile_whole = self.on_gpu and bool(kernels.backend) and kernels.attention is not blocked_attention
         self.replays: _Replays | None = None  # until warm-up has captured them
         self.captured_state: list[Any] = []
+        self.upload_scalars = functools.lru_cache(1)(lambda *x: _upload(np.array(x, np.float32), kernels.device))
         self.tying_only_embeds = False  # until warm-up has seen so
         self.not_tables = [p for name, p in model.named_parameters() if not _is_table(name, p)]
 
@@ -2556,8 +2557,8 @@ class _Accelerator:
         ]
         if kernels.triton_mlp:
             self.fuse_mlps()
-        if kernels.backend and not self.on_gpu:
-            self.compile_for_cpu()
+        if kernels.backend and not self.compile_whole:
+            self.compile_pieces()
         for module, name, method in self.stand_ins:
             setattr(module, name, method)
 
@@ -2573,12 +2574,13 @@ class _Accelerator:
                 "(it needs the stock MLP.forward, and a width that is a multiple of 16)"
             )
 
-    def compile_for_cpu(self) -> None:
-        """A CPU takes longer to compile a graph than it wins back, unless many layers share that graph."""
+    def compile_pieces(self) -> None:
+        """Only methods that many layers share: a CPU takes longer to compile any other than it wins back."""
+        replaced = {(module, name) for module, name, _ in self.stand_ins}
         shared = {MLP: ["forward"], Attention: ["qk_norm_and_rope", "exclude_own_value"]}
         for module in self.model.modules():
             for name in (name for kind, names in shared.items() if isinstance(module, kind) for name in names):
-                if hasattr(module, name):  # a fork may have done away with it
+                if hasattr(module, name) and (module, name) not in replaced:  # a fork may have removed it
                     method = functools.partial(self.run_compiled, getattr(type(module), name), module)
                     self.stand_ins.append((module, name, method))
 
@@ -2600,8 +2602,7 @@ class _Accelerator:
     def __call__(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Tensor:
         if not (self.on_gpu or self.kernels.cuda_graphs):
             return self.trainer.forward_backward(batch, plan, fetched)
-        numbers = [*_per_step_scalars(plan).values(), *plan.future_weights]
-        scalars = _upload(np.array(numbers, np.float32), self.kernels.device)
+        scalars = self.upload_scalars(*_per_step_scalars(plan).values(), *plan.future_weights)
         if self.replays is not None and _python_state(self.model) != self.captured_state:
             self.stop_replaying("an attribute of the model changes as it trains; make that a float field of Plan")
         if self.replays is None:
@@ -2858,6 +2859,7 @@ class Bank:
         self.beta2 = self.column([group.betas[1] for group in self.groups])
         self.lr_mul = self.column([group.lr_mul for group in self.groups])
         self.wd_mul = self.column([group.wd_mul for group in self.groups])
+        self._host_betas = np.stack([self._spread([group.betas[i] for group in self.groups]) for i in range(2)])
         self.state = self.new_state()
 
     def allocate(self) -> None:
@@ -2882,10 +2884,14 @@ class Bank:
             elif parameter.grad is not view:
                 parameter.grad = view.copy_(parameter.grad)
 
-    def column(self, values: Sequence[float]) -> Tensor:
+    def _spread(self, values: Sequence[float]) -> np.ndarray:
         """One value for each member, spread over this rank's units."""
         spread = values if len(values) == 1 else np.pad(np.repeat(values, self.counts), (0, self.own.stop))[self.own]
-        return torch.tensor(spread, dtype=torch.float32, device=self.world.device).view(-1, *[1] * len(self.unit))
+        return np.array(spread, np.float32)
+
+    def column(self, values: Sequence[float]) -> Tensor:
+        """The same on the device, in a shape that broadcasts against the weights."""
+        return torch.tensor(self._spread(values), device=self.world.device).view(-1, *[1] * len(self.unit))
 
     def zeros(self, *unit: int) -> Tensor:
         return self.weight.new_zeros(len(self.weight), *unit, dtype=torch.float32)
@@ -2901,12 +2907,15 @@ class Bank:
     def _rule_arguments(
         self, plan: Plan, weight: Tensor, master: Tensor, grad: Tensor, state: dict[str, Tensor]
     ) -> tuple[Parameters, Config, Now]:
-        updates = (plan.step + 1) // self.every
-        biases = [1 - beta**updates for beta in (self.beta1, self.beta2)]  # compiled, each element would redo these
+        # All that changes from update to update goes up in one copy, in rows that are aligned to 16 bytes.
+        units = len(self.beta1)
+        numbers = np.zeros((4, round_up(units, 4)), np.float32)
+        numbers[:2, 0] = plan.lr, plan.momentum
+        numbers[2:, :units] = 1 - self._host_betas ** ((plan.step + 1) // self.every)
+        lr, momentum, *rows = _upload(numbers, self.world.device)
+        biases = [row[:units].view_as(self.beta1) for row in rows]
         parameters = Parameters(weight, master, grad, state, self.beta1, self.beta2, self.lr_mul, self.wd_mul, *biases)
-        numbers = np.zeros((2, 4), np.float32)  # 16 bytes apart, as compiled code wants its inputs
-        numbers[:, 0] = plan.lr, plan.momentum
-        return parameters, _with_assigned_constants(self.config), Now(*_upload(numbers, self.world.device)[:, 0])
+        return parameters, _with_assigned_constants(self.config), Now(lr[0], momentum[0])
 
     def update(self, plan: Plan) -> None:
         self.kernels.fused(self.rule.step)(*self._rule_arguments(plan, self.weight, self.master, self.grad, self.state))
@@ -3392,6 +3401,15 @@ class Loader:
         self.world = world
         self.prefixes = prefixes
         self.padded = padded
+        self._uploaded: dict[Any, Tensor] = {}
+
+    def _upload_once(self, key: Any, array: np.ndarray, padded: bool) -> Tensor:
+        """For what the training batches of a stage have in common."""
+        if not padded:
+            return self.upload(array)
+        if key not in self._uploaded:
+            self._uploaded[key] = self.upload(array)
+        return self._uploaded[key]
 
     def upload(self, array: np.ndarray) -> Tensor:
         return _upload(array, self.world.device)
@@ -3455,7 +3473,8 @@ class Loader:
         tokens = np.concatenate([micro.inputs for micro in micros])
         length = len(tokens)
 
-        offsets = itertools.accumulate((len(micro.inputs) for micro in micros), initial=0)
+        lengths = tuple(len(micro.inputs) for micro in micros)
+        offsets = itertools.accumulate(lengths, initial=0)
         documents = np.concatenate([*(m.starts + offset for m, offset in zip(micros, offsets, strict=False)), [length]])
         longest = int(np.diff(documents).max())
         if padded:  # with empty documents
@@ -3474,12 +3493,12 @@ class Loader:
         softmaxes = [[micro] for micro in micros] if sampled else [list(micros)]
         return Batch(
             tokens=self.rows(tokens, min(usually_distinct, self.config.padded_vocab) if padded else None),
-            position=self.upload(np.concatenate([np.arange(len(micro.inputs)) for micro in micros])),
+            position=self._upload_once(lengths, np.concatenate([np.arange(count) for count in lengths]), padded),
             documents=self.upload(documents.astype(np.int32)),
             longest=longest,
             hash_rows=hash_rows,
             hash_signs=self.upload(np.concatenate([sign_rows for _, sign_rows in hashes])),
-            frequencies=self.upload(plan.frequencies.astype(np.float32)),
+            frequencies=self._upload_once(plan.frequencies.tobytes(), plan.frequencies.astype(np.float32), padded),
             targets=[self.targets(sharing, plan if training else None) for sharing in softmaxes],
         )
 

@@ -44,7 +44,7 @@ LINEAR_GROUPS = (
 DOCUMENTED = documented_edits()
 OTHERS = {
     "inserted layer": last_row("        Layer(),\n" + LAST_ROW),
-    "appended layer": last_row(LAST_ROW + "        Layer(),\n"),
+    "appended layer": [('    ),\n    "lean": (', '        Layer(),\n    ),\n    "lean": (')],
     "last without value_embed": last_row(LAST_ROW.replace("value_embed=True, ", "")),
     "last without bigram": last_row(LAST_ROW.replace("xsa=True", "bigram=False, xsa=True")),
     "last without MUDD": last_row(LAST_ROW.replace('"mudd"', '"scalars"')),

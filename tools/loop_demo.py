@@ -56,8 +56,11 @@ def _train_both(common: Sequence[str], extra: Sequence[str]) -> None:
 def run(argv: Sequence[str]) -> None:
     parser = tg.Parser(description=__doc__, epilog="Flags after -- go to both runs.", allow_abbrev=False)
     parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder; unset: one under logs/")
+    parser.add_argument("--instances", type=int, default=200, metavar="N", help="fresh ones behind each figure (200)")
     cut = argv.index("--") if "--" in argv else len(argv)
-    out = parser.parse_args(argv[:cut]).out or Path("logs", f"loop-demo-{time.strftime('%Y%m%d-%H%M%S')}")
+    args = parser.parse_args(argv[:cut])
+    tg.require(args.instances >= 1, f"--instances {args.instances}: must be at least 1")
+    out = args.out or Path("logs", f"loop-demo-{time.strftime('%Y%m%d-%H%M%S')}")
     tg.require(not (out.exists() and any(out.iterdir())), f"{out} is not empty; change --out")
     try:
         cli.need("matplotlib")
@@ -74,7 +77,9 @@ def run(argv: Sequence[str]) -> None:
         trained = Trained(argparse.Namespace(checkpoint=out / name, device="cpu", precision=None, tokenizer=None))
         final = read_log(out / f"{name}.txt")[0].final
         title = f"{name}, trained for {final.seconds:.0f} s" if final else name
-        results[title] = accuracy.measure(trained, task, _TESTED_HOPS, passes, trained_on=_TRAINED_HOPS)
+        results[title] = accuracy.measure(
+            trained, task, _TESTED_HOPS, passes, instances=args.instances, trained_on=_TRAINED_HOPS
+        )
         print(f"\n{title}\n{results[title].table()}", flush=True)
     accuracy.plot_accuracy(results, out / "accuracy.png")
     print(f"\nThe heat map is {out / 'accuracy.png'}")

@@ -51,10 +51,9 @@ def test_an_edit_trains_and_takes_effect(name, data, stock_weights, tmp_path):
 @pytest.mark.parametrize(
     "names",
     [
-        [*DOCUMENTED, "inserted layer", "skip into attention", "extension lr"],
+        [*DOCUMENTED, "inserted layer", "skip into attention", "extension lr", "stage duration"],
         ["tanh cap", "head bias", "auxiliary loss", "nn.Linear", "last without value_embed", "layer without MLP"],
-        ["appended layer"],
-        ["last without bigram"],
+        ["last without bigram", "appended layer"],
     ],
     ids=lambda names: names[0],
 )

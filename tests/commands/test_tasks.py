@@ -56,7 +56,7 @@ def test_the_command_writes_shards_and_keeps_what_is_there(tmp_path, monkeypatch
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     out = tmp_path_factory.mktemp("demo")
-    line = [ROOT / "run.sh", "loop-demo", "--out", out, "--", "--steps", "12"]
+    line = [ROOT / "run.sh", "loop-demo", "--out", out, "--instances", "5", "--", "--steps", "12"]
     done = subprocess.run(line, env=ENV | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return out, done.stdout

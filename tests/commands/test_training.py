@@ -54,7 +54,7 @@ def test_world_sizes_agree(settings, data, tmp_path):
 
 def test_compiled_equals_eager_and_nothing_compiles_after_warm_up(data, tmp_path, monkeypatch):
     settings = FAST | dict(data=data, out=tmp_path, depth=4, loop_start=0.5, micro_batches=6, fuse=4)
-    settings |= dict(loop_passes=3, loop_min_passes=1, loop_backprop=1)
+    settings |= dict(loop_min_passes=1, loop_backprop=1)
     assert tg.run(toy_flags(run_id="eager", **settings)) == 0
     train = tg.train
 

@@ -47,7 +47,7 @@ def model_graphs(module):
     return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(module._traced_forward.__code__))
 
 
-@pytest.mark.parametrize("settings", [{}, {"preset": ["full", "fast"], "depth": 3}], ids=["full", "fast"])
+@pytest.mark.parametrize("settings", [{}, {"preset": ["full", "fast"], "depth": 2}], ids=["full", "fast"])
 def test_one_graph_of_the_whole_model_serves_every_stage(settings, tmp_path):
     trainer = meta_trainer(tg, tmp_path, **settings)
     take_steps(tg, trainer, [0, 1, 455, 911, 1100, 1374])  # other lengths, windows and scales; the untying; the last

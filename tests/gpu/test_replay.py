@@ -33,7 +33,7 @@ def test_a_replayed_run_ends_on_the_same_bits(settings, data, monkeypatch):
     weights, trainer = trained(tg, data, monkeypatch, True, steps=21, **settings)
     assert trainer.notes == []
     tapes = [replay.__self__ for _, replay, _ in trainer._fast_forward_backward.replays.graphs.values()]
-    assert sum(one.plays - 1 for one in tapes) > 30  # of 42 forward passes
+    assert sum(one.plays - 1 for one in tapes) > 30  # of 42 forward passes; any others were recorded anew
     assert torch.equal(weights, expected)
 
 
