@@ -57,9 +57,15 @@ from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replac
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
-# OpenMP's idle threads spin, and so slow a CPU run severalfold once another program takes a core. Have them sleep soon.
-if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # read when torch is imported
+# OpenMP's idle threads spin. That is quickest on a quiet machine, but several times slower when other programs keep
+# the cores busy. The choice has to be made before torch is imported.
+with contextlib.suppress(OSError):  # only Linux says how many threads are running
+    for _ in range(10):
+        if int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) <= max(1, (os.cpu_count() or 1) // 2):
+            break
+        time.sleep(0.01)
+    else:
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import numpy as np
 import tiktoken

@@ -214,11 +214,17 @@ def test_an_old_tiktoken_is_named(monkeypatch):
         tg.load_tokenizer("any folder")
 
 
-@pytest.mark.parametrize(("given", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "active"}, "None")])
-def test_idle_threads_sleep_soon_unless_the_user_has_chosen(given, spins):
+@pytest.mark.parametrize(
+    ("running", "given", "policy"),
+    [(1, {}, None), (2, {}, "passive"), (2, {"OMP_WAIT_POLICY": "active"}, "active")],
+)
+def test_idle_threads_sleep_if_the_machine_is_busy(running, given, policy, tmp_path, monkeypatch):
+    (tmp_path / "loadavg").write_text(f"0.10 0.20 0.30 {running}/200 1234\n")
     before_torch = (ROOT / "train_gpt.py").read_text().partition("import numpy")[0]
-    code = before_torch + "print(os.environ.get('GOMP_SPINCOUNT'))"
-    assert subprocess.check_output([sys.executable, "-c", code], env=given, text=True).strip() == spins
+    monkeypatch.setattr(tg.os, "environ", dict(given))
+    monkeypatch.setattr(tg.os, "cpu_count", lambda: 2)
+    exec(before_torch.replace("/proc/loadavg", str(tmp_path / "loadavg")), {})
+    assert tg.os.environ.get("OMP_WAIT_POLICY") == policy
 
 
 def test_importing_does_nothing():
