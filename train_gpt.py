@@ -2582,11 +2582,14 @@ class _Accelerator:
 
     def compile_pieces(self) -> None:
         """Only methods that many layers share: a CPU takes longer to compile any other than it wins back."""
-        replaced = {(module, name) for module, name, _ in self.stand_ins}
+        left_alone = {(module, name) for module, name, _ in self.stand_ins}
+        # The key shift would be a graph of its own, for only two layers.
+        shifting = [block.attention for block in self.model.blocks if block.layer.key_shift]
+        left_alone |= {(attention, "qk_norm_and_rope") for attention in shifting}
         shared = {MLP: ["forward"], Attention: ["qk_norm_and_rope", "exclude_own_value"]}
         for module in self.model.modules():
             for name in (name for kind, names in shared.items() if isinstance(module, kind) for name in names):
-                if hasattr(module, name) and (module, name) not in replaced:  # a fork may have removed it
+                if hasattr(module, name) and (module, name) not in left_alone:  # a fork may have removed it
                     method = functools.partial(self.run_compiled, getattr(type(module), name), module)
                     self.stand_ins.append((module, name, method))
 
@@ -2924,7 +2927,10 @@ class Bank:
         return parameters, _with_assigned_constants(self.config), Now(lr[0], momentum[0])
 
     def update(self, plan: Plan) -> None:
-        self.kernels.fused(self.rule.step)(*self._rule_arguments(plan, self.weight, self.master, self.grad, self.state))
+        # For a few small matrices, a CPU would take longer to compile the rule than it could ever win back.
+        too_small = self.weight.is_cpu and self.rule.takes == "matrices" and self.weight.numel() < 2**18
+        step = self.rule.step if too_small else self.kernels.fused(self.rule.step)
+        step(*self._rule_arguments(plan, self.weight, self.master, self.grad, self.state))
 
     def reduce(self) -> Any:
         """Start to sum the ranks' gradients. Returns something to wait for."""
