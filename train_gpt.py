@@ -139,7 +139,7 @@ class Config:
     # The loop: a span of layers that runs several times, with the same weights
     loop_layers: str | None = setting(None, "the looped span, both ends included; unset: 4-5, scaled to the depth")
     loop_passes: int = setting(2, "times the span runs", least=1)
-    loop_min_passes: int | None = setting(None, "each step draws its passes from here up", least=1, was=None)
+    loop_min_passes: int | None = setting(None, "draw each step's passes from this number up", least=1, was=None)
     loop_backprop: int | None = setting(None, "backpropagate through only this many last passes", least=1, was=None)
     loop_gate: Literal["add", "blend", "token", "gru", "none"] = setting("add", "how attention reads the last pass")
     loop_gate_init: float = setting(0.0, "the gate's first value, before its tanh; 0 is closed", least=-10, was=0.0)
@@ -696,8 +696,11 @@ def rms(x: Tensor) -> Tensor:
 
 
 def gate(x: Tensor, weight: Tensor) -> Tensor:
-    """sigmoid(F.linear(x[:, :12], weight)): (T, d) and (n, 12) -> (T, n). So thin a product is quicker as a sum."""
-    logits = (x[:, None, :GATE_CHANNELS] * weight.float()).sum(-1)
+    """sigmoid(F.linear(x[:, :12], weight)): (T, d) and (n, 12) -> (T, n)."""
+    channels = x[:, :GATE_CHANNELS].float()
+    weight = weight.float().view(-1, GATE_CHANNELS)
+    # On a GPU so thin a product is quicker as a sum.
+    logits = F.linear(channels, weight) if x.is_cpu else (channels[:, None] * weight).sum(-1)
     return logits.sigmoid().to(x.dtype)
 
 
@@ -1968,7 +1971,7 @@ class Kernels:
         if self.device.type != "cpu":
             return 16_384 if self.triton and fused else 2048
         if self.backend and fused:
-            return 256 * max(1, 4096 // vocab)
+            return 512 * max(1, 4096 // vocab)
         return 32 * max(1, 50_304 // vocab)  # each operation makes a temporary, which should stay in the cache
 
     def chunks(self, x: Tensor, vocab: int, targets: Targets) -> Iterator[tuple[Tensor, ...]]:
