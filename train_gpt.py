@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node 8 train_gpt.py      # 8 GPUs, FineWeb
     python train_gpt.py --preset tiny --data DIR               # one process, a laptop
-    python train_gpt.py --help                                 # every setting
+    python train_gpt.py --help                                 # every setting; --preset record92 is the fastest recipe
 
 This one file is everything a run executes, and each log starts with a copy of it.
 
@@ -14,7 +14,7 @@ This one file is everything a run executes, and each log starts with a copy of i
     To change                       edit
     a hyperparameter                nothing: it is a flag. A new field of Config becomes one too
     which layers there are          LAYERS
-    batch sizes and windows         STAGES
+    batch sizes and windows         STAGES; for record 92, STAGES_92
     what a layer computes           Attention.forward, MLP.forward, Block.forward
     the loss on the logits          lm_loss; for the softcap, squash
     any other loss term             GPT.loss
@@ -119,11 +119,13 @@ class Config:
     # Model
     heads: int = setting(6, "attention heads, an even number; the width is heads x head-dim", least=2)
     head_dim: int = setting(128, "channels per head, a multiple of 8", least=8)
-    mlp_dim: int | None = setting(None, "hidden units of each MLP; unset: 4 x the width", least=1, was=None)
-    layers: str = setting("record88", "the layer table: record88, lean or uniform (see LAYERS)")
+    mlp_dim: int | None = setting(None, "hidden units of each MLP; unset: as --mlp-ratio says", least=1, was=None)
+    mlp_ratio: float = setting(4.0, "hidden units over the width, rounded up to a multiple of 16", least=0.1, was=4.0)
+    layers: str = setting("record88", "the layer table: record88, record92, lean or uniform (see LAYERS)")
     depth: int | None = setting(None, "stretch or shrink the layer table to this many layers", least=2)
     rope_base: float = setting(1024.0, "RoPE's slowest frequency is 1 over this", least=1, was=1024.0)
     attention_scale: float = setting(0.1, "multiplies q . k before the softmax, until YaRN raises it", least=0, was=0.1)
+    narrow_attention_scale: float = setting(0.13, "the same in layers whose q and k are narrow", least=0, was=0.13)
     windows: tuple[int, ...] = setting((), "SHORT LONG: fix the attention windows, in tokens", least=0, was=())
     softcap: float = setting(23.0, "the logits lie between 0 and this", least=1, was=23.0)
     vocab_size: int = setting(GPT2_VOCAB, "token ids in the data; the model pads this to a multiple of 128", least=2)
@@ -131,10 +133,13 @@ class Config:
     smear: bool = setting(True, "blend each embedding with the one before")
     bigram: bool = setting(True, "add a vector chosen by a hash of the last two tokens")
     bigram_rows: int = setting(754_560, "rows of the bigram table", least=2)
-    bigram_dim: int = setting(192, "channels of the bigram or n-gram table", least=1)
+    bigram_dim: int = setting(192, "channels of the bigram or n-gram table; 0: the model's width", least=0)
     sign_rows: int = setting(8192, "rows of random signs, which tell colliding hashes apart", least=1)
     ngram: bool = setting(False, "hash trigrams too, into a table that is split over the ranks and updated by row")
     ngram_rows: int = setting(21_000_000, "rows of that table, which replaces the bigram table", least=2)
+    ngram_halves: bool = setting(False, "record 92's hashes: bigrams in one half of it, trigrams in one", was=False)
+    wide_output: bool = setting(False, "the output mixer reads more sources, and weighs groups of channels", was=False)
+    mix_groups: int | None = setting(None, "those groups; unset: the width's largest divisor to 12", least=1, was=None)
 
     # The loop: a span of layers that runs several times, with the same weights
     loop_layers: str | None = setting(None, "the looped span, both ends included; unset: 4-5, scaled to the depth")
@@ -151,11 +156,13 @@ class Config:
     # Schedule
     recipe: str = setting("record88", "whose stages and optimizer groups to use; --preset sets it", was="record88")
     steps: int = setting(1375, "training steps in all; the schedule scales with it", least=4)
-    extension_steps: int | None = setting(None, "steps in the last stage; unset: 10 in 1375", least=0)
+    extension_steps: int | None = setting(None, "steps in the last stage; unset: the recipe's, scaled", least=0)
     cooldown_frac: float = setting(0.6, "fraction of the schedule over which the rate falls", least=0, was=0.6)
     final_lr_frac: float = setting(0.15, "the fraction of the base rate that it falls to", least=0, was=0.15)
-    momentum_warmup: int | None = setting(None, "steps of rising Muon momentum; unset: 300 in 1375", least=1)
-    momentum_cooldown: int | None = setting(None, "steps of falling Muon momentum; unset: 50 in 1375", least=1)
+    momentum_warmup: int | None = setting(None, "steps of rising Muon momentum; unset: likewise", least=1)
+    momentum_cooldown: int | None = setting(None, "steps of falling Muon momentum; unset: likewise", least=1)
+    slow_average_from: int | None = setting(None, "the step where ANVIL's slow average joins in", least=0, was=None)
+    slow_tables_from: int | None = setting(None, "the step where the tables' updates thin out", least=0, was=None)
     step_tokens: int = setting(131_072, "tokens per step in the first stage, a multiple of 128", least=128)
     micro_batches: int = setting(8, "parts a step is cut into; raise it for less memory or more ranks", least=1)
     window_unit: int = setting(128, "tokens per unit of attention window and document length", least=1)
@@ -179,12 +186,18 @@ class Config:
     sampled_softmax: bool = setting(False, "train on a sample of the vocabulary until late in the run")
     candidates: tuple[int, ...] = setting((10_240, 14_336, 24_576), "that sample's sizes, multiples of 16", least=16)
     candidates_until: tuple[float, ...] = setting((0.57, 0.8, 0.92), "fraction of the steps where each ends", least=0)
-    average_weights: bool = setting(False, "move the final weights toward their average over the last quarter")
+    negatives: Literal["shuffled", "strided"] = setting("shuffled", "how that sample is filled up", was="shuffled")
+    average_weights: bool = setting(False, "move the final weights toward their averages over the last steps")
+    long_average_steps: int | None = setting(None, "steps that record 92's long averages cover", least=4, was=None)
+    short_average_steps: int | None = setting(None, "steps that its short averages cover", least=4, was=None)
+    short_average_rate: float | None = setting(None, "their rate; unset: 4/53 at 250 steps", least=0, was=None)
 
     # Data and validation
     seed: int = setting(0, "seed of the initial weights and of the order of split documents", least=0)
     data: str = setting("data/fineweb10B", "folder of *train*.bin and *val*.bin shards", free=True)
     long_documents: Literal["cut", "split"] = setting("cut", "drop the rest of a long document, or train on all of it")
+    whole_steps: bool = setting(False, "with cut, a step never spans two shards", was=False)
+    attention_cut: float | None = setting(None, "in training, attention splits documents here", least=0, was=None)
     repeat_data: bool = setting(False, "start the data again when it runs out")
     tokenizer: str | None = setting(None, "folder with GPT-2's merges.txt and vocab.json; unset: the hub", free=True)
     val_every: int = setting(250, "steps between validations; 0: only first and last", least=0, free=True)
@@ -194,6 +207,7 @@ class Config:
     # Hardware. These change the speed and the rounding, and nothing else.
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto: a GPU if there is one", free=True)
     precision: Literal["auto", "fp32", "bf16", "fp8"] = setting("auto", "auto: the device's fastest", free=True)
+    fp8_layers: bool = setting(False, "with FP8, use it for q k v and the whole MLP, both ways", free=True, was=False)
     compile: bool = setting(True, "use torch.compile", free=True)
     fuse: int = setting(1, "micro-batches that share a forward pass: less overhead, more memory", least=1, free=True)
     cuda_graphs: bool = setting(True, "on a GPU, replay forward and backward as a CUDA graph", free=True, was=True)
@@ -233,6 +247,14 @@ class Config:
     def table_rows(self) -> int:
         return self.ngram_rows if self.ngram else self.bigram_rows
 
+    @property
+    def table_dim(self) -> int:
+        return self.bigram_dim or self.dim
+
+    @property
+    def hidden_dim(self) -> int:
+        return self.mlp_dim or round_up(round(self.mlp_ratio * self.dim), 16)
+
 
 def round_up(value: int, multiple: int) -> int:
     return (value + multiple - 1) // multiple * multiple
@@ -241,7 +263,8 @@ def round_up(value: int, multiple: int) -> int:
 # ----------------------------------------------------------------------------------------------------------------------
 # 2. Recipes
 #
-# A recipe is three tables and some settings. "Record 88" is the 88th record of the NanoGPT speedrun, our baseline.
+# A recipe is a few tables and some settings. "Record 88" is the 88th record of the NanoGPT speedrun, our baseline.
+# Record 92 reaches the same loss in half the time. On a first reading, skip whatever is marked as its own.
 # The techniques that the tables name are defined in section 4, and docs/model.md explains them.
 
 
@@ -265,6 +288,17 @@ class Layer:
     # If no row of a table says which, its last row takes MUDD.
     mixing: Literal["scalars", "mudd"] | None = None
 
+    x0: bool = True  # after attention, the model's input is added to the residual stream again
+    head_gate: bool = True  # gated attention: each head's output is scaled by a gate
+    narrow_qk: bool = False  # the heads of q and k have D/2 channels, and a RoPE of their own
+    narrow_v: bool = False  # so have those of v
+    second_mlp: bool = False  # two MLPs read the same input, and their outputs are summed
+    # A LayerMixer gives each token its own strength of xsa, head gate, skip gate and amounts of x0 and bigram.
+    # Such a layer adds x0 and the bigram embedding even if it has no attention.
+    mixed: bool = False
+
+
+_mixed = functools.partial(Layer, mixed=True, x0=False, bigram=False, head_gate=False)  # a row names all that it has
 
 LAYERS = {
     "record88": (
@@ -292,6 +326,19 @@ LAYERS = {
         Layer(attention=False, save_as=("late",)),
         Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mixing="mudd"),
     ),
+    "record92": (
+        _mixed(narrow_qk=True, paired=True, x0=True),
+        _mixed(narrow_qk=True, narrow_v=True, value_embed=True, xsa=True, x0=True, bigram=True),
+        _mixed(narrow_qk=True, paired=True, value_embed=True, x0=True),
+        _mixed(window="long", key_shift=True, xsa=True, head_gate=True, save_as=("early",)),
+        _mixed(attention=False, x0=True, bigram=True),
+        _mixed(narrow_qk=True, paired=True, x0=True, bigram=True),
+        _mixed(attention=False, skip_from="early"),
+        _mixed(attention=False, mlp=False, x0=True, save_as=("middle",)),
+        _mixed(narrow_qk=True, narrow_v=True, value_embed=True, reads="middle", second_mlp=True),
+        _mixed(attention=False, bigram=True, save_as=("late",)),
+        Layer(mixed=True, window="long", key_shift=True, value_embed=True, reads="middle", mixing="mudd"),
+    ),
     "uniform": (  # --depth N repeats the first row: what a loop over it would be, if the passes did not share weights
         Layer(paired=True, bigram=False, save_as=("early", "middle", "late")),
         Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mixing="mudd"),
@@ -310,6 +357,10 @@ class Stage(NamedTuple):
     future_weights: tuple[tuple[float, float], ...]  # multi-token prediction (MTP): of token t + 1, t + 2, ...
     prefix_weight: tuple[float, float]  # of the longest shorter token that begins token t + 1: " the" for " theory"
     duration: float = 1  # relative to the other stages
+    prefix_stairs: int = 0  # if set, the prefix weight takes this many values, in place of a straight line
+    # Indices into --candidates, each for an equal part of the stage; none means the full softmax.
+    # They count if the recipe sets no --candidates-until.
+    candidates: tuple[int, ...] = ()
 
 
 STAGES = (
@@ -331,6 +382,29 @@ STAGES = (
         future_weights=((1, 1),), prefix_weight=(0, 0),
     ),
 )  # fmt: skip
+
+STAGES_92 = (
+    Stage(
+        batch=1, longest_document=7, short_window=1, long_window=3, lr=1, duration=320, candidates=(0,),
+        future_weights=((1, 1), (0.5, 0.5), (0.25, 0)), prefix_weight=(0.25, 0.25),
+    ),
+    Stage(
+        batch=2, longest_document=16, short_window=3, long_window=7, lr=1.52, duration=361, candidates=(0,),
+        future_weights=((1, 1), (0.5, 0)), prefix_weight=(0.2, 0.05), prefix_stairs=4,
+    ),
+    Stage(
+        batch=3, longest_document=24, short_window=5, long_window=11, lr=1.73, duration=426, candidates=(1, 1, 2),
+        future_weights=((1, 1),), prefix_weight=(0, 0),
+    ),
+    Stage(  # the taper
+        batch=2.5, longest_document=24, short_window=5, long_window=11, lr=1.73 * (2.5 / 3) ** 0.5, duration=67,
+        future_weights=((1, 1),), prefix_weight=(0, 0),
+    ),
+    Stage(
+        batch=1, longest_document=24, short_window=6, long_window=13, lr=1,
+        future_weights=((1, 1),), prefix_weight=(0, 0),
+    ),
+)  # fmt: skip
 FINAL_LONG_WINDOW = 20  # the last validation alone sees this far
 
 
@@ -339,10 +413,12 @@ class Group(NamedTuple):
 
     members: str  # how their names end, with spaces between; * stands for anything
     optimizer: str  # a key of UPDATE_RULES
-    betas: tuple[float, float]  # Muon and "rows" use only the second
+    betas: tuple[float, float]  # only Adam uses the first
     lr_mul: float = 1
     wd_mul: float = 0
     float32: bool = False  # stored in float32 even when the rest is in bfloat16
+    slows: bool = False  # from --slow-tables-from on: half as many updates, with squared betas and twice the decay
+    sparse: bool = False  # the model reads only the rows of the input's tokens, so only those travel between GPUs
 
 
 GROUPS = {
@@ -359,8 +435,11 @@ GROUPS = {
     "smear_gate": Group("smear.gate", "adam", betas=(0.9, 0.99), lr_mul=0.01),
     "skip_gate": Group("skip.gate", "adam", betas=(0.9, 0.99), lr_mul=0.05),
     "gates": Group("attention.head_gate attention.value_gate", "adam", betas=(0.9, 0.99), wd_mul=1),
-    "mixer": Group("*_mix.w1 *_mix.w2", "adam", betas=(0.9, 0.99), lr_mul=0.25, wd_mul=1),
+    "mixer": Group("*_mix.w1 *_mix.w2 *_mix.w2_group", "adam", betas=(0.9, 0.99), lr_mul=0.25, wd_mul=1),
     "mixer_bias": Group("*_mix.b", "adam", betas=(0.9, 0.99), lr_mul=0.25),
+    "layer_mixer": Group("layer_mixers.*.w1 layer_mixers.*.w2", "adam", betas=(0.9, 0.99), lr_mul=0.1, wd_mul=1),
+    "layer_mixer_bias": Group("layer_mixers.*.b", "adam", betas=(0.9, 0.99), lr_mul=0.1),
+    "mix_gain": Group("mix_gain", "adam", betas=(0.9, 0.99), lr_mul=0.1, float32=True),
     # Scalars
     "scales": Group("smear.scale skip.scale qkv_scale o_scale", "adam", betas=(0.9, 0.99), lr_mul=5, float32=True),
     "keep": Group("mix.attn_keep mix.mlp_keep", "adam", betas=(0.9, 0.95), lr_mul=5, float32=True),
@@ -369,6 +448,39 @@ GROUPS = {
     "loop_gate": Group("loop.gate loop.token_gate loop.gru_*", "adam", betas=(0.9, 0.95), float32=True),
     "loop_norm": Group("loop.norm_weight loop.norm_bias", "adam", betas=(0.9, 0.95), float32=True),
 }
+
+# Record 92 has ANVIL in place of Muon, and tables that slow down. Its other rows are those above.
+GROUPS_92 = {name: group for name, group in GROUPS.items() if name != "attention"} | {
+    "qk": Group("attention.q attention.k", "anvil_qk", betas=(0, 0.9), wd_mul=1),
+    "vo": Group("attention.v attention.o", "anvil_vo", betas=(0, 0.9), wd_mul=1),
+    "up": Group(GROUPS["up"].members, "anvil_mlp", betas=(0, 0.9), wd_mul=1),
+    "down": Group(GROUPS["down"].members, "anvil_mlp", betas=(0, 0.9), lr_mul=2, wd_mul=1),
+    "value_embed": GROUPS["value_embed"]._replace(lr_mul=70, slows=True, sparse=True),
+    "ngram": Group("ngram.table", "row_adam", betas=(0, 0.95), lr_mul=70, wd_mul=5, slows=True),
+}
+
+AVERAGE_PULL = 0.55  # with --average-weights, how far the final weights move toward their average
+
+
+class Blend(NamedTuple):
+    """With --average-weights: after the last step, some weights become a blend of themselves and their averages."""
+
+    members: str  # as in a Group; "matrices" stands for all that Muon or ANVIL trains
+    shares: dict[str, float]  # by key of AVERAGES. The last weights make up the rest
+    # Averaging shrinks a matrix, and the rest of the model was fitted to its size. So the Frobenius norm is restored:
+    # that of each member, or that of all of them together.
+    norm: Literal["each", "joint"] | None
+
+
+BLENDS = (Blend("head matrices", {"average": AVERAGE_PULL}, norm="each"),)
+
+BLENDS_92 = (
+    Blend("head embed", {"long": 0.65}, norm="each"),
+    Blend("attention.q attention.k", {"long_fourths": 0.55}, norm="joint"),
+    Blend("attention.v attention.o", {"long_fourths": 0.3493, "short_fourths": 0.6507}, norm="joint"),
+    Blend("mlp.up mlp.down", {"long_fourths": 0.3493, "short_fourths": 0.6507}, norm="joint"),
+    Blend("attention.value_embed", {"short_updates": 1}, norm=None),
+)
 
 
 class Recipe(NamedTuple):
@@ -379,6 +491,11 @@ class Recipe(NamedTuple):
     groups: dict[str, Group]
     settings: dict[str, Any]  # fields of Config
     by_size: dict[str, dict[str, Any]]  # more of them, for each key of SIZES that needs any
+    blends: Sequence[Blend] = BLENDS
+    fp8_head_scale: float | None = None  # unset: FP8_HEAD_SCALE
+    untie_stage: int = -2  # the embedding parts from the LM head at the start of this stage
+    # The settings that count steps, as the record ran them. Any that is unset is this number, scaled to --steps.
+    step_counts: dict[str, int] = dict(steps=1375, extension_steps=10, momentum_warmup=300, momentum_cooldown=50)
 
 
 RECIPES = {
@@ -400,7 +517,31 @@ RECIPES = {
             "tiny": dict(steps=230),
         },
     ),
-}
+    "record92": Recipe(
+        layers="record92",
+        stages=STAGES_92,
+        groups=GROUPS_92,
+        blends=BLENDS_92,
+        fp8_head_scale=2 / 448,
+        untie_stage=-1,
+        step_counts=dict(
+            steps=1194, extension_steps=20, momentum_warmup=240, momentum_cooldown=50,
+            slow_average_from=514, slow_tables_from=336, long_average_steps=298, short_average_steps=250,
+        ),
+        settings=dict(
+            loop_passes=1, loop_gate="none",
+            mlp_ratio=11 / 3, attention_scale=0.085, wide_output=True, ngram=True, ngram_halves=True, bigram_dim=0,
+            cooldown_frac=0.8, final_lr_frac=0.3, momentum=0.93, muon_weight_decay=2.25, average_weights=True,
+            sampled_softmax=True, negatives="strided", candidates_until=(),
+            whole_steps=True, attention_cut=20, fp8_layers=True,
+        ),
+        by_size={  # the table has a row for every four tokens of the run, or what memory allows
+            "full": dict(steps=1194, ngram_rows=84_602_880),
+            "small": dict(steps=1194, ngram_rows=4_000_000),
+            "tiny": dict(steps=200, ngram_rows=110_000, candidates=(640, 896, 1536)),
+        },
+    ),
+}  # fmt: skip
 
 # Sizes are presets too, and stack with a recipe. Each says how it differs from Config's defaults.
 SIZES: dict[str, dict[str, Any]] = {
@@ -491,6 +632,13 @@ class Plan(NamedTuple):
     momentum: float  # Muon's
     average_rate: float  # this step's part in the moving average (EMA) of the weights
 
+    # Record 92's
+    narrow_attention_scale: float = 1.0  # narrow heads take their YaRN steps from the short window
+    narrow_frequencies: np.ndarray | None = None
+    fast_beta: float = 0.0  # of ANVIL's fast average
+    fast_share: float = 1.0  # that average's part in the momentum; the slow one makes up the rest
+    slowdown: float = 1.0  # 2 once the tables are updated half as often
+
 
 def _lerp(start: float, end: float, progress: float) -> float:
     return float(start + (end - start) * progress)
@@ -501,18 +649,28 @@ def scaled_steps(config: Config, of_1375: int) -> int:
     return max(1, round(of_1375 * config.steps / 1375))
 
 
+def _step_count(config: Config, name: str, multiple: int = 1) -> int:
+    """A setting that counts steps. If it is unset: the recipe's number, scaled to this run, or else the whole run."""
+    if getattr(config, name) is not None:
+        return getattr(config, name)
+    counts = RECIPES[config.recipe].step_counts
+    if name not in counts:
+        return config.steps
+    return multiple * max(1, round(counts[name] * config.steps / counts["steps"] / multiple))
+
+
 def stage_starts(config: Config) -> list[int]:
     """The first step of each stage. The last entry is where the cooldown ends and the extension begins."""
-    extension = scaled_steps(config, 10) if config.extension_steps is None else config.extension_steps
+    extension = _step_count(config, "extension_steps")
     durations = [stage.duration for stage in recipe_of(config).stages[:-1]]
     elapsed = itertools.accumulate(durations, initial=0.0)
     return [round((config.steps - extension) * time / sum(durations)) for time in elapsed]
 
 
 def untie_step(config: Config) -> int:
-    """The last update that the embedding shares with the LM head: the first odd step of the last full stage."""
-    last_full_stage = stage_starts(config)[-2]
-    return last_full_stage | 1  # rounded up to an odd step: Adam updates only on those (see UPDATE_RULES)
+    """The last update that the embedding shares with the LM head: the first odd step of a late stage."""
+    start = stage_starts(config)[recipe_of(config).untie_stage]
+    return start | 1  # rounded up to an odd step: Adam updates only on those (see UPDATE_RULES)
 
 
 def _lr_scale(config: Config, stage: Stage, step: int) -> float:
@@ -527,15 +685,15 @@ def _lr_scale(config: Config, stage: Stage, step: int) -> float:
 
 def muon_momentum(config: Config, step: int) -> float:
     """A linear rise, a plateau and a linear fall. Where the two ramps overlap, the lower one holds."""
-    warmup = config.momentum_warmup or scaled_steps(config, 300)
-    cooldown = config.momentum_cooldown or scaled_steps(config, 50)
+    warmup = _step_count(config, "momentum_warmup")
+    cooldown = _step_count(config, "momentum_cooldown")
     height = min(step / warmup, 1, (config.steps - step) / cooldown)
     floor = min(config.momentum_floor, config.momentum)
     return _lerp(floor, config.momentum, height)
 
 
 def yarn_schedule(head_dim: int, long_windows: Sequence[int], base: float, scale: float) -> tuple[np.ndarray, float]:
-    """RoPE's frequencies and the attention scale, after one YaRN step for each change of the long window.
+    """RoPE's frequencies and the attention scale, after one YaRN step for each change of the window.
 
     When the window grows, slow channels are slowed to cover it, and attention is sharpened to make up for more keys.
     """
@@ -572,6 +730,49 @@ def _average_rate(config: Config, step: int) -> float:
     return 1 / min(averaged_steps, horizon)
 
 
+def _slowdown(config: Config, step: int) -> int:
+    return 2 if step >= _step_count(config, "slow_tables_from", multiple=4) else 1
+
+
+def _ema_rate(config: Config, step: int, window: int, rate: float, looks: Callable[[int], bool]) -> float:
+    """An EMA over the last `window` steps, of the weights after those steps where it `looks`. Its first look copies."""
+    first = next(filter(looks, itertools.count(max(0, config.steps - window))))
+    if not (first <= step < config.steps and looks(step)):
+        return 0.0
+    return 1.0 if step == first else rate
+
+
+def _long_average(config: Config, plan: Plan, every: int) -> float:
+    window = max(4, _step_count(config, "long_average_steps"))
+
+    def looks(step: int) -> bool:
+        return (step - 1) % every == 0 or step >= config.steps - 2
+
+    return _ema_rate(config, plan.step, window, 2 / (window // every + 1), looks)
+
+
+def _short_average(config: Config, plan: Plan, with_tables: bool) -> float:
+    window = max(4, _step_count(config, "short_average_steps"))
+    rate = config.short_average_rate or min(1, 4 / 53 * 250 / window)
+
+    def looks(step: int) -> bool:
+        if with_tables:
+            return (step + 1) % (2 * _slowdown(config, step)) == 0
+        return (config.steps - 1 - step) % 4 == 0
+
+    return _ema_rate(config, plan.step, window, rate, looks)
+
+
+# The averages that a Blend can name. Each gives the rate in: average += rate * (the weights after a step - average).
+AVERAGES: dict[str, Callable[[Config, Plan], float]] = {
+    "average": lambda config, plan: plan.average_rate,
+    "long": functools.partial(_long_average, every=1),
+    "long_fourths": functools.partial(_long_average, every=4),
+    "short_fourths": functools.partial(_short_average, with_tables=False),
+    "short_updates": functools.partial(_short_average, with_tables=True),
+}
+
+
 def _loop_passes(config: Config, step: int) -> int:
     """A model that never knows how many passes it will get learns to settle, and so can later be given more."""
     if step < int(config.loop_start * config.steps):
@@ -589,15 +790,32 @@ def plan_step(config: Config, step: int) -> Plan:
     edges = [*stage_starts(config), config.steps]
     index = sum(start <= step for start in edges[:-1]) - 1
     stage = stages[index]
-    progress = (step - edges[index]) / max(1, edges[index + 1] - edges[index])  # through the stage
+    elapsed = step - edges[index]
+    length = max(1, edges[index + 1] - edges[index])
+    progress = elapsed / length  # through the stage
+
+    def stair(stairs: int) -> int:
+        """Which of so many equal parts of the stage this step is in."""
+        return min(stairs * elapsed // length, stairs - 1)
 
     unit = config.window_unit
     long_window = FINAL_LONG_WINDOW if step == config.steps else stage.long_window
     windows = config.windows or (stage.short_window * unit, long_window * unit)
-    long_windows_so_far = [] if config.windows else [past.long_window * unit for past in stages[: index + 1]]
-    frequencies, scale = yarn_schedule(config.head_dim, long_windows_so_far, config.rope_base, config.attention_scale)
+    so_far = [] if config.windows else stages[: index + 1]
+    frequencies, scale = yarn_schedule(
+        config.head_dim, [past.long_window * unit for past in so_far], config.rope_base, config.attention_scale
+    )
+    narrow_frequencies, narrow_scale = yarn_schedule(
+        config.head_dim, [past.short_window * unit for past in so_far], config.rope_base, config.narrow_attention_scale
+    )
 
-    sizes_done = sum(step >= int(end * config.steps) for end in config.candidates_until)
+    if config.candidates_until:
+        softmax = sum(step >= int(end * config.steps) for end in config.candidates_until)
+    else:
+        softmax = stage.candidates[stair(len(stage.candidates))] if stage.candidates else -1
+    prefix_progress = stair(stage.prefix_stairs) / (stage.prefix_stairs - 1) if stage.prefix_stairs > 1 else progress
+    momentum = muon_momentum(config, step)
+    two_averages = step >= _step_count(config, "slow_average_from")
     future_weights = stage.future_weights if config.mtp else stage.future_weights[:1]
     return Plan(
         step=step,
@@ -608,25 +826,31 @@ def plan_step(config: Config, step: int) -> Plan:
         attention_scale=scale,
         frequencies=frequencies,
         future_weights=tuple(_lerp(start, end, progress) for start, end in future_weights),
-        prefix_weight=_lerp(*stage.prefix_weight, progress),
-        candidates=softmax_sizes(config)[sizes_done if config.sampled_softmax else -1],
+        prefix_weight=_lerp(*stage.prefix_weight, prefix_progress),
+        candidates=softmax_sizes(config)[softmax if config.sampled_softmax else -1],
         loop_passes=_loop_passes(config, step),
         tied=step <= untie_step(config),
         lr=_lr_scale(config, stage, step),
-        momentum=muon_momentum(config, step),
+        momentum=momentum,
         average_rate=_average_rate(config, step),
+        narrow_attention_scale=narrow_scale,
+        narrow_frequencies=narrow_frequencies,
+        fast_beta=0.85 if two_averages else momentum,
+        fast_share=0.4385 if two_averages else 1.0,
+        slowdown=float(_slowdown(config, step)),
     )
 
 
 # ----------------------------------------------------------------------------------------------------------------------
 # 4. Model
 #
-# `kernels` holds the run's device and dtype, and two standard operations. `kernels.linear` is F.linear, in FP8 where
-# that is on; your own code can use either. `kernels.attention` is causal softmax attention in a document and a window.
+# `kernels` holds the run's device and dtype, and standard operations. `kernels.linear` and `kernels.linear_qkv` are
+# F.linear, in FP8 where that is on; your own code can use F.linear itself. `kernels.attention` is causal softmax
+# attention in a document and a window.
 
 GATE_CHANNELS = 12  # a gate reads only these first channels: enough to tell what class of token this is
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v -> y, each (T, H, D)
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v -> y, each (T, H, D); q and k may be narrower
 
 
 class Rows(NamedTuple):
@@ -658,6 +882,7 @@ class Batch(NamedTuple):
     hash_signs: Tensor  # (T, N), from hash_tokens
     frequencies: Tensor  # the plan's, on the device
     targets: list[Targets]  # one entry, unless fused micro-batches each have candidates of their own
+    narrow_frequencies: Tensor | None = None
 
 
 class Context(NamedTuple):
@@ -671,6 +896,13 @@ class Context(NamedTuple):
     attend: dict[tuple[str, bool], Attend]  # by Layer.window and Layer.paired
     saved: dict[str, Tensor]  # outputs of earlier layers, by Layer.save_as
     mudd: Any = None  # GPT.enter_last, for the layer that uses it
+
+    # Record 92's
+    narrow_turns: dict[bool, Tensor] = {}  # as `turns` and `attend`, for layers with Layer.narrow_qk
+    narrow_attend: dict[tuple[str, bool], Attend] = {}
+    bare_x0: Any = None  # x0 without the n-gram embedding: what a LayerMixer's x0_add multiplies
+    mixed_by_layer: dict[int, dict[str, Tensor]] = {}  # what the LayerMixers have given so far
+    mixed: dict[str, Tensor] = {}  # the entry of the layer that is running
 
 
 def constant(value: float, *shape: int) -> nn.Parameter:
@@ -706,7 +938,8 @@ def gate(x: Tensor, weight: Tensor) -> Tensor:
 
 def add_to_leading_channels(x: Tensor, narrow: Tensor) -> Tensor:
     """x: (T, d) plus narrow: (T, n), for n <= d."""
-    return x + F.pad(narrow, (0, x.shape[-1] - narrow.shape[-1]))
+    missing = x.shape[-1] - narrow.shape[-1]
+    return x + (F.pad(narrow, (0, missing)) if missing else narrow)
 
 
 class Smear(nn.Module):
@@ -727,20 +960,32 @@ def hash_tokens(config: Config, tokens: np.ndarray) -> tuple[np.ndarray, np.ndar
 
     N is 1, or 2 with --ngram, which hashes trigrams too. The data loader calls this, ahead of the model.
     """
-    previous = np.roll(tokens, 1)
-    keys = [(36313 * tokens) ^ (27191 * previous)]
-    sign_keys = [tokens ^ previous]
-    if config.ngram:
-        before_that = np.roll(tokens, 2)
-        keys.append((2654435761 * tokens) ^ (805459861 * previous) ^ (3674653429 * before_that))
-        sign_keys.append(tokens ^ (3 * previous) ^ (5 * before_that))
+    history = [tokens, np.roll(tokens, 1), np.roll(tokens, 2)]
 
-    spare_row = config.table_rows - 1  # stands for "too few tokens so far"
+    def key(*factors: int) -> np.ndarray:
+        """The xor of this token and those before it, each times its factor."""
+        return functools.reduce(np.bitwise_xor, map(np.multiply, history, factors))
+
+    halves = config.ngram and config.ngram_halves
+    if halves:
+        keys = [key(36313, 27191), key(17351, 60961, 45259).astype(np.int32)]  # the record's trigram key overflows
+        sign_keys = [key(48271, 30011), key(58699, 39779, 26801)]
+    elif config.ngram:
+        keys = [key(36313, 27191), key(2654435761, 805459861, 3674653429)]
+        sign_keys = [key(1, 1), key(1, 3, 5)]
+    else:
+        keys = [key(36313, 27191)]
+        sign_keys = [key(1, 1)]
+
+    size = config.table_rows // 2 if halves else config.table_rows
+    spare_row = size - 1  # stands for "too few tokens so far"
     rows = np.stack(keys, 1) % spare_row
     sign_rows = np.stack(sign_keys, 1) % config.sign_rows
     for n in range(len(keys)):
         rows[: n + 1, n] = spare_row
         sign_rows[: n + 1, n] = 0
+    if halves:
+        rows[:, 1] += size
     return rows, sign_rows
 
 
@@ -754,9 +999,9 @@ class HashTable(nn.Module):
 
     def __init__(self, config: Config, kernels: Kernels, rows: int) -> None:
         super().__init__()
-        self.table = nn.Parameter(torch.zeros(rows, config.bigram_dim, dtype=kernels.dtype, device=kernels.device))
-        self.scale = constant(0.05)
-        bits = np.random.RandomState(0).randint(2, size=(config.sign_rows, config.bigram_dim))
+        self.table = nn.Parameter(torch.zeros(rows, config.table_dim, dtype=kernels.dtype, device=kernels.device))
+        self.scale = None if layer_table(config)[0].mixed else constant(0.05)  # its part in the first layer's input
+        bits = np.random.RandomState(0).randint(2, size=(config.sign_rows, config.table_dim))
         self.register_buffer("signs", torch.tensor(2 * bits - 1, dtype=kernels.dtype))
 
     def forward(self, vectors: Tensor, sign_rows: Tensor) -> Tensor:
@@ -830,12 +1075,14 @@ def rotary_cos_sin(position: Tensor, frequencies: Tensor, paired: bool) -> Tenso
 def apply_rotary(x: Tensor, cos_sin: Tensor, first: Tensor | None = None) -> Tensor:
     """Half-truncated RoPE on x: (T, H, D). Channels [0, D/2) are rotated; [D/2, D) carry no position.
 
+    A narrow head has only the rotated half.
+
     Passing Context.first asks for the partial key offset: that second half is then read from token t - 1,
     so that one layer can act as an induction head.
     """
-    quarter = x.shape[-1] // 4
+    quarter = cos_sin.shape[-1]
     x = x.unflatten(1, (-1, 2))  # (T, H/2, 2, D), since cos_sin has an entry for even heads and one for odd ones
-    x1, x2, unrotated = x.split([quarter, quarter, 2 * quarter], -1)
+    x1, x2, unrotated = x.split([quarter, quarter, x.shape[-1] - 2 * quarter], -1)
     cos, sin = cos_sin.unbind(1)
     if first is not None:
         unrotated = torch.where(first[:, None, None], unrotated, unrotated.roll(1, 0))
@@ -853,14 +1100,16 @@ class Attention(nn.Module):
         self.kernels = kernels
         self.layer = layer
         self.heads = config.heads
-        self.q = matrix(config.dim, config.dim)
-        self.k = matrix(config.dim, config.dim)
-        self.v = matrix(config.dim, config.dim)
-        self.o = matrix(config.dim, config.dim)
+        self.qk_dim = config.head_dim // 2 if layer.narrow_qk else config.head_dim
+        self.v_dim = config.head_dim // 2 if layer.narrow_v else config.head_dim
+        self.q = matrix(config.heads * self.qk_dim, config.dim)
+        self.k = matrix(config.heads * self.qk_dim, config.dim)
+        self.v = matrix(config.heads * self.v_dim, config.dim)
+        self.o = uniform(config.dim, config.heads * self.v_dim, bound=(0.75 / config.dim) ** 0.5)  # as the others
         self.qkv_scale = constant(0.5)
         self.o_scale = constant(1)
-        self.head_gate = constant(0, config.heads, GATE_CHANNELS)
-        self.xsa = constant(0, config.heads) if layer.xsa else None
+        self.head_gate = constant(0, config.heads, GATE_CHANNELS) if layer.head_gate and not layer.mixed else None
+        self.xsa = constant(0, config.heads) if layer.xsa and not layer.mixed else None
         self.value_embed = normal(config.padded_vocab, config.dim, std=0.01) if layer.value_embed else None
         self.value_gate = constant(0, config.heads, GATE_CHANNELS) if layer.value_embed and gates_values else None
 
@@ -875,31 +1124,36 @@ class Attention(nn.Module):
         if recall is not None:
             attn_input = recall.gate(attn_input, recall.candidate)
 
-        qkv = F.linear(attn_input, self.qkv_scale * torch.cat((self.q, self.k, self.v)))
-        q, k, v = qkv.unflatten(1, (3, self.heads, -1)).unbind(1)  # each (T, H, D)
+        qkv = self.kernels.linear_qkv(attn_input, self.qkv_scale * torch.cat((self.q, self.k, self.v)))
+        parts = qkv.split([len(self.q), len(self.k), len(self.v)], 1)
+        q, k, v = (part.unflatten(1, (self.heads, -1)) for part in parts)  # each (T, H, D), or D/2 if narrow
 
         # Value embeddings, through a gate for each head that sees both the input and the embedding.
         if extra is not None:
-            value_residual = extra.view_as(v)
+            value_residual = extra.unflatten(1, (self.heads, -1))[..., : v.shape[-1]]
             if self.value_gate is not None:
                 half = GATE_CHANNELS // 2
                 gate_input = torch.cat((attn_input[:, :half], extra[:, :half]), 1)
                 value_residual = 2 * gate(gate_input, self.value_gate)[..., None] * value_residual
             v = v + value_residual
 
-        q, k = self.qk_norm_and_rope(q, k, context.turns[layer.paired], context.first)
+        turns = context.narrow_turns if layer.narrow_qk else context.turns
+        q, k = self.qk_norm_and_rope(q, k, turns[layer.paired], context.first)
 
         # Paired heads: as (2T, H/2, D), heads h and h + H/2 take turns in one sequence, and so see each other's keys.
         # As in the record, RoPE chose 2t or 2t + 1 by a head's parity, which need not be its turn here.
-        shape = (-1, self.heads // 2, q.shape[-1]) if layer.paired else q.shape
-        attend = context.attend[layer.window, layer.paired]
-        y = attend(q.reshape(shape), k.reshape(shape), v.reshape(shape)).reshape(q.shape)
+        heads = self.heads // 2 if layer.paired else self.heads
+        attend = (context.narrow_attend if layer.narrow_qk else context.attend)[layer.window, layer.paired]
+        y = attend(*(part.reshape(-1, heads, part.shape[-1]) for part in (q, k, v))).reshape(v.shape)
 
-        if self.xsa is not None:
-            y = self.exclude_own_value(y, v, self.xsa.tanh())
+        strength = context.mixed.get("xsa", self.xsa)
+        if strength is not None:
+            y = self.exclude_own_value(y, v, strength.tanh())
 
         # Gated attention: a head can stay silent, and so needs no attention sink.
-        y = y * gate(attn_input, self.head_gate)[..., None]
+        opening = context.mixed.get("head_gate") if self.head_gate is None else gate(attn_input, self.head_gate)
+        if opening is not None:
+            y = y * opening[..., None]
         return F.linear(y.flatten(1), self.o_scale * self.o)
 
     def qk_norm_and_rope(self, q: Tensor, k: Tensor, cos_sin: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
@@ -909,10 +1163,13 @@ class Attention(nn.Module):
         return q, k
 
     def exclude_own_value(self, y: Tensor, v: Tensor, strength: Tensor) -> Tensor:
-        """Exclusive self-attention (XSA): y - strength * (y's projection on the token's own v). strength is (H,)."""
+        """Exclusive self-attention (XSA): y - strength * (y's projection on the token's own v).
+
+        strength is (H,) or (T, H).
+        """
         dot = (y * v).sum(-1, keepdim=True, dtype=torch.float32)
         squared_norm = (v * v).sum(-1, keepdim=True, dtype=torch.float32).clamp(min=1e-8)
-        return y - (strength[:, None] * (dot / squared_norm)).to(y.dtype) * v
+        return y - (strength[..., None] * (dot / squared_norm)).to(y.dtype) * v
 
 
 class MLP(nn.Module):
@@ -943,6 +1200,17 @@ class Skip(nn.Module):
         return self.scale.sigmoid() * 2 * gate(x0, self.gate) * saved
 
 
+class _MixedSkip(nn.Module):
+    """The same, where a LayerMixer gives the gate: (T, 1)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scale = constant(-1.5)
+
+    def forward(self, saved: Tensor, opening: Tensor) -> Tensor:
+        return self.scale.sigmoid() * opening * saved
+
+
 class Mixer(nn.Module):
     """A small MLP that gives each token its own coefficients. It starts by giving every token those in `start`."""
 
@@ -954,9 +1222,58 @@ class Mixer(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         """x: (T, d) -> one (T, 1) column for each coefficient."""
+        return (0.1 * self.unscaled(x, self.w2, self.b)).split(1, 1)
+
+    def unscaled(self, x: Tensor, w2: Tensor, b: Tensor) -> Tensor:
         hidden = F.gelu(F.linear(x, self.w1.to(x.dtype)))
-        coefficients = 0.1 * F.linear(hidden, self.w2.to(x.dtype), self.b.to(x.dtype))
-        return coefficients.split(1, 1)
+        return F.linear(hidden, w2.to(x.dtype), b.to(x.dtype))
+
+
+class _GroupedMixer(Mixer):
+    """Record 92's output mixer: each of J groups of adjacent channels gets its own version of every coefficient."""
+
+    def __init__(self, dim: int, start: Sequence[float], groups: int | None) -> None:
+        super().__init__(dim, start)
+        self.groups = groups or max(j for j in range(1, 13) if dim % j == 0)
+        self.w2_group = constant(0, len(start), self.groups, 64)  # added to w2, and kept apart so that Adam moves both
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        """x: (T, d) -> one (T, J, 1) tensor for each coefficient."""
+        w2 = (self.w2[:, None] + self.w2_group).flatten(0, 1)
+        coefficients = 0.1 * self.unscaled(x, w2, self.b.repeat_interleave(self.groups))
+        return coefficients[..., None].split(self.groups, 1)
+
+
+class LayerMixer(Mixer):
+    """Record 92's pre_mix and mid_mix: from one state, the gates and coefficients of the mixed layers after it."""
+
+    def __init__(self, config: Config, layers: dict[int, Layer]) -> None:
+        # Each output's initial values, by (layer, name). The order is the record's.
+        per_head, per_token, skips = {}, {}, {}
+        for i, layer in layers.items():
+            if layer.attention and layer.xsa:
+                per_head[i, "xsa"] = [0.0] * config.heads
+            if layer.attention and layer.head_gate:
+                per_head[i, "head_gate"] = [0.25] * config.heads
+            if layer.x0 and layer.mixing != "mudd":
+                per_token[i, "x0_add"] = [0.0]
+            if config.bigram and i == 0:
+                per_token[i, "bigram_input"] = [0.05]
+            if config.bigram and layer.bigram and layer.mixing != "mudd":
+                per_token[i, "bigram_add"] = [0.05]
+            if layer.skip_from:
+                skips[i, "skip"] = [0.5]
+        outputs = per_head | per_token | skips
+        super().__init__(config.dim, start=[value for values in outputs.values() for value in values])
+        self.widths = {key: len(values) for key, values in outputs.items()}
+
+    def by_layer(self, x: Tensor, gain: Tensor) -> dict[int, dict[str, Tensor]]:
+        """x: (T, d) -> for each layer, (T, H) or (T, 1) coefficients by name. A learned gain replaces the fixed 0.1."""
+        columns = (gain * self.unscaled(x, self.w2, self.b)).split(list(self.widths.values()), 1)
+        mixed: dict[int, dict[str, Tensor]] = {}
+        for (i, name), column in zip(self.widths, columns, strict=True):
+            mixed.setdefault(i, {})[name] = column
+        return mixed
 
 
 # The coefficients of Block's residual equations, with their initial values.
@@ -973,37 +1290,50 @@ class Block(nn.Module):
         self.layer = layer
         self.uses_mudd = last
         self.attention = Attention(config, kernels, layer, gates_values=not self.uses_mudd) if layer.attention else None
-        self.skip = Skip() if layer.skip_from else None
-        mlp_size = {"hidden_dim": config.mlp_dim} if config.mlp_dim else {}
+        self.skip = (_MixedSkip() if layer.mixed else Skip()) if layer.skip_from else None
+        mlp_size = {} if config.hidden_dim == 4 * config.dim else {"hidden_dim": config.hidden_dim}
         self.mlp = MLP(config.dim, kernels, **mlp_size) if layer.mlp else None
+        self.second = nn.ModuleDict({"mlp": MLP(config.dim, kernels, **mlp_size)}) if layer.second_mlp else None
 
-        names = []
-        if layer.attention:
-            names += ["attn_keep", "attn_add", "x0_add"]
-        if layer.attention and layer.bigram and config.bigram:
-            names += ["bigram_add"]
-        if layer.mlp:
-            names += ["mlp_keep", "mlp_add"]
-        self.mix = nn.ParameterDict({} if self.uses_mudd else {name: constant(MIX_START[name]) for name in names})
+        has_scalar = dict(
+            attn_keep=layer.attention or (layer.mixed and (layer.x0 or layer.bigram)),
+            attn_add=layer.attention,
+            x0_add=layer.attention and layer.x0 and not layer.mixed,
+            bigram_add=layer.attention and layer.bigram and config.bigram and not layer.mixed,
+            mlp_keep=layer.mlp or layer.mixed,
+            mlp_add=layer.mlp,
+        )
+        names = [name for name in has_scalar if has_scalar[name] and not self.uses_mudd]
+        self.mix = nn.ParameterDict({name: constant(MIX_START[name]) for name in names})
 
     def forward(self, x: Tensor, context: Context, recall: Recall | None) -> Tensor:
         """x is the residual stream: (T, d)."""
-        mix = self.mix
-        if self.layer.skip_from:
+        layer = self.layer
+        mix = {**dict(self.mix.items()), **context.mixed}
+        if layer.skip_from:
             assert self.skip is not None
-            x = x + self.skip(context.saved[self.layer.skip_from], context.x0)
+            x = x + self.skip(context.saved[layer.skip_from], mix["skip"] if layer.mixed else context.x0)
 
         if self.attention is not None:
             value_residual = self.attention.embed_values(context)
             if self.uses_mudd:
                 x, value_residual, mix = context.mudd(context.x0, context.saved["middle"], x, value_residual)
             attended = self.attention(x, value_residual, context, recall)
-            x = mix["attn_keep"] * x + mix["attn_add"] * attended + mix["x0_add"] * context.x0
-            if self.layer.bigram and context.hashed is not None:
-                x = add_to_leading_channels(x, mix["bigram_add"] * context.hashed)
+            x = mix["attn_keep"] * x + mix["attn_add"] * attended
+        elif "attn_keep" in mix:
+            x = mix["attn_keep"] * x
 
+        if layer.x0 and "x0_add" in mix:
+            x = x + mix["x0_add"] * (context.bare_x0 if "x0_add" in context.mixed else context.x0)
+        if layer.bigram and "bigram_add" in mix and context.hashed is not None:
+            x = add_to_leading_channels(x, mix["bigram_add"] * context.hashed)
+
+        context.saved["mlp_input"] = x  # with --wide-output, the last layer's is read again
         if self.mlp is not None:
-            x = mix["mlp_keep"] * x + mix["mlp_add"] * self.mlp(x)
+            computed = self.mlp(x) if self.second is None else self.mlp(x) + self.second["mlp"](x)
+            x = mix["mlp_keep"] * x + mix["mlp_add"] * computed
+        elif "mlp_keep" in mix:
+            x = mix["mlp_keep"] * x
         return x
 
 
@@ -1033,7 +1363,22 @@ class GPT(nn.Module):
             if any(block.uses_mudd for block in blocks):
                 to_values, to_input, value_gates = [0, 0, 0], [0, 0, 0], [2, 2]  # as enter_last unpacks them
                 self.last_mix = Mixer(config.dim, start=[*to_values, *to_input, *value_gates, *MIX_START.values()])
-            self.out_mix = Mixer(config.dim, start=[0, -0.5, 0, 0, 0])  # one for each source: see the end of forward
+
+            start = [0, -0.5, 0, 0, 0]  # one for each source: see the end of forward
+            if config.wide_output:
+                later_values = max(0, sum(layer.value_embed for layer in self.layers) - 1)
+                self.out_mix: Mixer = _GroupedMixer(config.dim, start + [0] * (later_values + 2), config.mix_groups)
+            else:
+                self.out_mix = Mixer(config.dim, start)
+
+            # "pre" serves the mixed layers up to the one that saves "early". "mid" reads that, and serves the rest.
+            self.early = max(i for i, layer in enumerate(self.layers) if "early" in layer.save_as)
+            served: dict[str, dict[int, Layer]] = {}
+            for i, layer in enumerate(self.layers):
+                if layer.mixed:
+                    served.setdefault("pre" if i <= self.early else "mid", {})[i] = layer
+            self.layer_mixers: Any = nn.ModuleDict({name: LayerMixer(config, served[name]) for name in served})
+            self.mix_gain = constant(0.1) if served else None
         _move_and_cast(self, config)  # to the run's device and dtype
 
     def forward(self, batch: Batch, plan: Plan, fetched: Tensor | None = None) -> Tensor:
@@ -1050,7 +1395,11 @@ class GPT(nn.Module):
         with_values = [block.attention for block in self.blocks if block.layer.value_embed]
         earliest_values = with_values[0].embed_values(context) if with_values else torch.zeros_like(x)
         saved = context.saved
-        return self.leave(x, (context.x0, saved["middle"], saved["late"], earliest_values, saved["early"]))
+        sources = [context.x0, saved["middle"], saved["late"], earliest_values, saved["early"]]
+        if self.config.wide_output:
+            sources += [attention.embed_values(context) for attention in with_values[1:]]
+            sources += [rms(saved["mlp_input"]), rms(saved["middle"])]  # what the last MLP and attention have read
+        return self.leave(x, tuple(sources))
 
     def prepare(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Context:
         """Embed the input, and work out what else the layers share."""
@@ -1068,21 +1417,39 @@ class GPT(nn.Module):
         first = (batch.position == 0)[:, None]
         x0, ngram_embed = self.enter(embed(self.head if plan.tied else self.embed), first, vectors, batch.hash_signs)
 
-        cos_sin = {paired: rotary_cos_sin(batch.position, batch.frequencies, paired) for paired in (False, True)}
+        bare_x0 = x0
+        mixed = self.layer_mixers["pre"].by_layer(x0, self.mix_gain) if "pre" in self.layer_mixers else {}
+        if ngram_embed is not None and self.layers[0].mixed:
+            x0 = add_to_leading_channels(x0, mixed[0]["bigram_input"] * ngram_embed)
+
+        wide = self._positional(batch, plan, narrow=False)
+        narrow = self._positional(batch, plan, narrow=True)
+        return Context(embed, first, x0, ngram_embed, *wide, {}, self.enter_last, *narrow, bare_x0, mixed)
+
+    def _positional(
+        self, batch: Batch, plan: Plan, narrow: bool
+    ) -> tuple[dict[bool, Tensor], dict[tuple[str, bool], Attend]]:
+        """RoPE's angles and the attention functions, for the layers with narrow heads or for the others."""
+        layers = [layer for layer in self.layers if layer.attention and layer.narrow_qk == narrow]
+        frequencies = batch.narrow_frequencies if narrow else batch.frequencies
+        if frequencies is None:
+            return {}, {}
+        cos_sin = {paired: rotary_cos_sin(batch.position, frequencies, paired) for paired in (False, True)}
+
         attend: dict[tuple[str, bool], Attend] = {}
-        for layer in self.layers:
-            if layer.attention and (layer.window, layer.paired) not in attend:
+        for layer in layers:
+            if (layer.window, layer.paired) not in attend:
                 # Paired heads double the sequence but not the window, which so reaches half as many tokens.
                 stretch = 2 if layer.paired else 1
                 # (document boundaries, T, longest document, window, softmax scale) -> a function of q, k and v
                 attend[layer.window, layer.paired] = self.kernels.attention(
                     batch.documents * stretch,
-                    len(x0) * stretch,
+                    len(batch.position) * stretch,
                     batch.longest * stretch,
                     plan.window_tokens[layer.window],
-                    plan.attention_scale,
+                    plan.narrow_attention_scale if narrow else plan.attention_scale,
                 )
-        return Context(embed, first, x0, ngram_embed, cos_sin, attend, saved={}, mudd=self.enter_last)
+        return cos_sin, attend
 
     def enter(self, e: Tensor, first: Tensor, vectors: Tensor | None, signs: Tensor) -> tuple[Tensor, Tensor | None]:
         """From token embeddings e: (T, d) to x0 = rms(smear(e)) + scale * bigram. Returns the bigram embedding too."""
@@ -1093,14 +1460,18 @@ class GPT(nn.Module):
         if hash_table is None:
             return x0, None
         ngram_embed = hash_table(vectors, signs)
+        if hash_table.scale is None:  # a LayerMixer gives it, from this x0: see `prepare`
+            return x0, ngram_embed
         return add_to_leading_channels(x0, hash_table.scale * ngram_embed), ngram_embed
 
     def visit(self, x: Tensor, layers: range, context: Context, recall: Recall | None = None) -> Tensor:
         """Run some of the layers, and keep the outputs that later ones read."""
         for i in layers:
-            x = self.blocks[i](x, context, recall)
+            x = self.blocks[i](x, context._replace(mixed=context.mixed_by_layer.get(i, {})), recall)
             for name in self.layers[i].save_as:
                 context.saved[name] = x
+            if i == self.early and "mid" in self.layer_mixers:  # inside the looped span, that is on every pass
+                context.mixed_by_layer.update(self.layer_mixers["mid"].by_layer(x, self.mix_gain))
         return x
 
     def run_loop(self, span_input: Tensor, passes: int, context: Context) -> Tensor:
@@ -1147,7 +1518,8 @@ class GPT(nn.Module):
     def leave(self, x: Tensor, sources: tuple[Tensor, ...]) -> Tensor:
         """The output mixer: each token adds its own blend of earlier states, each (T, d). Then the final norm."""
         for coefficient, source in zip(self.out_mix(x), sources, strict=True):
-            x = x + coefficient * source
+            groups = coefficient.shape[1]
+            x = x + (coefficient.view(-1, groups, 1) * source.unflatten(1, (groups, -1))).flatten(1)
         return rms(x)
 
     def logits(self, states: Tensor, candidates: Tensor | None = None) -> Tensor:
@@ -1202,7 +1574,6 @@ def lm_loss(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 # A rule is a function that changes some weights and their optimizer state in place. It knows nothing of other GPUs.
 
 GRAD_SCALE = 1 / 8  # the record averages the summed losses of 8 GPUs; we divide by 8 on any number of them
-AVERAGE_PULL = 0.55  # with --average-weights, how far the final weights move toward their average
 
 # Polar Express: (a, b, c) for five Newton-Schulz steps, X <- a X + (b A + c A^2) X with A = X X^T.
 POLAR_EXPRESS = (
@@ -1211,6 +1582,15 @@ POLAR_EXPRESS = (
     (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
     (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
     (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+# ANVIL takes six such steps.
+_ANVIL_STEPS = (
+    (3.923798038567, -6.095026865488, 3.905234618423),
+    (3.278126713798, -3.328923386476, 0.989127286973),
+    (3.505298394150, -5.137358782410, 1.968325560615),
+    (2.815058591845, -3.685181239622, 1.417196497642),
+    (2.245503932403, -2.443826979899, 0.963091710461),
+    (2.256537145403, -2.166840097229, 0.929501253245),
 )
 
 
@@ -1236,16 +1616,33 @@ class Now(NamedTuple):
 
     lr: Tensor  # Plan.lr
     momentum: Tensor  # Plan.momentum
+    fast_beta: Tensor  # Plan.fast_beta
+    fast_share: Tensor  # Plan.fast_share
+    slowdown: Tensor  # Plan.slowdown, for a group that slows; otherwise 1
+    age: Tensor  # the sum of that over the group's updates, this one included
 
 
-def polar_express(x: Tensor) -> Tensor:
+def polar_express(x: Tensor, steps: Sequence[tuple[float, float, float]] | None = None) -> Tensor:
     """Orthogonalise each of (n, rows, columns) matrices of norm at most 1: push its singular values toward 1."""
     tall = x.shape[1] >= x.shape[2]  # then use A = X^T X, the smaller of the two, and multiply from the right
-    for a, b, c in POLAR_EXPRESS:
+    for a, b, c in steps or POLAR_EXPRESS:
         gram = x.mT @ x if tall else x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
     return x
+
+
+def _evened(x: Tensor, variance: Tensor, beta2: Tensor) -> Tensor:
+    """NorMuon: even out the neurons, with a second moment for each. `variance` is (n, rows, 1) or (n, 1, columns)."""
+    axis = 2 if variance.shape[2] == 1 else 1
+    mean_square = x.float().square().mean(axis, keepdim=True)
+    variance.lerp_(mean_square, 1 - beta2)
+    evening = variance.clamp(min=1e-10).rsqrt()
+
+    # Then give each matrix its Frobenius norm back.
+    norm_before = (mean_square.sum((1, 2), keepdim=True) * x.shape[axis]).sqrt()
+    norm_after = ((mean_square * evening**2).sum((1, 2), keepdim=True) * x.shape[axis]).sqrt()
+    return x * (evening * norm_before / norm_after.clamp(min=1e-10))
 
 
 def muon_update(
@@ -1259,18 +1656,7 @@ def muon_update(
     x = grad.lerp(momentum, beta1)
 
     x = x / (1.02 * x.norm(dim=(1, 2), keepdim=True) + 1e-6)
-    x = polar_express(x.to(weight.dtype))
-
-    # NorMuon: even out the neurons, with a second moment for each row (or column, if there are more of those).
-    rows, columns = x.shape[1:]
-    mean_square = x.float().square().mean(2 if rows >= columns else 1, keepdim=True)
-    variance.lerp_(mean_square, 1 - beta2)
-    evening = variance.clamp(min=1e-10).rsqrt()
-
-    # Then give each matrix its Frobenius norm back.
-    norm_before = (mean_square.sum((1, 2), keepdim=True) * min(rows, columns)).sqrt()
-    norm_after = ((mean_square * evening**2).sum((1, 2), keepdim=True) * min(rows, columns)).sqrt()
-    update = x * (evening * norm_before / norm_after.clamp(min=1e-10))
+    update = _evened(polar_express(x.to(weight.dtype)), variance, beta2)
 
     # Cautious weight decay: only where the update shrinks the weight too.
     shrinking = update * master >= 0
@@ -1288,8 +1674,46 @@ def _muon_step(p: Parameters, config: Config, now: Now) -> None:
 
 
 def _muon_state(zeros: Tensor) -> dict[str, Tensor]:
+    """The neurons are the rows, or the columns if there are more of those."""
     rows, columns = zeros.shape[1:]
     return {"momentum": zeros, "variance": zeros.sum(2 if rows >= columns else 1, keepdim=True)}
+
+
+def _truncate(weight: Tensor, master: Tensor) -> None:
+    """As in record 92, a bfloat16 weight is the upper half of its float32 master's bits: cut off, not rounded."""
+    if weight.dtype == torch.bfloat16:
+        master = (master.view(torch.int32) & -(2**16)).view(torch.float32)
+    weight.copy_(master)
+
+
+def _anvil_step(p: Parameters, config: Config, now: Now, rate_by_shape: bool) -> None:
+    """ANVIL, record 92's Muon: its momentum blends a fast and a slow average, and the slow one gates the decay."""
+    grad = p.grad.float() * GRAD_SCALE
+    fast = p.state["fast"].lerp_(grad, 1 - now.fast_beta)
+    slow = p.state["slow"].lerp_(grad, 1 - 0.98)
+    x = grad.lerp(slow.lerp(fast, now.fast_share), now.momentum)
+
+    x = x / (1.05 * x.norm(dim=(1, 2), keepdim=True) + 1e-6)
+    update = _evened(polar_express(x.to(p.weight.dtype), _ANVIL_STEPS), p.state["variance"], p.beta2)
+
+    rows, columns = p.weight.shape[1:]
+    base_lr = config.muon_lr * now.lr
+    lr = base_lr * p.lr_mul * ((rows / columns) ** 0.5 if rate_by_shape else 1)
+    decay = base_lr * config.muon_weight_decay * p.wd_mul
+    shrinking = slow * p.master >= 0
+    p.master.sub_(lr * (update + decay * p.master * shrinking))
+    _truncate(p.weight, p.master)
+
+
+def _anvil_rule(neurons: Literal["rows", "columns"], rate_by_shape: bool = False) -> UpdateRule:
+    """Unlike Muon's, these choices go by what a matrix is for: a narrow v or o would mislead by its shape."""
+
+    def state(zeros: Tensor) -> dict[str, Tensor]:
+        variance = zeros.sum(2 if neurons == "rows" else 1, keepdim=True)
+        return {"fast": zeros, "slow": zeros.clone(), "variance": variance}
+
+    step = functools.partial(_anvil_step, rate_by_shape=rate_by_shape)
+    return UpdateRule(step, state, takes="matrices", store=_truncate)
 
 
 def adam_update(
@@ -1318,11 +1742,23 @@ def _adam_state(zeros: Tensor) -> dict[str, Tensor]:
 
 
 def _rows_step(p: Parameters, config: Config, now: Now) -> None:
-    """RMSProp with one second moment per row, for a table too large for Adam. It sees only the rows that were read."""
+    """RMSProp with one second moment per row, for a table too large for Adam. It sees only the rows that were read.
+
+    If each row keeps its `age`, this is exactly Adam with a first beta of 0: the row makes up for the decay of its
+    second moment over the updates that it has missed, and the bias is corrected.
+    """
+    variance = p.state["variance"]
+    correction: Tensor | float = 1
+    if "age" in p.state:
+        missed = (now.age - p.state["age"]) / now.slowdown - 1
+        variance.mul_(p.beta2**missed)
+        p.state["age"].copy_(now.age)
+        correction = p.bias2.sqrt()
+
     grad = p.grad.float() * GRAD_SCALE
-    variance = p.state["variance"].lerp_(grad.square().mean(1, keepdim=True), 1 - p.beta2)
+    variance.lerp_(grad.square().mean(1, keepdim=True), 1 - p.beta2)
     lr = config.adam_lr * now.lr * p.lr_mul
-    update = lr * grad / (variance.sqrt() + 1e-10)
+    update = lr * correction * grad / (variance.sqrt() + 1e-10)
     decay = lr * lr * config.adam_weight_decay * p.wd_mul
     shrinking = update * p.weight > 0
     p.weight.copy_(p.weight - update - decay * p.weight * shrinking)
@@ -1332,20 +1768,29 @@ def _rows_state(zeros: Tensor) -> dict[str, Tensor]:
     return {"variance": zeros.sum(1, keepdim=True)}
 
 
+def _row_adam_state(zeros: Tensor) -> dict[str, Tensor]:
+    return _rows_state(zeros) | {"age": zeros.sum(1, keepdim=True)}
+
+
 class UpdateRule(NamedTuple):
     step: Callable[[Parameters, Config, Now], None]
     # From float32 zeros of the weights' shape to the rule's state, which starts at zero and keeps the first axis.
     state: Callable[[Tensor], dict[str, Tensor]]
     # "matrices": (n, rows, columns), where each pair of heads in q and k counts as a matrix of its own.
-    # "elements": any shape. "rows": those rows of the n-gram table that the step has read.
+    # "elements": any shape. "rows": those rows of the n-gram table that were read since its last update.
     takes: Literal["matrices", "elements", "rows"] = "elements"
     every: int = 1  # steps between updates; gradients add up in between
+    store: Callable[[Tensor, Tensor], Any] = Tensor.copy_  # how `step` gets the weight from its master
 
 
 UPDATE_RULES = {
     "muon": UpdateRule(_muon_step, _muon_state, takes="matrices"),
     "adam": UpdateRule(_adam_step, _adam_state, every=2),  # its big tables then travel between GPUs half as often
     "rows": UpdateRule(_rows_step, _rows_state, takes="rows"),
+    "row_adam": UpdateRule(_rows_step, _row_adam_state, takes="rows", every=2),
+    "anvil_qk": _anvil_rule(neurons="columns"),
+    "anvil_vo": _anvil_rule(neurons="rows"),
+    "anvil_mlp": _anvil_rule(neurons="rows", rate_by_shape=True),
 }
 
 
@@ -1400,6 +1845,7 @@ class Trainer:
         loss = self.loss(work, plan)
         # Gradient clipping would go here. Each .grad is still this rank's alone, and Adam's add up over two steps.
         self.optimizer.step(plan)  # sums the ranks' gradients, updates the weights, and zeroes the gradients it used
+        self._fast_forward_backward.end_step()
         return loss / sum(plan.micro_tokens)
 
     @torch.no_grad()
@@ -1535,6 +1981,11 @@ def lookup(table: Tensor, rows: Rows) -> Tensor:
     return F.embedding(rows.inverse, distinct)
 
 
+def _widened(x: Tensor, width: int) -> Tensor:
+    """Attention kernels want q, k and v equally wide. Channels of zeros change no score."""
+    return F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x
+
+
 def blocked_attention(documents: Tensor, length: int, longest: int, window: int, scale: float) -> Attend:
     """Sliding-window attention for any device and dtype: each block of queries meets only the keys in its reach.
 
@@ -1558,9 +2009,11 @@ def blocked_attention(documents: Tensor, length: int, longest: int, window: int,
         return x.flatten(1).index_select(0, sources).view(len(key), -1, *x.shape[1:]).transpose(1, 2)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        v_dim = v.shape[-1]
+        q, k, v = (_widened(x, max(q.shape[-1], v_dim)) for x in (q, k, v))
         q = (F.pad(q, (0, 0, 0, 0, 0, padding)) if padding else q).unflatten(0, (-1, block)).transpose(1, 2)
         y = F.scaled_dot_product_attention(q, keys(k), keys(v), bias.to(q.dtype), scale=scale)
-        return y.transpose(1, 2).flatten(0, 1)[:length]
+        return y.transpose(1, 2).flatten(0, 1)[:length, :, :v_dim]
 
     return attend
 
@@ -1574,8 +2027,10 @@ def flash_attention(documents: Tensor, length: int, longest: int, window: int, s
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # The kernel takes its scale as a number. Compiled code passes a tensor, which is folded into q.
         q, number = (q * scale, 1.0) if isinstance(scale, Tensor) else (q, scale)
+        v_dim = v.shape[-1]
+        q, k, v = (_widened(x, round_up(max(q.shape[-1], v_dim), 8)) for x in (q, k, v))
         y: Any = varlen_attn(q, k, v, documents, documents, longest, longest, scale=number, window_size=(window, 0))
-        return y
+        return y[..., :v_dim]
 
     return attend
 
@@ -1652,19 +2107,21 @@ def _relu_squared_kernel(
     out.store([row, column], result.to(out.dtype))
 
 
-def _relu_squared(a: Tensor, b: Tensor, scale: Tensor | None, hidden: Tensor | None) -> Tensor:
-    """Launch _relu_squared_kernel. Its operands go through Hopper's TMA, which also masks the edges."""
+def _tiles(x: Tensor, width: int = _MLP_TILE) -> Any:
+    """A kernel's operand that goes through Hopper's TMA, which also masks the edges."""
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    def tiles(x: Tensor, width: int) -> Any:
-        return TensorDescriptor.from_tensor(x.contiguous(), [_MLP_TILE, width])
+    return TensorDescriptor.from_tensor(x.contiguous(), [_MLP_TILE, width])
 
+
+def _relu_squared(a: Tensor, b: Tensor, scale: Tensor | None, hidden: Tensor | None) -> Tensor:
+    """Launch _relu_squared_kernel."""
     out = _relu_squared_output(a, b, scale, hidden)
     depth = 128 // a.element_size()
     programs = math.ceil(len(a) / _MLP_TILE) * math.ceil(len(b) / _MLP_TILE)
     _relu_squared_kernel[(programs,)](
-        tiles(a, depth), tiles(b, depth), tiles(out, _MLP_TILE),
-        scale, None if hidden is None else tiles(hidden, _MLP_TILE),
+        _tiles(a, depth), _tiles(b, depth), _tiles(out),
+        scale, None if hidden is None else _tiles(hidden),
         N=b.shape[0], K=b.shape[1], **_MLP_LAUNCH,
     )  # fmt: skip
     return out
@@ -1675,10 +2132,14 @@ def _relu_squared_output(a: Tensor, b: Tensor, scale: Tensor | None, hidden: Ten
 
 
 @functools.cache
-def _register_relu_squared() -> None:
-    """As an operator of torch, the kernel can sit inside a compiled graph."""
-    operator = torch.library.custom_op("looped_nanogpt::relu_squared", _relu_squared, mutates_args=())
-    operator.register_fake(_relu_squared_output)
+def _register_operators() -> None:
+    """As an operator of torch, a kernel can sit inside a compiled graph."""
+    operators: list[tuple[str, Any, Any]] = [
+        ("relu_squared", _relu_squared, _relu_squared_output),
+        ("fp8_hidden", _triton_fp8_hidden, _fp8_hidden_outputs),
+    ]
+    for name, launch, outputs in operators:
+        torch.library.custom_op(f"looped_nanogpt::{name}", launch, mutates_args=()).register_fake(outputs)
 
 
 class _FusedMLP(torch.autograd.Function):
@@ -1712,6 +2173,179 @@ def _fused_mlp(mlp: MLP, x: Tensor) -> Tensor:
     if not torch.is_grad_enabled():  # validation is off the clock
         return type(mlp).forward(mlp, x)
     return _FusedMLP.apply(rms(x), mlp.up, mlp.down, mlp.kernels.fp8)
+
+
+# --fp8-layers: record 92's FP8 for q k v and the whole MLP, forward and backward. The tensor cores want both operands
+# contiguous along the axis that is summed, so most tensors are cast in two layouts.
+
+_E5M2 = torch.float8_e5m2  # two bits of mantissa, and the range that gradients need
+_QKV_INPUT_SCALE = 8 / 448  # so the input is clipped at 8
+_QKV_GRAD_SCALE = 1 / 448  # so the gradient is clipped at 1
+_MLP_INPUT_SCALE = 2**-4
+_MLP_GRAD_SCALE = 2**-6
+
+
+def _both_layouts(x: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:
+    x = to_fp8(x, scale, dtype)
+    return x, _transpose(x)
+
+
+class _Fp8QKV(torch.autograd.Function):
+    """F.linear, with all three products in FP8."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        weight_scale = _amax_scale(weight)
+        x, x_transposed = _both_layouts(x, _QKV_INPUT_SCALE)
+        weight, weight_transposed = _both_layouts(weight, weight_scale)
+        ctx.save_for_backward(x_transposed, weight_transposed, weight_scale)
+        return fp8_matmul(x, weight, _QKV_INPUT_SCALE, weight_scale, fast=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x_transposed, weight_transposed, weight_scale = ctx.saved_tensors
+        grad, grad_transposed = _both_layouts(grad, _QKV_GRAD_SCALE)
+        x_grad = fp8_matmul(grad, weight_transposed, _QKV_GRAD_SCALE, weight_scale)
+        return x_grad, fp8_matmul(grad_transposed, x_transposed, _QKV_GRAD_SCALE, _QKV_INPUT_SCALE)
+
+
+def _fp8_hidden(a: Tensor, b: Tensor, factors: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The MLP's (T, hidden) activations or, given those, their gradient: in FP8 in both layouts, and the amax.
+
+    Forward:   relu(factors[0] * a @ b.T)^2
+    Backward:  factors[0] * a @ b.T * sqrt(hidden)
+
+    factors[1] is the scale of the result.
+    """
+    product = fp8_matmul(a, b, factors[0], 1.0, fast=hidden is None).float()
+    result = product.relu().square() if hidden is None else product * hidden.float().sqrt()
+    dtype = torch.float8_e4m3fn if hidden is None else _E5M2
+    return *_both_layouts(result, factors[1], dtype), result.abs().amax()
+
+
+@_triton_jit
+def _fp8_hidden_kernel(
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, out_transposed: tl.tensor, amax: tl.tensor,
+    factors: tl.tensor, hidden: tl.tensor, N: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile of _fp8_hidden, and that tile's amax."""
+    TILE: tl.constexpr = out.block_shape[0]
+    row = tl.program_id(0) // tl.cdiv(N, TILE) * TILE
+    column = tl.program_id(0) % tl.cdiv(N, TILE) * TILE
+    product = tl.zeros((TILE, TILE), tl.float32)
+    for k in range(0, K, a.block_shape[1]):
+        if hidden is None:
+            product = tl.dot(a.load([row, k]), b.load([column, k]).T, product)
+        else:  # gradients must not use fast accumulation, so each block's sum is added in float32
+            product = tl.dot(a.load([row, k]), b.load([column, k]).T, product, max_num_imprecise_acc=128)
+    product *= tl.load(factors)
+    if hidden is None:
+        relu = tl.maximum(product, 0.0)
+        result = relu * relu
+    else:
+        result = product * tl.sqrt(hidden.load([row, column]).to(tl.float32))
+    tl.store(amax + tl.program_id(0), tl.max(tl.abs(result)))
+    result = (result * (1 / tl.load(factors + 1))).to(out.dtype)  # on the GPU this cast saturates
+    out.store([row, column], result)
+    out_transposed.store([column, row], result.T)
+
+
+_FP8_MLP_LAUNCH = {"num_warps": 8, "num_stages": 3}
+
+
+def _triton_fp8_hidden(a: Tensor, b: Tensor, factors: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Launch _fp8_hidden_kernel. The amax comes tile by tile."""
+    out, out_transposed, amax = _fp8_hidden_outputs(a, b, factors, hidden)
+    _fp8_hidden_kernel[(len(amax),)](
+        _tiles(a), _tiles(b), _tiles(out), _tiles(out_transposed), amax,
+        factors, None if hidden is None else _tiles(hidden),
+        N=b.shape[0], K=b.shape[1], **_FP8_MLP_LAUNCH,
+    )  # fmt: skip
+    return out, out_transposed, amax
+
+
+def _fp8_hidden_outputs(a: Tensor, b: Tensor, factors: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    rows, columns = a.shape[0], b.shape[0]
+    tiles = round_up(rows, _MLP_TILE) // _MLP_TILE * (round_up(columns, _MLP_TILE) // _MLP_TILE)
+    return a.new_empty(rows, columns), a.new_empty(columns, rows), factors.new_empty(tiles)
+
+
+class _Fp8MLP(torch.autograd.Function):
+    """relu(x @ up.T)^2 @ down, with all six products in FP8.
+
+    `scales`, (2,), are those of the hidden activations and of their gradient. In place of a gradient it is given the
+    two amaxes of this pass, so that no state changes inside a compiled graph: see _DelayedScales.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, scales: Tensor, fused: bool) -> Tensor:
+        up_scale = _amax_scale(up)
+        down_scale = _amax_scale(down)
+        x, x_transposed = _both_layouts(x, _MLP_INPUT_SCALE)
+        up, up_transposed = _both_layouts(up, up_scale)
+        down, down_transposed = _both_layouts(down, down_scale)
+
+        hidden_of = torch.ops.looped_nanogpt.fp8_hidden if fused else _fp8_hidden
+        hidden, hidden_transposed, amax = hidden_of(x, up, torch.stack((_MLP_INPUT_SCALE * up_scale, scales[0])), None)
+        ctx.fused = fused
+        ctx.save_for_backward(
+            x_transposed, up_transposed, up_scale, down, down_scale, hidden, hidden_transposed, amax.amax(), scales
+        )
+        return fp8_matmul(hidden, down_transposed, scales[0].clone(), down_scale, fast=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
+        x_transposed, up_transposed, up_scale, down, down_scale, hidden, hidden_transposed, amax, scales = (
+            ctx.saved_tensors
+        )
+        hidden_scale, pre_scale = (scale.clone() for scale in scales.unbind())  # cuBLAS wants them aligned
+        grad, grad_transposed = _both_layouts(grad, _MLP_GRAD_SCALE, _E5M2)
+        down_grad = fp8_matmul(hidden_transposed, grad_transposed, hidden_scale, _MLP_GRAD_SCALE)
+
+        # The slope of relu^2 is 2 relu, and relu is the square root of the stored activation.
+        factor = 2 * hidden_scale.sqrt() * _MLP_GRAD_SCALE * down_scale
+        hidden_of = torch.ops.looped_nanogpt.fp8_hidden if ctx.fused else _fp8_hidden
+        pre, pre_transposed, pre_amax = hidden_of(grad, down, torch.stack((factor, pre_scale)), hidden)
+        x_grad = fp8_matmul(pre, up_transposed, pre_scale, up_scale)
+        up_grad = fp8_matmul(pre_transposed, x_transposed, pre_scale, _MLP_INPUT_SCALE)
+        return x_grad, up_grad, down_grad, torch.stack((amax, pre_amax.amax())), None
+
+
+def _fp8_mlp(mlp: MLP, scales: Tensor, x: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():  # validation is in bfloat16
+        return type(mlp).forward(mlp, x)
+    return _Fp8MLP.apply(rms(x), mlp.up, mlp.down, scales, mlp.kernels.triton_mlp)
+
+
+class _DelayedScales:
+    """The FP8 scales of each MLP's hidden activations and of their gradient, from the amaxes of the step before.
+
+    A kernel can then cast each tile as it finishes it. The ranks share their amaxes, so no scale depends on how many
+    there are. An MLP that runs several times in one pass reports the sum of its amaxes, which only wastes some range.
+    """
+
+    def __init__(self, names: Sequence[str], world: World) -> None:
+        self.world = world
+        self.names = list(names)
+        padding = [0.0, 0.0]  # keeps each row aligned to 16 bytes
+        self.scales = torch.tensor([[1, _MLP_GRAD_SCALE, *padding]] * len(names), device=world.device)
+        self.margins = torch.tensor([1.03 / 448, 1.25 / 57_344, *padding], device=world.device)
+        self.reported = torch.zeros_like(self.scales)  # by the latest pass
+        self.amaxes = torch.zeros_like(self.scales)  # of this step
+        self.leaves = [row[:2].detach().requires_grad_() for row in self.scales]
+        for leaf, row in zip(self.leaves, self.reported, strict=True):
+            leaf.grad = row[:2]
+
+    def end_pass(self) -> None:
+        torch.maximum(self.amaxes, self.reported, out=self.amaxes)
+        self.reported.zero_()
+
+    def end_step(self) -> None:
+        if self.world.connected:
+            dist.all_reduce(self.amaxes, dist.ReduceOp.MAX)
+        # While `down` is still zero, so is the gradient: that says nothing of its next size.
+        torch.where(self.amaxes > 0, self.margins * self.amaxes, self.scales, out=self.scales)
+        self.amaxes.zero_()
 
 
 # The LM head and its loss, fused. With s = sigmoid((logits + 5) / 7.5) and W the sum of a position's target weights:
@@ -1890,17 +2524,16 @@ def _transpose(x: Tensor) -> Tensor:
     return x.T.contiguous()
 
 
-def _head_to_fp8(head: Tensor, clip: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _head_to_fp8(head: Tensor, clip: bool, least: float | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """The LM head in FP8, in both layouts, and its scale. That is the record's, or larger where the weights need it."""
-    scale = torch.full((), FP8_HEAD_SCALE, device=head.device) if clip else _amax_scale(head, least=FP8_HEAD_SCALE)
-    head = to_fp8(head, scale)
-    return head, _transpose(head), scale
+    least = least or FP8_HEAD_SCALE
+    scale = torch.full((), least, device=head.device) if clip else _amax_scale(head, least)
+    return *_both_layouts(head, scale), scale
 
 
 def _states_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """In both layouts. The states have rms 1, so the fixed scale holds them up to a width of 10,000."""
-    x = to_fp8(x, FP8_STATE_SCALE)
-    return x, _transpose(x)
+    return _both_layouts(x, FP8_STATE_SCALE)
 
 
 @functools.cache
@@ -1936,7 +2569,9 @@ class Kernels:
     triton_transpose: bool = False
     flash_attention_3: bool = False
     cuda_graphs: bool = False
-    clip_fp8_head: bool = False  # at +-1.6, as record 88 does
+    clip_fp8_head: bool = False  # as the records do
+    fp8_head_scale: float | None = None  # if it is not record 88's
+    fp8_layers: bool = False
 
     def summary(self) -> str:
         chosen = (
@@ -1944,10 +2579,11 @@ class Kernels:
             f"attention={self.attention.__name__.removesuffix('_attention')} "
             f"loss={'triton' if self.triton else 'plain'} compile={self.backend or 'off'}"
         )
-        options = ("flash_attention_3", "triton_mlp", "triton_transpose", "cuda_graphs")
+        options = ("flash_attention_3", "fp8_layers", "triton_mlp", "triton_transpose", "cuda_graphs")
         using = [f"using {_OPTIONS[option]}" for option in options if getattr(self, option)]
         if self.fp8 and self.clip_fp8_head:
-            using.append("the FP8 head is clipped at 1.6 in training, as in record 88")
+            limit, record = (2, 92) if self.fp8_head_scale else (1.6, 88)
+            using.append(f"the FP8 head is clipped at {limit} in training, as in record {record}")
         return "; ".join([chosen, *using, *self.notes])
 
     def fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -1964,6 +2600,12 @@ class Kernels:
         """F.linear on (T, in). In training it uses FP8, if that is on and the sizes allow it."""
         if self.fp8 and torch.is_grad_enabled() and weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0:
             return Fp8Linear.apply(x, weight)
+        return F.linear(x, weight)
+
+    def linear_qkv(self, x: Tensor, weight: Tensor) -> Tensor:
+        """F.linear on a normalised x. With --fp8-layers, training uses FP8 for the backward products too."""
+        if self.fp8_layers and torch.is_grad_enabled() and weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0:
+            return _Fp8QKV.apply(x, weight)
         return F.linear(x, weight)
 
     def _chunk_rows(self, vocab: int, fused: bool = True) -> int:
@@ -2003,7 +2645,7 @@ class Kernels:
         weight = head.detach() if sampled is None else head.detach().index_select(0, sampled)
         weight_grad = head.grad if sampled is None else torch.zeros_like(weight)
         if self.fp8:
-            fp8_weight = self.fused(_head_to_fp8)(weight, self.clip_fp8_head)
+            fp8_weight = self.fused(_head_to_fp8)(weight, self.clip_fp8_head, self.fp8_head_scale)
             chunks = zip(*(t.split(self._chunk_rows(len(weight))) for t in (x, *targets[:2])), strict=True)
             results = [self._learn_in_fp8(fp8_weight, weight_grad, chunk, softcap) for chunk in chunks]
         else:
@@ -2208,6 +2850,7 @@ _OPTIONS = {
     "attention": "torch's flash attention",
     "flash_attention_3": "FlashAttention-3",
     "fp8": "FP8",
+    "fp8_layers": "FP8 in the layers",
     "triton_mlp": "the Triton MLP",
     "triton_transpose": "the Triton transpose",
     "cuda_graphs": "CUDA graphs",
@@ -2261,13 +2904,23 @@ def exercise_fp8(kernels: Kernels) -> Sequence[Tensor]:
 
 
 def _exercise_mlp(kernels: Kernels) -> Sequence[Tensor]:
-    _register_relu_squared()
+    _register_operators()
     mlp = MLP.__new__(MLP)  # whatever a fork's constructor asks for, only these three are needed
     vars(mlp).update(kernels=kernels, up=0.1 * _random(kernels, 400, 272), down=0.1 * _random(kernels, 400, 272))
     x, grad = _random(kernels, 2, 208, 272)
     inputs = x.requires_grad_(), mlp.up.requires_grad_(), mlp.down.requires_grad_()
-    y = _fused_mlp(mlp, x) if kernels.triton_mlp else _stock_mlp(mlp, x)
-    return y, *torch.autograd.grad(y, inputs, grad)
+    if not kernels.fp8_layers:
+        y = _fused_mlp(mlp, x) if kernels.triton_mlp else _stock_mlp(mlp, x)
+        return y, *torch.autograd.grad(y, inputs, grad)
+    scales = torch.tensor([1, _MLP_GRAD_SCALE], device=kernels.device, requires_grad=True)
+    y = _fp8_mlp(mlp, scales, x)
+    return y, *torch.autograd.grad(y, (*inputs, scales), grad)
+
+
+def _exercise_layers(kernels: Kernels) -> Sequence[Tensor]:
+    x, weight, grad = _random(kernels, 3, 64, 64)
+    y = kernels.linear_qkv(x.requires_grad_(), weight.requires_grad_())
+    return y, *torch.autograd.grad(y, (x, weight), 0.1 * grad), *_exercise_mlp(kernels)[:4]
 
 
 def adopt(
@@ -2332,16 +2985,17 @@ def _precision(config: Config, capability: tuple[int, int] | None) -> str:
 
 
 def _trains_the_records_head(config: Config) -> bool:
-    """Record 88's loss was measured with its FP8 head clipped. Any other head may need larger weights."""
+    """The records' losses were measured with the FP8 head clipped. Any other head may need larger weights."""
     head = _group_or_none("head", optimizer_groups(config))
-    stage_lrs = [stage.lr for stage in recipe_of(config).stages]
+    stage_lrs = [round(stage.lr, 2) for stage in recipe_of(config).stages]
+    published = ([1, 1.52, 1.73, 1], 0.6, 0.15), ([1, 1.52, 1.73, 1.58, 1], 0.8, 0.3)
     return (
         (config.dim, config.padded_vocab, config.softcap) == (768, 50_304, 23)
         and (config.adam_lr, config.adam_weight_decay) == (0.008, 0.005)
         and head is not None
         and head[1:5] == ("adam", (0.5, 0.95), 1, 150)
-        and (stage_lrs, config.cooldown_frac, config.final_lr_frac) == ([1, 1.52, 1.73, 1], 0.6, 0.15)
-        and config.steps <= 1375
+        and (stage_lrs, config.cooldown_frac, config.final_lr_frac) in published
+        and config.steps <= recipe_of(config).step_counts["steps"]
     )
 
 
@@ -2351,6 +3005,7 @@ def select_kernels(config: Config, device: torch.device) -> Kernels:
     precision = _precision(config, capability)
     kernels = Kernels(device, torch.float32 if precision == "fp32" else torch.bfloat16)
     kernels.clip_fp8_head = _trains_the_records_head(config)
+    kernels.fp8_head_scale = recipe_of(config).fp8_head_scale
     if capability:
         built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
         require(
@@ -2372,12 +3027,17 @@ def select_kernels(config: Config, device: torch.device) -> Kernels:
         adopt(kernels, _OPTIONS["triton"], exercise_head, 0.02, triton=True)
     if capability and config.flash_attention and precision != "fp32":
         adopt_flash_attention(kernels, config.head_dim, hopper=capability[0] == 9)
-    if precision == "fp8":
+    lengths = [length for stage in recipe_of(config).stages for length in _micro_batch_lengths(config, stage)]
+    if precision == "fp8" and capability and any(length % 16 for length in lengths):
+        kernels.notes.append("not using FP8 (it needs micro-batches of a multiple of 16 tokens; raise --step-tokens)")
+    elif precision == "fp8":
         adopt(kernels, _OPTIONS["fp8"], exercise_fp8, 0.15, fp8=True)
+    if kernels.fp8 and config.fp8_layers:
+        adopt(kernels, _OPTIONS["fp8_layers"], _exercise_layers, 0.15, fp8_layers=True)
     if capability and config.triton_transpose and kernels.fp8:
         adopt(kernels, _OPTIONS["triton_transpose"], exercise_head, 0.01, triton_transpose=True)
     if capability and config.triton_mlp and capability[0] == 9 and precision != "fp32":
-        adopt(kernels, _OPTIONS["triton_mlp"], _exercise_mlp, 0.03, triton_mlp=True)
+        adopt(kernels, _OPTIONS["triton_mlp"], _exercise_mlp, 0.05 if kernels.fp8_layers else 0.03, triton_mlp=True)
     kernels.cuda_graphs = bool(capability) and config.cuda_graphs  # tried in warm-up, on the whole model
     return kernels
 
@@ -2408,7 +3068,8 @@ def _agree_on_kernels(kernels: Kernels, world: World) -> None:
 def _per_step_scalars(plan: Plan) -> dict[str, float]:
     """The fields of a plan that change within a stage. A graph reads them from a tensor, or they would go stale."""
     floats = {name: value for name, value in plan._asdict().items() if isinstance(value, float)}
-    floats.pop("attention_scale", None)  # it is fixed for a stage, and attention kernels take it as a number
+    for name in ("attention_scale", "narrow_attention_scale"):
+        floats.pop(name, None)  # it is fixed for a stage, and attention kernels take it as a number
     return {"step": plan.step} | floats
 
 
@@ -2439,10 +3100,13 @@ def _compiled_forward(model: GPT, hide_tying: bool, batch: Batch, plan: Plan, fe
     sizes = torch.empty(0, batch.longest, *plan.window_tokens.values(), device=batch.position.device)
     for axis in range(1, sizes.ndim):
         torch._dynamo.maybe_mark_dynamic(sizes, axis)
-    _mark_lengths_dynamic((batch._replace(frequencies=None), fetched))  # type: ignore[arg-type]
+    _mark_lengths_dynamic((batch._replace(frequencies=None, narrow_frequencies=None), fetched))  # type: ignore[arg-type]
     scale: Any = torch.full((), plan.attention_scale, device=sizes.device)
+    narrow_scale: Any = torch.full((), plan.narrow_attention_scale, device=sizes.device)
     with _attributes(model, embed=model.head if plan.tied and hide_tying else model.embed):
-        plan = plan._replace(tied=plan.tied and not hide_tying, attention_scale=scale)
+        plan = plan._replace(
+            tied=plan.tied and not hide_tying, attention_scale=scale, narrow_attention_scale=narrow_scale
+        )
         return model.kernels.fused(_traced_forward)(model, batch, plan, fetched, sizes)
 
 
@@ -2556,7 +3220,7 @@ class _Accelerator:
         self.captured_state: list[Any] = []
         self.upload_scalars = functools.lru_cache(1)(lambda *x: _upload(np.array(x, np.float32), kernels.device))
         self.tying_only_embeds = False  # until warm-up has seen so
-        self.not_tables = [p for name, p in model.named_parameters() if not _is_table(name, p)]
+        self.not_tables: list[Tensor] = [p for name, p in model.named_parameters() if not _is_table(name, p)]
 
         # Methods that are replaced on single modules: (module, name, replacement).
         head = _Head(model)
@@ -2564,7 +3228,8 @@ class _Accelerator:
             (model, "train_losses", head.train_losses),
             (model, "val_losses", head.val_losses),
         ]
-        if kernels.triton_mlp:
+        self.fp8_scales: _DelayedScales | None = None
+        if kernels.triton_mlp or kernels.fp8_layers:
             self.fuse_mlps()
         if kernels.backend and not self.compile_whole:
             self.compile_pieces()
@@ -2572,15 +3237,22 @@ class _Accelerator:
             setattr(module, name, method)
 
     def fuse_mlps(self) -> None:
-        _register_relu_squared()
-        mlps = [module for module in self.model.modules() if isinstance(module, MLP)]
-        fit = [mlp for mlp in mlps if _is_stock_mlp(mlp) and len(mlp.up) % 16 == 0]
-        self.stand_ins += [(mlp, "forward", functools.partial(_fused_mlp, mlp)) for mlp in fit]
-        self.kernels.triton_mlp = bool(fit)
+        _register_operators()
+        kernels = self.kernels
+        mlps = {name: module for name, module in self.model.named_modules() if isinstance(module, MLP)}
+        fit = {name: mlp for name, mlp in mlps.items() if _is_stock_mlp(mlp) and len(mlp.up) % 16 == 0}
+        if fit and kernels.fp8_layers:
+            self.fp8_scales = _DelayedScales(list(fit), self.trainer.world)
+            self.not_tables += self.fp8_scales.leaves
+            for mlp, scales in zip(fit.values(), self.fp8_scales.leaves, strict=True):
+                self.stand_ins.append((mlp, "forward", functools.partial(_fp8_mlp, mlp, scales)))
+        else:
+            self.stand_ins += [(mlp, "forward", functools.partial(_fused_mlp, mlp)) for mlp in fit.values()]
+        kernels.triton_mlp &= bool(fit)
         if len(fit) < len(mlps):
-            self.kernels.notes.append(
-                f"not using the Triton MLP in {len(mlps) - len(fit)} of {len(mlps)} layers "
-                "(it needs the stock MLP.forward, and a width that is a multiple of 16)"
+            kernels.notes.append(
+                f"not using the {'FP8' if kernels.fp8_layers else 'Triton'} MLP in {len(mlps) - len(fit)} of "
+                f"{len(mlps)} layers (it needs the stock MLP.forward, and a width that is a multiple of 16)"
             )
 
     def compile_pieces(self) -> None:
@@ -2612,6 +3284,16 @@ class _Accelerator:
             yield
 
     def __call__(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Tensor:
+        loss = self.one_pass(batch, plan, fetched)
+        if self.fp8_scales:
+            self.fp8_scales.end_pass()
+        return loss
+
+    def end_step(self) -> None:
+        if self.fp8_scales:
+            self.fp8_scales.end_step()
+
+    def one_pass(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Tensor:
         if not (self.on_gpu or self.kernels.cuda_graphs):
             return self.trainer.forward_backward(batch, plan, fetched)
         scalars = self.upload_scalars(*_per_step_scalars(plan).values(), *plan.future_weights)
@@ -2688,8 +3370,10 @@ def _accelerate(trainer: Trainer) -> _Accelerator:
 
 def _require_room_for_graphs(device: torch.device) -> None:
     """Graphs keep their memory to themselves, so validation may need as much again."""
-    if device.type == "cuda" and 2 * torch.cuda.max_memory_allocated(device) > torch.cuda.mem_get_info(device)[1]:
-        raise MemoryError("a step takes more than half of the GPU's memory")
+    if device.type == "cuda":
+        lasting = torch.cuda.memory_allocated(device)
+        if 2 * (torch.cuda.max_memory_allocated(device) - lasting) > torch.cuda.mem_get_info(device)[1] - lasting:
+            raise MemoryError("a step takes more than half of the GPU's free memory")
 
 
 @contextlib.contextmanager
@@ -2763,10 +3447,12 @@ def _warm_up(trainer: Trainer) -> float:
     trainer.validate(plan_step(config, 0), rehearsal=True)
     trainer.validate(plan_step(config, config.steps), rehearsal=True)
 
-    if kernels.cuda_graphs:
+    if kernels.cuda_graphs and jobs[0][0].batches:  # a ninth rank of record 92 has none
         accelerator.capture(jobs)
         for bank in optimizer.banks:
-            bank.grads.zero_()
+            bank._clear_grads()
+    if accelerator.fp8_scales:
+        accelerator.fp8_scales.amaxes.zero_()
     return trainer.world.sum(losses[0]).item()
 
 
@@ -2791,11 +3477,18 @@ class World:
 
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """All-to-all: `sent[r]` of the rows go to rank r, and `received[r]` come from it."""
-        if not self.connected:
-            return rows
-        result = rows.new_empty(sum(received), rows.shape[1])
-        dist.all_to_all_single(result, rows, received, sent)
+        result, transfer = self._start_exchange(rows, sent, received)
+        wait([transfer])
         return result
+
+    def _start_exchange(
+        self, rows: Tensor, sent: list[int], received: list[int], out: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """Returns where the rows will arrive, and something to wait for."""
+        if not self.connected:
+            return rows if out is None else out.copy_(rows), None
+        out = rows.new_empty(sum(received), rows.shape[1]) if out is None else out
+        return out, dist.all_to_all_single(out, rows, received, sent, async_op=True)
 
     def collect(self, item: Any) -> list[Any]:
         """Every rank's item on rank 0, and nothing elsewhere."""
@@ -2838,6 +3531,12 @@ def wait(transfers: Iterable[Any]) -> None:
             transfer.wait()
 
 
+def _is_due(group: Group, plan: Plan) -> bool:
+    """Does this step update the group? The steps from one update to the next are its cycle."""
+    period = UPDATE_RULES[group.optimizer].every * (plan.slowdown if group.slows else 1)
+    return (plan.step + 1) % period == 0
+
+
 class Bank:
     """Parameters laid end to end as equal units (matrices, or rows), so that one collective and one kernel serve all.
 
@@ -2860,6 +3559,7 @@ class Bank:
         self.groups = [group for _, group in members.values()]
         self.rule = UPDATE_RULES[self.groups[0].optimizer]
         self.every = self.rule.every
+        self._slows = self.groups[0].slows
 
         self.shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
         self.counts = [math.ceil(math.prod(shape) / math.prod(unit)) for shape in self.shapes.values()]  # in units
@@ -2871,6 +3571,7 @@ class Bank:
         self.beta2 = self.column([group.betas[1] for group in self.groups])
         self.lr_mul = self.column([group.lr_mul for group in self.groups])
         self.wd_mul = self.column([group.wd_mul for group in self.groups])
+        self._slowed = self.beta1**2, self.beta2**2, self.lr_mul, 2 * self.wd_mul  # so each step counts as it did
         self._host_betas = np.stack([self._spread([group.betas[i] for group in self.groups]) for i in range(2)])
         self.state = self.new_state()
 
@@ -2921,13 +3622,28 @@ class Bank:
     ) -> tuple[Parameters, Config, Now]:
         # All that changes from update to update goes up in one copy, in rows that are aligned to 16 bytes.
         units = len(self.beta1)
-        numbers = np.zeros((4, round_up(units, 4)), np.float32)
-        numbers[:2, 0] = plan.lr, plan.momentum
-        numbers[2:, :units] = 1 - self._host_betas ** ((plan.step + 1) // self.every)
-        lr, momentum, *rows = _upload(numbers, self.world.device)
-        biases = [row[:units].view_as(self.beta1) for row in rows]
-        parameters = Parameters(weight, master, grad, state, self.beta1, self.beta2, self.lr_mul, self.wd_mul, *biases)
-        return parameters, _with_assigned_constants(self.config), Now(lr[0], momentum[0])
+        slowdown = int(plan.slowdown) if self._slows else 1
+        early, late = self._updates(plan.step)
+        now = plan.lr, plan.momentum, plan.fast_beta, plan.fast_share, slowdown, max(slowdown, early + 2 * late)
+        numbers = np.zeros(4 * len(now) + 2 * round_up(units, 4), np.float32)
+        numbers[: 4 * len(now) : 4] = now
+        # The bias correction raises the beta that is now in force to the number of all updates.
+        numbers[4 * len(now) :].reshape(2, -1)[:, :units] = 1 - self._host_betas ** (slowdown * max(1, early + late))
+        uploaded = _upload(numbers, self.world.device)
+        biases = [row[:units].view_as(self.beta1) for row in uploaded[4 * len(now) :].view(2, -1)]
+        rates = self._slowed if slowdown > 1 else (self.beta1, self.beta2, self.lr_mul, self.wd_mul)
+        parameters = Parameters(weight, master, grad, state, *rates, *biases)
+        return parameters, _with_assigned_constants(self.config), Now(*uploaded[: 4 * len(now) : 4].unbind())
+
+    def _updates(self, step: int) -> tuple[int, int]:
+        """How many there have been, up to and including this step's: at the first pace, and slowed."""
+        steps = step + 1
+        early_steps = min(steps, _step_count(self.config, "slow_tables_from", multiple=4)) if self._slows else steps
+        period = 2 * self.every
+        return early_steps // self.every, steps // period - early_steps // period
+
+    def _clear_grads(self) -> None:
+        self.grads.zero_()
 
     def update(self, plan: Plan) -> None:
         # For a few small matrices, a CPU would take longer to compile the rule than it could ever win back.
@@ -2971,54 +3687,136 @@ class AdamBank(Bank):
 
 
 class Route(NamedTuple):
-    """How one step's rows of a sharded table travel. Every rank works it out from the data, so no counts are sent."""
+    """How one cycle's rows of a sharded table travel. Every rank works it out from the data, so no counts are sent."""
 
     served: Rows  # the rows of this rank's shard that the ranks want, rank by rank
     sent: list[int]
     received: list[int]
+    wanted: Any = None  # the distinct rows that this rank reads, in rising order, and so by owner
+    tokens: Any = None  # a Route for the tables that have a row for each token id
+
+
+class _SparseBank(AdamBank):
+    """A table with a row for each token id, of which only the rows in use travel, in both directions.
+
+    Every rank has a whole copy. But the rows of other ranks' shards are up to date only once they have been fetched.
+    """
+
+    route: Route | None = None  # of this cycle. Without one, the table travels whole
+    stale = False
+
+    def fetch(self, route: Route | None) -> Any:
+        """Start to bring this cycle's rows up to date or, without a route, all rows. Returns what finishes that."""
+        if route is None and self.stale:
+            wait([self.gather()])
+        if not torch.is_grad_enabled() or route is self.route:
+            return None
+        self.route = route
+        if route is None or not self.stale:
+            return None
+        served = self.weight.index_select(0, route.served.distinct[route.served.inverse])
+        rows, transfer = self.world._start_exchange(served, route.sent, route.received)
+        return lambda: (wait([transfer]), self.weights.data.index_copy_(0, route.wanted, rows))
+
+    def reduce(self) -> Any:
+        if self.route is None:
+            return super().reduce()
+        used = self.grads.index_select(0, self.route.wanted)
+        self.arrived, transfer = self.world._start_exchange(used, self.route.received, self.route.sent)
+        return transfer
+
+    def update(self, plan: Plan) -> None:
+        if self.route is not None:
+            rows = self.route.served.distinct[self.route.served.inverse]
+            self.grad.copy_(self.zeros(*self.unit).index_add_(0, rows, self.arrived.float()))
+            del self.arrived
+        super().update(plan)
+        self.stale = True
+
+    def gather(self) -> Any:
+        self.stale = False
+        return super().gather()
+
+
+def _sum_rows(values: Tensor, inverse: Tensor, like: Tensor) -> Tensor:
+    return torch.zeros_like(like, dtype=torch.float32).index_add_(0, inverse, values.float())
 
 
 class RowBank(Bank):
     """A table of which each rank stores only its shard.
 
-    A step fetches the rows that it reads and updates just those, so its cost does not depend on the table's size.
+    It changes only at its updates. So a rank fetches the rows of a whole cycle at once, sums their gradients where
+    they are, and sends those back for the update. Nothing costs in proportion to the table's size.
     """
 
     def allocate(self) -> None:
         (table,) = self.parameters.values()
         self.weight = table.detach()
         self.own = slice(self.world.rank * len(table), (self.world.rank + 1) * len(table))
-        self._buffers: dict[int, Tensor] = {}  # for the fetched rows, by their number
+        self._buffer = self.weight[:0]  # for the fetched rows
+        self._mid_cycle = False  # there are gradients that wait for the next update
+        self._carried: list[tuple[Tensor, Tensor]] = []  # such gradients from a checkpoint, as (rows, values)
 
     def new_state(self) -> dict[str, Tensor]:
         shapes = self.rule.state(torch.zeros(1, *self.unit))  # zeros of the whole table's shape might not fit
         return {key: self.zeros(*state.shape[1:]) for key, state in shapes.items()}
 
+    def _room_for(self, rows: int) -> Tensor:
+        """A CUDA graph needs the fetched rows at the same address each time, so one buffer serves every cycle."""
+        if len(self._buffer) < rows or self._buffer.grad is None:
+            self._buffer = self.weight.new_zeros(max(rows, _most_fetched(self.config, self.world.size)), *self.unit)
+            self._buffer.requires_grad_().grad = torch.zeros_like(self._buffer)
+        return self._buffer
+
     def fetch(self, route: Route) -> Tensor:
         """The rows that this rank's micro-batches read. Their gradients add up in its `.grad`."""
-        served = self.weight.index_select(0, route.served.distinct[route.served.inverse])
-        rows = self.world.exchange(served, route.sent, route.received)
-        if self.kernels.cuda_graphs and torch.is_grad_enabled():  # a graph needs them at the same address each time
-            kept = self._buffers.setdefault(len(rows), rows)
-            kept.data.copy_(rows)
-            rows = kept
-        rows.requires_grad_()
-        rows.grad = torch.zeros_like(rows) if rows.grad is None else rows.grad.zero_()
-        self.route = route
-        self.fetched = rows
-        return rows
+        training = torch.is_grad_enabled()
+        if training and self._mid_cycle:
+            require(
+                route is self.route, "the steps of one cycle of the n-gram table must come from one Loader.training"
+            )
+            return self.fetched
 
-    def reduce(self) -> None:
+        count = sum(route.received)
+        kept = self._room_for(count) if training and self.kernels.cuda_graphs else None
+        served = self.weight.index_select(0, route.served.distinct[route.served.inverse])
+        out = None if kept is None else kept.data[:count]
+        rows, transfer = self.world._start_exchange(served, route.sent, route.received, out)
+        wait([transfer])
+        if not training:  # a validation may come in the middle of a cycle, and leaves that as it is
+            return rows
+
+        self.route = route
+        self.fetched = rows.requires_grad_() if kept is None else kept
+        if self.fetched.grad is None:
+            self.fetched.grad = torch.zeros_like(rows)
+        else:
+            self._fetched_grad().zero_()
+        while self._carried:
+            carried, values = self._carried.pop(0)
+            slots = torch.searchsorted(route.wanted, carried.to(rows.device))
+            self._fetched_grad().index_add_(0, slots, values.to(rows))
+        return self.fetched
+
+    def _fetched_grad(self) -> Tensor:
         assert self.fetched.grad is not None
-        self.grads = self.world.exchange(self.fetched.grad, self.route.received, self.route.sent)
+        return self.fetched.grad[: sum(self.route.received)]
+
+    def _clear_grads(self) -> None:
+        self._mid_cycle = False
+        self.grads = self.weight[:0]
+
+    def reduce(self) -> Any:
+        self.grads, transfer = self.world._start_exchange(self._fetched_grad(), self.route.received, self.route.sent)
+        return transfer
 
     def update(self, plan: Plan) -> None:
+        run = (lambda function, *args: function(*args)) if self.weight.is_cpu else self.kernels.run
         rows, inverse = self.route.served
-        grad = self.grads.new_zeros(len(rows), *self.unit, dtype=torch.float32)
-        grad.index_add_(0, inverse, self.grads.float())
-        weight = self.weight[rows]
-        state = {key: tensor[rows] for key, tensor in self.state.items()}
-        self.rule.step(*self._rule_arguments(plan, weight, weight, grad, state))
+        weight = self.weight.index_select(0, rows)
+        state = {key: tensor.index_select(0, rows) for key, tensor in self.state.items()}
+        grad = run(_sum_rows, self.grads, inverse, weight)
+        run(self.rule.step, *self._rule_arguments(plan, weight, weight, grad, state))
         self.weight.index_copy_(0, rows, weight)
         for key, tensor in self.state.items():
             tensor.index_copy_(0, rows, state[key])
@@ -3027,15 +3825,24 @@ class RowBank(Bank):
         pass
 
 
+def _most_fetched(config: Config, ranks: int) -> int:
+    """Rows of the n-gram table that one rank may need in one cycle: two for each token."""
+    group = group_of("ngram.table", optimizer_groups(config))
+    steps = UPDATE_RULES[group.optimizer].every * (2 if group.slows else 1)
+    longest = max(max(_micro_batch_lengths(config, stage)) for stage in recipe_of(config).stages)
+    return 2 * steps * longest * math.ceil(config.micro_batches / ranks)
+
+
 def _is_table(name: str, parameter: Tensor) -> bool:
     return name.rpartition(".")[2] in ("head", "embed", "value_embed", "table") and parameter.ndim == 2
 
 
-def _matching_groups(name: str, groups: dict[str, Group]) -> list[str]:
-    def matches(member: str) -> bool:
-        return fnmatch.fnmatchcase(f".{name}", f"*.{member}")
+def _is_among(name: str, members: str) -> bool:
+    return any(fnmatch.fnmatchcase(f".{name}", f"*.{member}") for member in members.split())
 
-    return [key for key, group in groups.items() if any(map(matches, group.members.split()))]
+
+def _matching_groups(name: str, groups: dict[str, Group]) -> list[str]:
+    return [key for key, group in groups.items() if _is_among(name, group.members)]
 
 
 def _group_or_none(name: str, groups: dict[str, Group]) -> Group | None:
@@ -3059,7 +3866,7 @@ def _move_and_cast(model: GPT, config: Config) -> None:
                 parameter.data = parameter.data.to(model.kernels.dtype)
 
 
-def _layout(config: Config, name: str, parameter: Tensor, group: Group) -> tuple[type[Bank], tuple[int, ...], Any]:
+def _layout(model: GPT, name: str, parameter: Tensor, group: Group) -> tuple[type[Bank], tuple[int, ...], Any]:
     """A parameter's kind of bank, its unit, and a tag that keeps it from others. The tag None is for unsharded ones."""
     takes = UPDATE_RULES[group.optimizer].takes
     shape = tuple(parameter.shape)
@@ -3071,12 +3878,25 @@ def _layout(config: Config, name: str, parameter: Tensor, group: Group) -> tuple
         return RowBank, shape[1:], name
     if takes == "matrices":
         require(len(shape) == 2, f'GROUPS gives {name} to "{group.optimizer}", which takes only matrices; use "adam"')
-        if name.endswith((".q", ".k")) and shape[0] % (2 * config.head_dim) == 0:
-            shape = 2 * config.head_dim, shape[1]
+        head_dim = getattr(model.get_submodule(name.rpartition(".")[0]), "qk_dim", model.config.head_dim)
+        if name.endswith((".q", ".k")) and shape[0] % (2 * head_dim) == 0:
+            shape = 2 * head_dim, shape[1]
         return MuonBank, shape, name if _is_table(name, parameter) else "shared"
+    if group.sparse:
+        require(shape[:1] == (model.config.padded_vocab,), f"GROUPS calls {name} sparse, but it has no row per token")
+        return _SparseBank, shape[1:], name
     if _is_table(name, parameter) or (len(shape) == 2 and parameter.numel() >= 2**18):
         return AdamBank, shape[1:], name
     return AdamBank, (8,), None  # the small ones share an all-reduce. 8 elements keep each aligned to 16 bytes
+
+
+def _blend_of(config: Config, name: str, group: Group) -> int | None:
+    """The index of a parameter's Blend, if it has one."""
+    is_matrix = UPDATE_RULES[group.optimizer].takes == "matrices"
+    for index, blend in enumerate(recipe_of(config).blends if config.average_weights else ()):
+        if _is_among(name, blend.members) or (is_matrix and "matrices" in blend.members.split()):
+            return index
+    return None
 
 
 class Optimizer:
@@ -3089,7 +3909,8 @@ class Optimizer:
         layouts: dict[tuple[Any, ...], dict[str, tuple[Tensor, Group]]] = {}
         for name, parameter in model.named_parameters():
             group = group_of(name, groups)
-            key = *_layout(config, name, parameter, group), group.optimizer, parameter.dtype
+            blend = _blend_of(config, name, group)
+            key = *_layout(model, name, parameter, group), group.optimizer, group.slows, parameter.dtype, blend
             layouts.setdefault(key, {})[name] = parameter, group
         banks = [
             kind(members, unit, model.kernels, world, tag is not None, config)
@@ -3102,25 +3923,31 @@ class Optimizer:
         require(self.head.rule == self.embed.rule, "head and embed start tied, so GROUPS must give them one optimizer")
         self.rows = next((bank for bank in banks if isinstance(bank, RowBank)), None)
         if self.rows:
-            self.rows.shapes = dict.fromkeys(self.rows.shapes, (config.ngram_rows, config.bigram_dim))
+            self.rows.shapes = dict.fromkeys(self.rows.shapes, (config.ngram_rows, config.table_dim))
+        self._sparse = [bank for bank in banks if isinstance(bank, _SparseBank)]
 
-        self.averaged = []
-        if config.average_weights:
-            self.averaged = [bank for bank in banks if isinstance(bank, MuonBank) or bank is self.head]
-        for bank in self.averaged:
-            bank.state["average"] = bank.zeros(*bank.unit)
+        blends = recipe_of(config).blends
+        self._blends = {bank: blends[key[-1]] for bank, key in zip(banks, layouts, strict=True) if key[-1] is not None}
+        self.averaged = list(self._blends)
+        for bank, blend in self._blends.items():
+            bank.state |= {average: bank.zeros(*bank.unit) for average in blend.shares}
 
     def fetch_rows(self, work: Work) -> Tensor | None:
         """Get ready for the forward passes of some work. Returns the rows of the n-gram table that they read."""
         for bank in self.banks:
             bank._reclaim_grads()
-        return self.rows.fetch(work.route) if self.rows and work.route else None
+        arrivals = [bank.fetch(work.route and work.route.tokens) for bank in self._sparse]
+        fetched = self.rows.fetch(work.route) if self.rows and work.route else None
+        for finish in filter(None, arrivals):
+            finish()
+        return fetched
 
     @torch.no_grad()
     def step(self, plan: Plan) -> None:
         for bank in self.banks:
             bank._reclaim_grads()
-        due = [bank for bank in self.banks if (plan.step + 1) % bank.every == 0]
+        due = [bank for bank in self.banks if _is_due(bank.groups[0], plan)]
+        last = plan.step == self.config.steps - 1
         if plan.tied and self.embed in due:
             due.remove(self.embed)
 
@@ -3130,17 +3957,27 @@ class Optimizer:
         for bank, reduction in zip(due, reductions, strict=True):
             wait([reduction])
             bank.update(plan)
-            gathers.append(bank.gather())
-            bank.grads.zero_()
-        if plan.average_rate:
-            for bank in self.averaged:
-                bank.state["average"].lerp_(bank.master.float(), plan.average_rate)
+            if bank not in self._sparse:
+                gathers.append(bank.gather())
+            bank._clear_grads()
+        if self.rows:
+            self.rows._mid_cycle = self.rows not in due and not last
+        self._update_averages(plan)
         wait(gathers)
 
-        if plan.step == untie_step(self.config):
+        if plan.step == untie_step(self.config) or (last and plan.tied):
             self.copy_head_to_embed()
-        if plan.average_rate and plan.step == self.config.steps - 1:
+        if last:
+            wait([bank.gather() for bank in self._sparse])
             self.move_to_average()
+
+    def _update_averages(self, plan: Plan) -> None:
+        names = {name for blend in self._blends.values() for name in blend.shares}
+        for name in sorted(names):
+            if rate := AVERAGES[name](self.config, plan):
+                for bank in self.averaged:
+                    if name in bank.state:
+                        bank.state[name].lerp_(bank.master.float(), rate)
 
     @torch.no_grad()
     def rehearse(self, plan: Plan) -> None:
@@ -3154,7 +3991,9 @@ class Optimizer:
             for tensor, copy in before:
                 tensor.copy_(copy)
             wait([bank.gather()])
-            bank.grads.zero_()
+            bank._clear_grads()
+        for bank in self._sparse:
+            bank.stale = True  # so that the next fetch is rehearsed too
 
     def copy_head_to_embed(self) -> None:
         self.embed.weights.copy_(self.head.weights)
@@ -3163,14 +4002,26 @@ class Optimizer:
             state.copy_(self.head.state[key])
 
     def move_to_average(self) -> None:
-        """Averaging shrinks a matrix, and the rest of the model was fitted to its size: so the norm is restored."""
-        for bank in self.averaged:
-            norms = [parameter.float().norm() for parameter in bank.parameters.values()]
-            bank.weight.copy_(bank.master.float().lerp(bank.state["average"], AVERAGE_PULL))
-            wait([bank.gather()])
-            for parameter, norm in zip(bank.parameters.values(), norms, strict=True):
-                parameter.mul_(norm / parameter.float().norm().clamp(min=1e-10))
-            bank.master.copy_(bank.weight)
+        """Apply the recipe's blends."""
+        for blend in recipe_of(self.config).blends:
+            banks = [bank for bank in self.averaged if self._blends[bank] == blend]
+            parameters = [parameter for bank in banks for parameter in bank.parameters.values()]
+            families = {"each": [[p] for p in parameters], "joint": [parameters], None: []}[blend.norm] if banks else []
+            norms = [_joint_norm(family) for family in families]
+            for bank in banks:
+                last = bank.master.float()
+                bank.weight.copy_(sum((share * (bank.state[key] - last) for key, share in blend.shares.items()), last))
+                wait([bank.gather()])
+            for family, norm in zip(families, norms, strict=True):
+                factor = norm / _joint_norm(family).clamp(min=1e-10)
+                for parameter in family:
+                    parameter.copy_(parameter.float() * factor)  # in bfloat16 so small a factor would round to 1
+            for bank in banks:
+                bank.master.copy_(bank.weight)
+
+
+def _joint_norm(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack([tensor.float().square().sum() for tensor in tensors]).sum().sqrt()
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -3282,6 +4133,7 @@ class Position:
     piece: int = 0  # of that shard
     used: int = 0  # tokens of that piece
     filler: int = 0  # where the sampled softmax takes its next negatives
+    cursors: tuple[int, ...] = ()  # the same with --negatives strided: how far each micro-batch of a step has walked
 
 
 class OutOfData(Exception):
@@ -3301,7 +4153,13 @@ class Packer:
         self.paths = paths
         self.at = replace(position)
         self.split = config.long_documents == "split"
-        self.fillers = np.random.RandomState(0).permutation(config.padded_vocab)
+        vocab = config.padded_vocab
+        self._strided = config.negatives == "strided"
+        self.fillers = (
+            20_011 * np.arange(vocab) % vocab if self._strided else np.random.RandomState(0).permutation(vocab)
+        )
+        if self._strided and not self.at.cursors:
+            self.at.cursors = tuple(i * vocab // config.micro_batches for i in range(config.micro_batches))
         self.passed = 0  # tokens taken or dropped
         self._lookahead = 1 if self.split else 0  # a split piece carries the target of its last input
         self.open()
@@ -3360,20 +4218,43 @@ class Packer:
                 at.used = 0
         return spans
 
+    def _take_step(self, plan: Plan) -> list[list[np.ndarray]]:
+        """`take` for each micro-batch. With --whole-steps, a step that runs into the next shard starts again there."""
+        first_shard = self.at.shard
+        taken: list[list[np.ndarray]] = []
+        while len(taken) < len(plan.micro_tokens):
+            shard = self.at.shard
+            taken.append(self.take(plan.micro_tokens[len(taken)], plan.longest_document))
+            if self.config.whole_steps and not self.split and self.at.shard > shard and len(taken) > 1:
+                if self.at.shard - first_shard > len(self.paths):
+                    raise OutOfData  # no shard can fill a step
+                self.passed -= int(np.diff(self.pieces[: self.at.piece]).sum())
+                self.at.piece = 0
+                taken = []
+        return taken
+
+    def _step(self, plan: Plan) -> list[MicroBatch]:
+        return [self._joined(spans, plan, index) for index, spans in enumerate(self._take_step(plan))]
+
     def micro_batch(self, count: int, plan: Plan) -> MicroBatch:
-        spans = self.take(count, plan.longest_document)
+        return self._joined(self.take(count, plan.longest_document), plan, index=0)
+
+    def _joined(self, spans: list[np.ndarray], plan: Plan, index: int) -> MicroBatch:
+        """The micro-batch number `index` of a step."""
         if self.split:
             inputs = np.concatenate([span[:-1] for span in spans], dtype=np.int64)
             targets = np.concatenate([span[1:] for span in spans], dtype=np.int64)
             micro = MicroBatch(inputs, targets, starts=np.cumsum([0, *(len(span) - 1 for span in spans[:-1])]))
         else:
             micro = unpacked(self.config, np.concatenate(spans))
-        return micro._replace(candidates=self.candidates(micro.targets, plan.candidates))
+        return micro._replace(candidates=self.candidates(micro.targets, plan.candidates, index))
 
-    def candidates(self, targets: np.ndarray, size: int) -> np.ndarray | None:
+    def candidates(self, targets: np.ndarray, size: int, index: int = 0) -> np.ndarray | None:
         """The tokens of a sampled softmax: every target, plus negatives. None means the full softmax.
 
         Negatives are taken in order from one fixed permutation of the vocabulary, so all are sampled about equally.
+        shuffled: a random permutation, with one cursor that passes over none of it.
+        strided:  record 92's. Micro-batch number `index` has its own cursor, which moves further than it needs to.
         """
         vocab = self.config.padded_vocab
         if size == vocab:
@@ -3384,10 +4265,15 @@ class Packer:
         size = next(larger for larger in softmax_sizes(self.config) if larger >= max(size, distinct))
         if size == vocab:
             return None
-        upcoming = self.fillers.take(np.arange(self.at.filler, self.at.filler + size), mode="wrap")
+        cursor = self.at.cursors[index] if self._strided else self.at.filler
+        upcoming = self.fillers.take(np.arange(cursor, cursor + size), mode="wrap")
         taken = np.flatnonzero(~chosen[upcoming])[: size - distinct]
         chosen[upcoming[taken]] = True
-        self.at.filler = (self.at.filler + int(taken.max(initial=-1)) + 1) % vocab
+        if not self._strided:
+            self.at.filler = (cursor + int(taken.max(initial=-1)) + 1) % vocab
+        elif len(taken):
+            cursor = (cursor + min(vocab, int(1.7 * len(taken)) + 256)) % vocab
+            self.at.cursors = (*self.at.cursors[:index], cursor, *self.at.cursors[index + 1 :])
         return np.flatnonzero(chosen)
 
 
@@ -3405,6 +4291,23 @@ def _capacity(needed: int, usual: int) -> int:
     return usual
 
 
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """np.unique, which since numpy 2.3 hashes, and is several times slower than this."""
+    ordered = np.sort(values, axis=None)
+    return ordered[np.diff(ordered, prepend=-1) > 0]
+
+
+def _distinct_and_inverse(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """np.unique(return_inverse=True). Each value carries its index in its low bits, as sort is faster than argsort."""
+    bits = values.size.bit_length()
+    keys = np.sort(values.ravel().astype(np.int64) << bits | np.arange(values.size))
+    ordered = keys >> bits
+    new = np.diff(ordered, prepend=-1) > 0
+    inverse = np.empty(values.size, np.int64)
+    inverse[keys & (1 << bits) - 1] = np.cumsum(new) - 1
+    return ordered[new], inverse.reshape(values.shape)
+
+
 class Loader:
     """Turns micro-batches into tensors. Every rank sees all of a step's, and takes every `world.size`-th.
 
@@ -3417,6 +4320,19 @@ class Loader:
         self.prefixes = prefixes
         self.padded = padded
         self._uploaded: dict[Any, Tensor] = {}
+        self._narrow = any(layer.narrow_qk for layer in layer_table(config))
+        # After a resume in the middle of a cycle: for each rank, the rows whose gradients wait, by kind of table.
+        self._carried: dict[str, list[np.ndarray]] = {}
+
+        groups = optimizer_groups(config)
+        self._table_group = group_of("ngram.table", groups) if config.ngram else None
+        paces = {
+            (UPDATE_RULES[group.optimizer].every, group.slows)
+            for group in groups.values()
+            if group.sparse or group is self._table_group
+        }
+        # Sparse tables share the n-gram table's cycles, or else travel whole.
+        self._routes_tokens = world.connected and len(paces) == 1 and any(group.sparse for group in groups.values())
 
     def _upload_once(self, key: Any, array: np.ndarray, padded: bool) -> Tensor:
         """For what the training batches of a stage have in common."""
@@ -3431,10 +4347,10 @@ class Loader:
 
     def rows(self, indices: np.ndarray, usual: int | None = None) -> Rows:
         """Given their usual number, the distinct rows are padded with ones that no position reads."""
-        distinct, inverse = np.unique(indices, return_inverse=True)
+        distinct, inverse = _distinct_and_inverse(indices)
         if usual:
             distinct = np.resize(distinct, _capacity(len(distinct), usual))
-        return Rows(self.upload(distinct), self.upload(inverse.reshape(indices.shape)))
+        return Rows(self.upload(distinct), self.upload(inverse))
 
     def targets(self, micros: Sequence[MicroBatch], plan: Plan | None) -> Targets:
         """The next token or, given a plan, the training targets: the next few tokens and the next one's prefix."""
@@ -3463,24 +4379,40 @@ class Loader:
             candidates=None if candidates is None else self.upload(candidates),
         )
 
-    def route(self, micros: Sequence[MicroBatch]) -> tuple[Route, np.ndarray]:
-        """The traffic of the sharded table, and where each of this rank's hashes lands among the fetched rows."""
-        ranks, rank = self.world.size, self.world.rank
-        shard = math.ceil(self.config.ngram_rows / ranks)
-        hashes = [hash_tokens(self.config, micro.inputs)[0].ravel() for micro in micros]
-        wanted = [np.concatenate([np.zeros(0, np.int64), *hashes[other::ranks]]) for other in range(ranks)]
-        served = [rows[rows // shard == rank] - rank * shard for rows in wanted]
-
-        # The fetched rows arrive sorted by their owner, and otherwise in the order in which they are wanted.
-        owners = (wanted[rank] // shard).astype(np.int16)
-        slots = np.empty(len(owners), np.int64)
-        slots[np.argsort(owners, kind="stable")] = np.arange(len(owners))
+    def _route_rows(self, by_rank: Sequence[Sequence[np.ndarray]], table_rows: int) -> tuple[Route, np.ndarray]:
+        """From the rows that each rank reads: their traffic, and where this rank's land among those that it fetches."""
+        shard = math.ceil(table_rows / self.world.size)
+        first = self.world.rank * shard
+        reads = [np.concatenate([np.zeros(0, np.int64), *arrays], axis=None) for arrays in by_rank]
+        served = [_distinct(rows[(first <= rows) & (rows < first + shard)]) - first for rows in reads]
+        wanted, slots = _distinct_and_inverse(reads[self.world.rank])
         route = Route(
             served=self.rows(np.concatenate(served)),
             sent=[len(rows) for rows in served],
-            received=np.bincount(owners, minlength=ranks).tolist(),
+            received=np.diff(np.searchsorted(wanted, shard * np.arange(self.world.size + 1))).tolist(),
+            wanted=self.upload(wanted),
         )
-        return route, slots.reshape(-1, 2)
+        return route, slots
+
+    def _route_cycle(
+        self, steps: Sequence[Sequence[MicroBatch]], training: bool, carried: dict[str, list[np.ndarray]]
+    ) -> tuple[Route, np.ndarray]:
+        ranks = self.world.size
+        inputs = [[micro.inputs for micros in steps for micro in micros[rank::ranks]] for rank in range(ranks)]
+
+        def with_carried(by_rank: list[list[np.ndarray]], kind: str) -> list[list[np.ndarray]]:
+            return [[*rows, *carried.get(kind, [])[rank : rank + 1]] for rank, rows in enumerate(by_rank)]
+
+        hashes = [[hash_tokens(self.config, tokens)[0] for tokens in runs] for runs in inputs]
+        route, slots = self._route_rows(with_carried(hashes, "ngram"), self.config.ngram_rows)
+        if training and self._routes_tokens:
+            ids = [[np.flatnonzero(np.bincount(tokens)) for tokens in runs] for runs in inputs]
+            route = route._replace(tokens=self._route_rows(with_carried(ids, "tokens"), self.config.padded_vocab)[0])
+        return route, slots[: sum(rows.size for rows in hashes[self.world.rank])].reshape(-1, 2)
+
+    def route(self, micros: Sequence[MicroBatch]) -> tuple[Route, np.ndarray]:
+        """The traffic of the sharded table, and where each of this rank's hashes lands among the fetched rows."""
+        return self._route_cycle([micros], training=False, carried={})
 
     def _batch(self, micros: Sequence[MicroBatch], slots: np.ndarray | None, plan: Plan, training: bool) -> Batch:
         """Micro-batches end to end, as one forward pass."""
@@ -3491,6 +4423,9 @@ class Loader:
         lengths = tuple(len(micro.inputs) for micro in micros)
         offsets = itertools.accumulate(lengths, initial=0)
         documents = np.concatenate([*(m.starts + offset for m, offset in zip(micros, offsets, strict=False)), [length]])
+        if training and self.config.attention_cut:
+            cut = max(1, round(self.config.attention_cut * self.config.window_unit))
+            documents = np.sort(np.append(documents, documents[:-1][np.diff(documents) > cut] + cut))
         longest = int(np.diff(documents).max())
         if padded:  # with empty documents
             longest = max(longest, plan.longest_document)
@@ -3500,8 +4435,11 @@ class Loader:
         hashes = [hash_tokens(self.config, micro.inputs) for micro in micros]
         if slots is None:
             hash_rows = self.rows(np.concatenate([rows for rows, _ in hashes]), length if padded else None)
-        else:  # each has a fetched row of its own
-            hash_rows = Rows(self.upload(slots.ravel()), self.upload(np.arange(slots.size).reshape(slots.shape)))
+        else:
+            hash_rows = self.rows(slots, slots.size if padded else None)
+
+        def frequencies(values: Any) -> Tensor:
+            return self._upload_once(values.tobytes(), values.astype(np.float32), padded)
 
         usually_distinct = length // 2 if length >= 8192 else length  # long text repeats its tokens more
         sampled = any(micro.candidates is not None for micro in micros)
@@ -3513,46 +4451,73 @@ class Loader:
             longest=longest,
             hash_rows=hash_rows,
             hash_signs=self.upload(np.concatenate([sign_rows for _, sign_rows in hashes])),
-            frequencies=self._upload_once(plan.frequencies.tobytes(), plan.frequencies.astype(np.float32), padded),
+            frequencies=frequencies(plan.frequencies),
             targets=[self.targets(sharing, plan if training else None) for sharing in softmaxes],
+            narrow_frequencies=frequencies(plan.narrow_frequencies) if self._narrow else None,
         )
 
     def work(self, micros: Sequence[MicroBatch], plan: Plan, training: bool = False) -> Work:
         """This rank's part of a step's micro-batches."""
-        route, slots = self.route(micros) if self.config.ngram else (None, None)
-        mine = micros[self.world.rank :: self.world.size]
-        batches = []
+        return self._cycle_work([micros], [plan], training, carried={})[0]
+
+    def _cycle_work(
+        self, steps: Sequence[Sequence[MicroBatch]], plans: Sequence[Plan], training: bool,
+        carried: dict[str, list[np.ndarray]],
+    ) -> list[Work]:  # fmt: skip
+        """The same for the steps of one cycle, which share a route."""
+        route, slots = self._route_cycle(steps, training, carried) if self.config.ngram else (None, None)
+        works = []
         done = 0  # tokens
-        for first in range(0, len(mine), self.config.fuse):
-            fused = mine[first : first + self.config.fuse]
-            length = sum(len(micro.inputs) for micro in fused)
-            batches.append(self._batch(fused, None if slots is None else slots[done : done + length], plan, training))
-            done += length
-        return Work(batches, route)
+        for micros, plan in zip(steps, plans, strict=True):
+            mine = micros[self.world.rank :: self.world.size]
+            batches = []
+            for first in range(0, len(mine), self.config.fuse):
+                fused = mine[first : first + self.config.fuse]
+                length = sum(len(micro.inputs) for micro in fused)
+                its_slots = None if slots is None else slots[done : done + length]
+                batches.append(self._batch(fused, its_slots, plan, training))
+                done += length
+            works.append(Work(batches, route))
+        return works
+
+    def _cycles(self, plans: Iterable[Plan]) -> Iterator[list[Plan]]:
+        """The plans, cut after each update of the n-gram table. Without that table, each is a cycle."""
+        cycle = []
+        for plan in plans:
+            cycle.append(plan)
+            if self._table_group is None or _is_due(self._table_group, plan):
+                yield cycle
+                cycle = []
+        if cycle:
+            yield cycle
 
     def training(self, plans: Iterable[Plan], position: Position) -> Iterator[tuple[Plan, Work, Position]]:
-        """Each plan with its work and the position after it, prepared several steps ahead.
+        """Each plan with its work and the position after it, prepared several cycles ahead.
 
         Packing goes in order, on one thread. The rest is numpy, which lets several threads run at once.
         """
         packer = Packer(self.config, find_shards(self.config, "train"), position)
         device = self.world.device
 
-        def pack(plan: Plan) -> tuple[list[MicroBatch], Position]:
-            return [packer.micro_batch(count, plan) for count in plan.micro_tokens], replace(packer.at)
+        def pack(cycle: list[Plan]) -> list[tuple[list[MicroBatch], Position]]:
+            return [(packer._step(plan), replace(packer.at)) for plan in cycle]
 
-        def prepare(plan: Plan, packed: Future[tuple[list[MicroBatch], Position]]) -> tuple[Plan, Work, Position]:
-            micros, reached = packed.result()
+        def prepare(cycle: list[Plan], packed: Future[Any], carried: Any) -> list[tuple[Plan, Work, Position]]:
+            steps, reached = zip(*packed.result(), strict=True)
             with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-                return plan, self.work(micros, plan, training=True), reached
+                return list(zip(cycle, self._cycle_work(steps, cycle, True, carried), reached, strict=True))
+
+        def submit(cycle: list[Plan]) -> Future[list[tuple[Plan, Work, Position]]]:
+            carried, self._carried = self._carried, {}
+            return preparing.submit(prepare, cycle, packing.submit(pack, cycle), carried)
 
         threads = 1 if device.type == "cpu" else 4  # a CPU's cores are busy training
         with ThreadPoolExecutor(1) as packing, ThreadPoolExecutor(threads) as preparing:
-            futures = (preparing.submit(prepare, plan, packing.submit(pack, plan)) for plan in plans)
+            futures = map(submit, self._cycles(plans))
             ahead = deque(itertools.islice(futures, threads + 3))
             while ahead:
                 ahead.extend(itertools.islice(futures, 1))
-                yield ahead.popleft().result()
+                yield from ahead.popleft().result()
 
     def validation(self, tokens: np.ndarray) -> list[list[np.ndarray]]:
         """Consecutive runs of the tokens, in rounds of one run per rank."""
@@ -3603,9 +4568,12 @@ def _checked_layers(name: str) -> list[Layer]:
         require(layer.window in ("short", "long"), f'{where}: window must be "short" or "long"')
         require(layer.mixing in (None, "scalars", "mudd"), f'{where}: mixing must be "scalars" or "mudd"')
         require(not isinstance(layer.save_as, str), f'{where}: save_as is a tuple; write ("{layer.save_as}",)')
-        require(layer.attention or layer.mlp or layer.skip_from, f"{where} has no attention, MLP or skip; remove it")
+        does_something = layer.attention or layer.mlp or layer.skip_from or layer.mixed
+        require(does_something, f"{where} has no attention, MLP or skip; remove it")
+        require(layer.mlp or not layer.second_mlp, f"{where} has a second MLP but no first")
+        require(not (layer.narrow_qk and layer.key_shift), f"{where}: a narrow key has no unrotated half to shift")
         if not layer.attention:
-            for option in ("window", "paired", "key_shift", "value_embed", "xsa", "reads"):
+            for option in ("window", "paired", "key_shift", "value_embed", "xsa", "reads", "narrow_qk", "narrow_v"):
                 unset = getattr(layer, option) == getattr(Layer, option)
                 require(unset, f"{where} sets {option}, which needs attention; drop that, or attention=False")
             require(layer.mixing != "mudd", f'{where} has MUDD, which needs attention; give it mixing="scalars"')
@@ -3665,7 +4633,7 @@ def optimizer_groups(config: Config) -> dict[str, Group]:
             changes: dict[str, Any] = {setting_name: value}
             if setting_name.startswith("beta"):
                 require(value < 1, f"{given}: must be below 1")
-                unused = setting_name == "beta1" and group.optimizer in ("muon", "rows")
+                unused = setting_name == "beta1" and group.optimizer.startswith(("muon", "anvil", "row"))
                 require(not unused, f"{given}: that group's optimizer has no first beta; Muon's is --momentum")
                 changes = {"betas": (value, group.betas[1]) if setting_name == "beta1" else (group.betas[0], value)}
             groups[name] = group._replace(**changes)
@@ -3684,6 +4652,10 @@ def _idle_overrides(config: Config, model: GPT) -> list[str]:
     ]
 
 
+def _needs_eight(config: Config) -> bool:
+    return config.sampled_softmax and config.negatives == "strided"
+
+
 def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
     """Setting -> whether it is possible, and the rule."""
     sizes, ends = list(c.candidates), list(c.candidates_until)
@@ -3696,6 +4668,15 @@ def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
         "windows": (len(c.windows) in (0, 2), "must be two numbers, the short window and the long one"),
         "loop_gate_init": (c.loop_gate_init <= 10, "must be from -10 to 10"),
         "attention_scale": (c.attention_scale > 0, "must be above 0"),
+        "narrow_attention_scale": (c.narrow_attention_scale > 0, "must be above 0"),
+        "mix_groups": (c.dim % (c.mix_groups or 1) == 0, f"must divide the width, {c.dim}"),
+        "ngram_rows": (not c.ngram_halves or (c.ngram_rows % 2 == 0 and c.ngram_rows >= 4), "must be even, and over 2"),
+        "short_average_rate": (c.short_average_rate is None or 0 < c.short_average_rate <= 1, "must be in (0, 1]"),
+        "negatives": (
+            not _needs_eight(c) or c.micro_batches == 8,
+            f"this gives each of 8 micro-batches its own candidates, so --micro-batches {c.micro_batches} would change "
+            "the loss; keep 8, or depart from record 92 with --negatives shuffled",
+        ),
         "vocab_size": (c.vocab_size <= 2**16, "must be at most 65536, since shards hold 16-bit tokens"),
         "document_start": (c.start_token < c.vocab_size, f"must be below --vocab-size {c.vocab_size}"),
         "bigram_dim": (not c.bigram or c.bigram_dim <= c.dim, f"must be at most the width, {c.dim}"),
@@ -3714,7 +4695,7 @@ def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
         "prefix_loss": (c.gpt2_vocab or not c.prefix_loss, f"needs GPT-2's vocabulary, --vocab-size {GPT2_VOCAB}"),
         "candidates": (sizes == sorted(sizes) and not any(n % 16 for n in sizes), "must be rising multiples of 16"),
         "candidates_until": (
-            len(ends) == len(sizes) and ends == sorted(ends) and ends[-1] <= 1,
+            not ends or (len(ends) == len(sizes) and ends == sorted(ends) and ends[-1] <= 1),
             f"must be {len(sizes)} rising numbers up to 1, one for each of --candidates",
         ),
         "run_id": (
@@ -3732,7 +4713,11 @@ def check_config(config: Config) -> None:
             require(valid, f"{flag(item.name)} {number}: must be a number of at least {least}")
     for name, (holds, rule) in _setting_rules(config).items():
         require(holds, f"{flag(name)} {getattr(config, name)}: {rule}")
-    _check_stages(recipe_of(config).stages)
+    stages = recipe_of(config).stages
+    _check_stages(stages)
+    if config.sampled_softmax and not config.candidates_until:
+        sizes = 1 + max((index for stage in stages for index in stage.candidates), default=-1)
+        require(len(config.candidates) == sizes, f"--candidates: give {sizes} sizes, or --candidates-until too")
     loop_span(config)
     optimizer_groups(config)
 
@@ -3769,6 +4754,10 @@ def check_data(config: Config) -> tuple[dict[str, list[int]], list[str]]:
     with contextlib.suppress(OutOfData):
         for step in range(config.steps):
             plan = plan_step(config, step)
+            if config.whole_steps:
+                packer._take_step(plan)
+                packed += sum(plan.micro_tokens)
+                continue
             for count in plan.micro_tokens:
                 packer.take(count, plan.longest_document)
                 packed += count
@@ -4090,7 +5079,8 @@ def saved_settings(path: Path) -> dict[str, Any]:
 
 def _same_setting(name: str, one: Any, other: Any) -> bool:
     if name == "recipe" and one in RECIPES and other in RECIPES:  # all else that a recipe says is in other settings
-        return (RECIPES[one].stages, RECIPES[one].groups) == (RECIPES[other].stages, RECIPES[other].groups)
+        in_settings: Any = dict(layers="", settings={}, by_size={})
+        return RECIPES[one]._replace(**in_settings) == RECIPES[other]._replace(**in_settings)
     return one == other
 
 
@@ -4321,6 +5311,8 @@ def _stacked_presets(presets: Sequence[str], device: str, saved: dict[str, Any] 
             settings |= PRESETS[name] | _by_size(name).get(size or "", {})
         elif name not in RECIPES and name not in ADD_ONS:
             settings |= PRESETS[name]
+    if recipe and recipe not in _YIELDS_TO_A_LATER_SIZE:
+        settings |= PRESETS[recipe] | _by_size(recipe).get(size or "", {})
     for name in presets:
         if name in ADD_ONS:
             settings = _laid_over(settings, PRESETS[name])
@@ -4376,7 +5368,8 @@ def join_world(config: Config) -> Iterator[World]:
     size = int(os.environ.get("WORLD_SIZE", 1))
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     require(
-        size <= config.micro_batches, f"{size} ranks need --micro-batches {size} or more, not {config.micro_batches}"
+        size <= config.micro_batches or _needs_eight(config),  # there, further ranks only share the table
+        f"{size} ranks need --micro-batches {size} or more, not {config.micro_batches}",
     )
     gpu = wants_gpu(config.device)
     device = torch.device("cuda", local_rank) if gpu else torch.device("cpu")
@@ -4495,7 +5488,8 @@ ADAM_LR = Config.adam_lr
 ADAM_DECAY = Config.adam_weight_decay
 CAP = Config.softcap
 FAST_BY_SIZE = RECIPES["fast"].by_size if "fast" in RECIPES else {}
-_AS_WRITTEN = {"stages": STAGES, "groups": GROUPS}
+_AS_WRITTEN = {"stages": STAGES, "groups": GROUPS, "pull": AVERAGE_PULL}
+_YIELDS_TO_A_LATER_SIZE = {"fast"}  # any other recipe gives the same run before or after a size
 
 
 def _with_assigned_constants(config: Config) -> Config:
@@ -4508,8 +5502,10 @@ def _with_assigned_constants(config: Config) -> Config:
 
 
 def recipe_of(config: Config) -> Recipe:
-    """RECIPES[config.recipe], following any script that has assigned STAGES or GROUPS."""
+    """RECIPES[config.recipe], following any script that has assigned STAGES, GROUPS or AVERAGE_PULL."""
     recipe = RECIPES[config.recipe]
+    if recipe.blends is BLENDS and _AS_WRITTEN["pull"] != AVERAGE_PULL:
+        recipe = recipe._replace(blends=[BLENDS[0]._replace(shares={"average": AVERAGE_PULL})])
     return recipe._replace(
         stages=STAGES if recipe.stages is _AS_WRITTEN["stages"] else recipe.stages,
         groups=GROUPS if recipe.groups is _AS_WRITTEN["groups"] else recipe.groups,
@@ -4624,6 +5620,7 @@ def _project(
     shared: Any = None, first, None, None, {layer.paired: turns}, {(layer.window, layer.paired): attend}
     Attention.forward(self, read, extra, Context(*shared, saved={layer.reads or "": read}), recall)  # type: ignore[misc]
     attn_input = recall.gate(rms(read), recall.candidate) if recall else rms(read)
+    assert self.head_gate is not None
     return *seen, gate(attn_input, self.head_gate)
 
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 from support import run, toy_flags, write_data
 
+pytest.register_assert_rewrite("parity92")
 torch.set_num_threads(1)  # the tests themselves run side by side
 
 

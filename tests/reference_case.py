@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,38 @@ def stream(seed, name, n, mean_doc):
 
 def reference_name(name):
     name = re.sub(r"^blocks\.\d+\.skip", "skip", name)
+    name = re.sub(r"^layer_mixers\.(\w+)", r"\1_mix", name)
+    name = re.sub(r"second\.mlp\.(\w+)", r"mlp.\g<1>2", name)
     return re.sub(r"^blocks\.(\d+)\.\w+\.", r"layer\1.", name)
+
+
+def settings_88(spec):
+    loop = spec.get("loop", {"layers": [4, 5], "passes": 1, "gate": "none", "carry": "continue"})
+    settings = {f"loop_{key}": value for key, value in loop.items()}
+    settings["loop_layers"] = "{}-{}".format(*loop["layers"])
+    if "scheduled_steps" in spec:
+        settings["steps"] = spec["scheduled_steps"] + spec["extension_steps"]
+    return settings | spec["model"]
+
+
+def settings_92(spec):
+    """The preset at full size, and then whatever the file sets in other terms than Config's."""
+    settings = asdict(tg.make_config({"preset": ["full", "record92"]})) | spec.get("model", {})
+    settings["vocab_size"] = settings.pop("vocab", settings["vocab_size"])
+    if "stage_ends" in spec:
+        *_, scheduled, total = spec["stage_ends"]
+        settings |= dict(steps=total, extension_steps=total - scheduled)
+    return settings
+
+
+def config_of(spec, **settings):
+    given = (settings_92 if "recipe" in spec else settings_88)(spec)
+    given |= {key: spec[key] for key in spec if key in tg.Config.__dataclass_fields__}
+    if "attention_cut" in spec:  # the files give it in tokens
+        given["attention_cut"] /= given["window_unit"]
+    if "candidates" in spec:
+        given["candidates"] = tuple(np.broadcast_to(spec["candidates"], 3).tolist())
+    return tg.Config(**given | settings)
 
 
 class Case:
@@ -45,13 +77,7 @@ class Case:
 
     def __init__(self, spec, kernels=None, **settings):
         self.spec, self.seed = spec, spec["seed"]
-        loop = spec.get("loop", {"layers": [4, 5], "passes": 1, "gate": "none", "carry": "continue"})
-        settings |= {f"loop_{key}": value for key, value in loop.items()}
-        settings["loop_layers"] = "{}-{}".format(*loop["layers"])
-        settings |= {key: spec[key] for key in spec if key in tg.Config.__dataclass_fields__}
-        if "scheduled_steps" in spec:
-            settings["steps"] = spec["scheduled_steps"] + spec["extension_steps"]
-        self.config = config = tg.Config(**spec["model"], **settings)
+        self.config = config = config_of(spec, **settings)
         kernels = kernels or tg.Kernels(CPU)
         self.trainer = tg.Trainer(config, tg.World(kernels.device), kernels, tg.prefix_table(config))
         self.model = self.trainer.model
@@ -59,24 +85,33 @@ class Case:
         assert {n: list(p.shape) for n, p in self.parameters.items()} == {
             name: entry["shape"] for name, entry in spec["weights"].items()
         }
-        # The files turn channel 2j against 2j + 1; the trainer stores the same pairs as j and j + head_dim / 4.
-        half = config.head_dim // 2
-        in_head = np.r_[0:half:2, 1:half:2, half : config.head_dim]
-        self.order = (np.arange(config.heads)[:, None] * config.head_dim + in_head).ravel()
         for name, entry in spec["weights"].items():
             noise = draw(self.seed, entry.get("same_as", name), entry["shape"])
             self.parameters[name].data.copy_(self.stored(name, np.array(entry["mean"]) + entry["std"] * noise))
         for bank in self.trainer.optimizer.banks:
             bank.master.copy_(bank.weight)
-        signs = np.sign(draw(self.seed, "bigram.signs", (config.sign_rows, config.bigram_dim)))
-        self.model.bigram.signs.copy_(torch.tensor(signs))
+        table = "ngram" if config.ngram else "bigram"
+        signs = np.sign(draw(self.seed, f"{table}.signs", (config.sign_rows, config.table_dim)))
+        getattr(self.model, table).signs.copy_(torch.tensor(signs))
+
+    def order(self, name, array):
+        """The file's rows in the trainer's order, where the two differ."""
+        if name.endswith((".q", ".k")):
+            # The files turn channel 2j against 2j + 1; the trainer stores the same pairs as j and j + head_dim / 4.
+            half, width = self.config.head_dim // 2, len(array) // self.config.heads
+            return (np.arange(self.config.heads)[:, None] * width + np.r_[0:half:2, 1:half:2, half:width]).ravel()
+        if self.config.wide_output and name in ("out_mix.w2", "out_mix.b", "out_mix.w2_group"):
+            return np.array([0, 1, 2, 3, 4, 5, 7, 6, 8, 9])  # the trainer has the value embeddings in the layers' order
+        return None
 
     def stored(self, name, array):
-        return torch.tensor(array[self.order] if name.endswith((".q", ".k")) else array, dtype=torch.float32)
+        order = self.order(name, array)
+        return torch.tensor(array if order is None else array[order], dtype=torch.float32)
 
     def array(self, name, tensor):
         array = tensor.detach().cpu().double().numpy()
-        return array[np.argsort(self.order)] if name.endswith((".q", ".k")) else array
+        order = self.order(name, array)
+        return array if order is None else array[np.argsort(order)]
 
     def weights(self):
         return {name: self.array(name, parameter) for name, parameter in self.parameters.items()}

@@ -5,6 +5,7 @@ import zlib
 from dataclasses import replace
 
 import numpy as np
+import parity92
 import pytest
 import torch
 from reference_case import FILES, Case, draw, reference_name, stream
@@ -101,6 +102,8 @@ def check_train(spec, monkeypatch, tmp_path):
 def test_reference(path, monkeypatch, tmp_path):
     spec = json.loads(path.read_text())
     checks = {"forward": check_forward, "optimizer": check_optimizer, "train": check_train}
+    if spec.get("recipe") == "record92":
+        checks = parity92.CHECKS
     checks[spec["kind"]](spec, monkeypatch, tmp_path)
 
 

@@ -24,7 +24,8 @@ _TRAINING_METHODS = {"loss", "losses", "train_losses"}
 # When Part I changes and the stock model does not, add the new one, which the tests name.
 _STOCK_MODELS = {
     "1e98cbf210e87a93",  # release d7d8e98
-    "ad99a9f2fe920218",  # this train_gpt.py
+    "ad99a9f2fe920218",  # before record 92
+    "e41e054221d19be5",  # this train_gpt.py
 }
 
 
