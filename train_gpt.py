@@ -29,9 +29,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
+import fcntl
 import fnmatch
 import functools
 import gc
+import hashlib
 import importlib.metadata
 import importlib.util
 import itertools
@@ -44,11 +47,14 @@ import resource
 import shlex
 import shutil
 import signal
+import struct
 import sys
+import sysconfig
 import time
 import typing
 import uuid
 import warnings
+import zipfile
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -69,7 +75,6 @@ with contextlib.suppress(OSError):  # only Linux says how many threads are runni
 
 import numpy as np
 import tiktoken
-import tiktoken.load
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -127,6 +132,11 @@ class Config:
     attention_scale: float = setting(0.1, "multiplies q . k before the softmax, until YaRN raises it", least=0, was=0.1)
     narrow_attention_scale: float = setting(0.13, "the same in layers whose q and k are narrow", least=0, was=0.13)
     windows: tuple[int, ...] = setting((), "SHORT LONG: fix the attention windows, in tokens", least=0, was=())
+    earlier_windows: tuple[int, ...] = setting(
+        (), "SHORT LONG ...: with those, what YaRN has followed", least=1, was=()
+    )
+    val_window: int | None = setting(None, "with those, the long window of validations", least=0, was=None)
+    untied: bool = setting(False, "the embedding and the LM head are apart from the start", was=False)
     softcap: float = setting(23.0, "the logits lie between 0 and this", least=1, was=23.0)
     vocab_size: int = setting(GPT2_VOCAB, "token ids in the data; the model pads this to a multiple of 128", least=2)
     document_start: int | None = setting(None, "the token that starts a document; unset: 50256 or the last id", least=0)
@@ -194,12 +204,13 @@ class Config:
 
     # Data and validation
     seed: int = setting(0, "seed of the initial weights and of the order of split documents", least=0)
+    init_from: str | None = setting(None, "a checkpoint whose weights start a new schedule", free=True, was=None)
     data: str = setting("data/fineweb10B", "folder of *train*.bin and *val*.bin shards", free=True)
     long_documents: Literal["cut", "split"] = setting("cut", "drop the rest of a long document, or train on all of it")
     whole_steps: bool = setting(False, "with cut, a step never spans two shards", was=False)
     attention_cut: float | None = setting(None, "in training, attention splits documents here", least=0, was=None)
     repeat_data: bool = setting(False, "start the data again when it runs out")
-    tokenizer: str | None = setting(None, "folder with GPT-2's merges.txt and vocab.json; unset: the hub", free=True)
+    tokenizer: str | None = setting(None, "a tokenizer's file, folder or hub name; unset: the shards' own", free=True)
     val_every: int = setting(250, "steps between validations; 0: only first and last", least=0, free=True)
     val_tokens: int = setting(10_485_760, "validation targets", least=1)
     val_micro_tokens: int = setting(262_144, "validation tokens per forward pass", least=16)
@@ -222,6 +233,9 @@ class Config:
     checkpoint_every: int = setting(0, "steps between checkpoints; 0: none", least=0, free=True)
     checkpoint_at_end: bool = setting(False, "write a checkpoint after the last step", free=True)
     keep_checkpoints: int = setting(3, "newest checkpoints to keep", least=1, free=True)
+    metrics_every: int = setting(20, "steps between rows of metrics.jsonl, or 0", least=0, free=True, was=0)
+    tensorboard: bool = setting(False, "send those figures to TensorBoard too", free=True, was=False)
+    wandb: bool = setting(False, "and to Weights & Biases", free=True, was=False)
 
     @property
     def dim(self) -> int:
@@ -669,6 +683,8 @@ def stage_starts(config: Config) -> list[int]:
 
 def untie_step(config: Config) -> int:
     """The last update that the embedding shares with the LM head: the first odd step of a late stage."""
+    if config.untied:
+        return -1
     start = stage_starts(config)[recipe_of(config).untie_stage]
     return start | 1  # rounded up to an odd step: Adam updates only on those (see UPDATE_RULES)
 
@@ -784,6 +800,15 @@ def _loop_passes(config: Config, step: int) -> int:
     return int(random.integers(fewest, config.loop_passes + 1))
 
 
+def _window_history(config: Config, stage_index: int) -> tuple[Sequence[int], Sequence[int]]:
+    """The short windows and the long windows that training has gone through, in tokens."""
+    if config.windows:
+        return config.earlier_windows[0::2], config.earlier_windows[1::2]
+    stages = recipe_of(config).stages[: stage_index + 1]
+    unit = config.window_unit
+    return [stage.short_window * unit for stage in stages], [stage.long_window * unit for stage in stages]
+
+
 def plan_step(config: Config, step: int) -> Plan:
     """The plan for an update, and for the validation before it. Step `config.steps` is the final validation."""
     stages = recipe_of(config).stages
@@ -801,12 +826,10 @@ def plan_step(config: Config, step: int) -> Plan:
     unit = config.window_unit
     long_window = FINAL_LONG_WINDOW if step == config.steps else stage.long_window
     windows = config.windows or (stage.short_window * unit, long_window * unit)
-    so_far = [] if config.windows else stages[: index + 1]
-    frequencies, scale = yarn_schedule(
-        config.head_dim, [past.long_window * unit for past in so_far], config.rope_base, config.attention_scale
-    )
+    shorts, longs = _window_history(config, index)
+    frequencies, scale = yarn_schedule(config.head_dim, longs, config.rope_base, config.attention_scale)
     narrow_frequencies, narrow_scale = yarn_schedule(
-        config.head_dim, [past.short_window * unit for past in so_far], config.rope_base, config.narrow_attention_scale
+        config.head_dim, shorts, config.rope_base, config.narrow_attention_scale
     )
 
     if config.candidates_until:
@@ -839,6 +862,13 @@ def plan_step(config: Config, step: int) -> Plan:
         fast_share=0.4385 if two_averages else 1.0,
         slowdown=float(_slowdown(config, step)),
     )
+
+
+def _validation_plan(config: Config, step: int) -> Plan:
+    plan = plan_step(replace(config, loop_min_passes=None), step)  # always with the most passes
+    if config.val_window is None:
+        return plan
+    return plan._replace(window_tokens=plan.window_tokens | {"long": config.val_window})
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -1814,6 +1844,8 @@ class Trainer:
     which are called shards. `prefixes`, (V,), holds each token's prefix target, or -1.
     """
 
+    _tokenizer: str | None = None  # the text of the data's tokenizer.json, if it has one; checkpoints keep it
+
     def __init__(self, config: Config, world: World, kernels: Kernels, prefixes: np.ndarray) -> None:
         self.config = config
         self.world = world
@@ -1856,7 +1888,7 @@ class Trainer:
         for work in self.loader._validation_work(plan, rehearsal):
             total += self.loss(work, plan)
         self.model.train()
-        return self.world.sum(total).item() / validation_tokens(self.config)
+        return self.world.sum(total).item() / (len(self.loader._validation_tokens()) - 1)
 
     @torch.no_grad()
     def gauges(self) -> str:
@@ -1877,8 +1909,9 @@ class Trainer:
 def train(trainer: Trainer, log: Log, progress: Progress, position: Position, shards: dict[str, list[int]]) -> int:
     """The training loop: from `progress` to the end, or to a signal. Returns the exit status."""
     config = trainer.config
-    monitor = Monitor(trainer.world, log, progress)  # watches for a loss that is not finite, and for Ctrl-C
+    monitor = Monitor(trainer.world, log, progress)  # watches for a loss that is not finite, and for signals
     clock = _Clock(trainer.world, progress)  # as in the speedrun, validation and checkpoints are not timed
+    metrics = _Metrics(trainer, progress)  # writes metrics.jsonl
     plans = [plan_step(config, step) for step in range(progress.step, config.steps)]
     checkpoint = None
 
@@ -1886,8 +1919,9 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
         return every > 0 and progress.step % every == 0
 
     def validate() -> None:
-        plan = plan_step(replace(config, loop_min_passes=None), progress.step)  # always with the most passes
+        plan = _validation_plan(config, progress.step)
         loss = trainer.validate(plan)
+        metrics.validated(progress, loss)
         log.step(progress.step, progress.seconds, loss)
         log.line(f"  train_loss:{progress.train_loss:.4f} {trainer.gauges()}")
         if config.loop_passes > 1 or trainer.model.loop:
@@ -1895,12 +1929,13 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
         _log_notes(trainer, log)
         monitor.check("validation", loss, progress.step)
 
-    with monitor.catching_signals(), log.progress(plans) as advance_bar, _without_gc_pauses():
+    with monitor.catching_signals(), log.progress(plans) as advance_bar, _without_gc_pauses(), metrics:
         if progress.step in (0, config.steps):
             validate()
         clock.start()
         for plan, work, data_position in trainer.loader.training(plans, position):
-            loss = trainer.step(work, plan)
+            with metrics.measuring(plan, clock) as report:
+                loss = report["train_loss"] = trainer.step(work, plan)
             progress.step = plan.step + 1
             monitor.post(progress.step, loss)
             log.step(progress.step, clock.read())
@@ -1913,6 +1948,7 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
                 monitor.read(leave=0)
                 if last or due(config.val_every):
                     validate()
+                metrics.write()
                 if monitor.stop_signal or due(config.checkpoint_every) or (last and config.checkpoint_at_end):
                     checkpoint = trainer.save(progress, data_position, shards)
                     log.line(f"checkpoint: {checkpoint}")
@@ -1922,8 +1958,8 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
                 clock.start()
 
     log.line("peak memory allocated: {} MiB reserved: {} MiB".format(*peak_memory_mib(trainer.world.device)))
-    if checkpoint and log.active and config.gpt2_vocab:
-        print(f"Sample from it: {sample_command(config, checkpoint)}")
+    if checkpoint and log.active and (config.gpt2_vocab or trainer._tokenizer):
+        log._show(f"Sample from it: {sample_command(config, checkpoint)}")
     return 0
 
 
@@ -2273,12 +2309,14 @@ def _fp8_hidden_outputs(a: Tensor, b: Tensor, factors: Tensor, hidden: Tensor | 
 class _Fp8MLP(torch.autograd.Function):
     """relu(x @ up.T)^2 @ down, with all six products in FP8.
 
-    `scales`, (2,), are those of the hidden activations and of their gradient. In place of a gradient it is given the
-    two amaxes of this pass, so that no state changes inside a compiled graph: see _DelayedScales.
+    The two scales are those of the hidden activations, and of the gradient before the relu. In place of a gradient
+    each is given its amax of this pass, so that no state changes inside a compiled graph: see _DelayedScales.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, scales: Tensor, fused: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, up: Tensor, down: Tensor, hidden_scale: Tensor, pre_scale: Tensor, fused: bool
+    ) -> Tensor:
         up_scale = _amax_scale(up)
         down_scale = _amax_scale(down)
         x, x_transposed = _both_layouts(x, _MLP_INPUT_SCALE)
@@ -2286,19 +2324,17 @@ class _Fp8MLP(torch.autograd.Function):
         down, down_transposed = _both_layouts(down, down_scale)
 
         hidden_of = torch.ops.looped_nanogpt.fp8_hidden if fused else _fp8_hidden
-        hidden, hidden_transposed, amax = hidden_of(x, up, torch.stack((_MLP_INPUT_SCALE * up_scale, scales[0])), None)
+        factors = torch.stack((_MLP_INPUT_SCALE * up_scale, hidden_scale))
+        hidden, hidden_transposed, amax = hidden_of(x, up, factors, None)
         ctx.fused = fused
-        ctx.save_for_backward(
-            x_transposed, up_transposed, up_scale, down, down_scale, hidden, hidden_transposed, amax.amax(), scales
-        )
-        return fp8_matmul(hidden, down_transposed, scales[0].clone(), down_scale, fast=True)
+        scales = up_scale, down_scale, hidden_scale, pre_scale
+        ctx.save_for_backward(x_transposed, up_transposed, down, hidden, hidden_transposed, amax, *scales)
+        return fp8_matmul(hidden, down_transposed, hidden_scale, down_scale, fast=True)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
-        x_transposed, up_transposed, up_scale, down, down_scale, hidden, hidden_transposed, amax, scales = (
-            ctx.saved_tensors
-        )
-        hidden_scale, pre_scale = (scale.clone() for scale in scales.unbind())  # cuBLAS wants them aligned
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x_transposed, up_transposed, down, hidden, hidden_transposed, amax, *scales = ctx.saved_tensors
+        up_scale, down_scale, hidden_scale, pre_scale = scales
         grad, grad_transposed = _both_layouts(grad, _MLP_GRAD_SCALE, _E5M2)
         down_grad = fp8_matmul(hidden_transposed, grad_transposed, hidden_scale, _MLP_GRAD_SCALE)
 
@@ -2308,13 +2344,13 @@ class _Fp8MLP(torch.autograd.Function):
         pre, pre_transposed, pre_amax = hidden_of(grad, down, torch.stack((factor, pre_scale)), hidden)
         x_grad = fp8_matmul(pre, up_transposed, pre_scale, up_scale)
         up_grad = fp8_matmul(pre_transposed, x_transposed, pre_scale, _MLP_INPUT_SCALE)
-        return x_grad, up_grad, down_grad, torch.stack((amax, pre_amax.amax())), None
+        return x_grad, up_grad, down_grad, amax.amax(), pre_amax.amax(), None
 
 
-def _fp8_mlp(mlp: MLP, scales: Tensor, x: Tensor) -> Tensor:
+def _fp8_mlp(mlp: MLP, hidden_scale: Tensor, pre_scale: Tensor, x: Tensor) -> Tensor:
     if not torch.is_grad_enabled():  # validation is in bfloat16
         return type(mlp).forward(mlp, x)
-    return _Fp8MLP.apply(rms(x), mlp.up, mlp.down, scales, mlp.kernels.triton_mlp)
+    return _Fp8MLP.apply(rms(x), mlp.up, mlp.down, hidden_scale, pre_scale, mlp.kernels.triton_mlp)
 
 
 class _DelayedScales:
@@ -2327,14 +2363,15 @@ class _DelayedScales:
     def __init__(self, names: Sequence[str], world: World) -> None:
         self.world = world
         self.names = list(names)
-        padding = [0.0, 0.0]  # keeps each row aligned to 16 bytes
-        self.scales = torch.tensor([[1, _MLP_GRAD_SCALE, *padding]] * len(names), device=world.device)
-        self.margins = torch.tensor([1.03 / 448, 1.25 / 57_344, *padding], device=world.device)
-        self.reported = torch.zeros_like(self.scales)  # by the latest pass
-        self.amaxes = torch.zeros_like(self.scales)  # of this step
-        self.leaves = [row[:2].detach().requires_grad_() for row in self.scales]
-        for leaf, row in zip(self.leaves, self.reported, strict=True):
-            leaf.grad = row[:2]
+        # (MLPs, 2), spaced out because cuBLAS wants each scale aligned to 16 bytes.
+        self.scales = torch.zeros(len(names), 2, 4, device=world.device)[..., 0]
+        self.scales[:] = torch.tensor([1, _MLP_GRAD_SCALE], device=world.device)
+        self.margins = torch.tensor([1.03 / 448, 1.25 / 57_344], device=world.device)
+        self.reported = self.scales.new_zeros(len(names), 2)  # by the latest pass
+        self.amaxes = torch.zeros_like(self.reported)  # of this step
+        self.leaves = [scale.detach().requires_grad_() for row in self.scales for scale in row]
+        for leaf, amax in zip(self.leaves, self.reported.flatten(), strict=True):
+            leaf.grad = amax
 
     def end_pass(self) -> None:
         torch.maximum(self.amaxes, self.reported, out=self.amaxes)
@@ -2344,7 +2381,7 @@ class _DelayedScales:
         if self.world.connected:
             dist.all_reduce(self.amaxes, dist.ReduceOp.MAX)
         # While `down` is still zero, so is the gradient: that says nothing of its next size.
-        torch.where(self.amaxes > 0, self.margins * self.amaxes, self.scales, out=self.scales)
+        self.scales.copy_(torch.where(self.amaxes > 0, self.margins * self.amaxes, self.scales))
         self.amaxes.zero_()
 
 
@@ -2912,9 +2949,9 @@ def _exercise_mlp(kernels: Kernels) -> Sequence[Tensor]:
     if not kernels.fp8_layers:
         y = _fused_mlp(mlp, x) if kernels.triton_mlp else _stock_mlp(mlp, x)
         return y, *torch.autograd.grad(y, inputs, grad)
-    scales = torch.tensor([1, _MLP_GRAD_SCALE], device=kernels.device, requires_grad=True)
-    y = _fp8_mlp(mlp, scales, x)
-    return y, *torch.autograd.grad(y, (*inputs, scales), grad)
+    hidden_scale, pre_scale = (torch.full((), x, device=kernels.device, requires_grad=True) for x in (0.5, 2**-6))
+    y = _fp8_mlp(mlp, hidden_scale, pre_scale, x)
+    return y, *torch.autograd.grad(y, (*inputs, hidden_scale, pre_scale), grad)
 
 
 def _exercise_layers(kernels: Kernels) -> Sequence[Tensor]:
@@ -3021,6 +3058,10 @@ def select_kernels(config: Config, device: torch.device) -> Kernels:
         compilers = [os.environ.get("CC", "gcc"), "clang"] if capability else [os.environ.get("CXX", "g++")]
         require(
             any(map(shutil.which, compilers)), f"torch.compile needs {compilers[0]}; install it, or pass --no-compile"
+        )
+        require(
+            Path(sysconfig.get_path("include"), "Python.h").exists(),
+            "torch.compile needs Python's headers; install them (apt install python3-dev), or pass --no-compile",
         )
         kernels.backend = "inductor"
     if capability and config.triton_loss:
@@ -3244,8 +3285,9 @@ class _Accelerator:
         if fit and kernels.fp8_layers:
             self.fp8_scales = _DelayedScales(list(fit), self.trainer.world)
             self.not_tables += self.fp8_scales.leaves
-            for mlp, scales in zip(fit.values(), self.fp8_scales.leaves, strict=True):
-                self.stand_ins.append((mlp, "forward", functools.partial(_fp8_mlp, mlp, scales)))
+            for i, mlp in enumerate(fit.values()):
+                scales = self.fp8_scales.leaves[2 * i : 2 * i + 2]
+                self.stand_ins.append((mlp, "forward", functools.partial(_fp8_mlp, mlp, *scales)))
         else:
             self.stand_ins += [(mlp, "forward", functools.partial(_fused_mlp, mlp)) for mlp in fit.values()]
         kernels.triton_mlp &= bool(fit)
@@ -3444,8 +3486,8 @@ def _warm_up(trainer: Trainer) -> float:
         losses.append(accelerator.warm_up(work, plan, fetched) / sum(plan.micro_tokens))
         optimizer.rehearse(plan)
         jobs.append((work, plan, fetched if kernels.cuda_graphs else None))
-    trainer.validate(plan_step(config, 0), rehearsal=True)
-    trainer.validate(plan_step(config, config.steps), rehearsal=True)
+    trainer.validate(_validation_plan(config, 0), rehearsal=True)
+    trainer.validate(_validation_plan(config, config.steps), rehearsal=True)
 
     if kernels.cuda_graphs and jobs[0][0].batches:  # a ninth rank of record 92 has none
         accelerator.capture(jobs)
@@ -3519,6 +3561,25 @@ class World:
         if isinstance(outcome[0], UsageError):
             raise outcome[0]
         return outcome[0]
+
+    def _on_each(self, action: Callable[[], Any]) -> Any:
+        """Do something on every rank. If it fails on any, it fails on all, so that none is left waiting."""
+        result, problem = None, ""
+        try:
+            result = action()
+        except (UsageError, OSError) as error:
+            if self.size == 1:
+                raise
+            problem = str(error)
+        if self.size > 1:
+            table = np.zeros((self.size, 1024), np.uint8)
+            text = np.frombuffer(problem.encode(errors="replace")[:1024], np.uint8)
+            table[self.rank, : len(text)] = text
+            rows = self.sum(torch.tensor(table, device=self.device)).cpu().numpy()
+            problems = [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
+            for rank, problem in enumerate(problems):
+                require(not problem, problem if len(set(problems)) == 1 else f"rank {rank}: {problem}")
+        return result
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -3716,7 +3777,12 @@ class _SparseBank(AdamBank):
             return None
         served = self.weight.index_select(0, route.served.distinct[route.served.inverse])
         rows, transfer = self.world._start_exchange(served, route.sent, route.received)
-        return lambda: (wait([transfer]), self.weights.data.index_copy_(0, route.wanted, rows))
+
+        def finish() -> None:
+            wait([transfer])
+            self.weights.data.index_copy_(0, route.wanted, rows)
+
+        return finish
 
     def reduce(self) -> Any:
         if self.route is None:
@@ -3748,6 +3814,10 @@ class RowBank(Bank):
     It changes only at its updates. So a rank fetches the rows of a whole cycle at once, sums their gradients where
     they are, and sends those back for the update. Nothing costs in proportion to the table's size.
     """
+
+    _measured: Callable[[Tensor, Tensor], None] | None = None  # is shown the rows' gradient and their change
+    route: Route  # of this cycle
+    fetched: Tensor
 
     def allocate(self) -> None:
         (table,) = self.parameters.values()
@@ -3816,7 +3886,10 @@ class RowBank(Bank):
         weight = self.weight.index_select(0, rows)
         state = {key: tensor.index_select(0, rows) for key, tensor in self.state.items()}
         grad = run(_sum_rows, self.grads, inverse, weight)
+        before = weight.clone() if self._measured else None
         run(self.rule.step, *self._rule_arguments(plan, weight, weight, grad, state))
+        if self._measured and before is not None:
+            self._measured(grad, before.sub_(weight))
         self.weight.index_copy_(0, rows, weight)
         for key, tensor in self.state.items():
             tensor.index_copy_(0, rows, state[key])
@@ -3902,6 +3975,8 @@ def _blend_of(config: Config, name: str, group: Group) -> int | None:
 class Optimizer:
     """Sorts the model's parameters into banks, and applies each bank's update rule."""
 
+    _measure: Callable[[Bank, Plan], None] | None = None  # on a step with metrics, it calls Bank.update
+
     def __init__(self, config: Config, model: GPT, world: World) -> None:
         self.config = config
         groups = optimizer_groups(config)
@@ -3956,7 +4031,10 @@ class Optimizer:
         gathers = []
         for bank, reduction in zip(due, reductions, strict=True):
             wait([reduction])
-            bank.update(plan)
+            if self._measure:
+                self._measure(bank, plan)
+            else:
+                bank.update(plan)
             if bank not in self._sparse:
                 gathers.append(bank.gather())
             bank._clear_grads()
@@ -4030,34 +4108,106 @@ def _joint_norm(tensors: Sequence[Tensor]) -> Tensor:
 SHARD_MAGIC = 20240520
 SHARD_VERSION = 1
 SHARD_HEADER_BYTES = 1024
-GPT2_FILES = {  # with their SHA-256
+# The SHA-256 of GPT-2's tokens and their ids, however a file lays them out.
+_GPT2_VOCABULARY = "855ec41a9d90094ebb1189ee8082e915505cf2dfe0691a4f39da9c020f9476b2"
+GPT2_FILES = {  # with the SHA-256 of the hub's copies
     "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
     "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
 }
 _SCAN_TOKENS = 1 << 22  # a shard is read this many at a time, so that memory does not grow with it
 
 
+def _tokenizer_text(source: str) -> str:
+    """The tokenizer.json, or GPT-2's vocab.json, that a file, a folder or a name on the hub stands for."""
+    path = Path(source)
+    if path.is_dir():
+        path /= "tokenizer.json" if (path / "tokenizer.json").exists() else "vocab.json"
+    elif not path.exists():
+        path = Path(hf_hub_download(source, "tokenizer.json"))
+    return path.read_text("utf-8-sig")
+
+
+def _vocabulary(text: str) -> dict[str, int]:
+    """Token -> id, from the text of either file."""
+    content = json.loads(text)
+    if not isinstance(content.get("model"), dict):
+        return content
+    vocab = content["model"]["vocab"]  # a Unigram model lists (token, score)
+    ids = vocab if isinstance(vocab, dict) else {token: i for i, (token, _) in enumerate(vocab)}
+    return ids | {token["content"]: token["id"] for token in content.get("added_tokens", ())}
+
+
+def _is_gpt2(vocabulary: dict[str, int]) -> bool:
+    return hashlib.sha256(json.dumps(vocabulary, sort_keys=True).encode()).hexdigest() == _GPT2_VOCABULARY
+
+
+@contextlib.contextmanager
+def _reading_tokenizer(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub client, the file system and JSON each have their own
+        raise UsageError(
+            f"cannot load {what} ({_one_line(error)}); --tokenizer takes a tokenizer.json, a name on the hub, or a "
+            "folder with merges.txt and vocab.json of openai-community/gpt2; with --no-prefix-loss training needs none"
+        ) from error
+
+
 @functools.cache
 def load_tokenizer(folder: str | None = None) -> tiktoken.Encoding:
+    """GPT-2's. Its ids are in the order of its merges, so the vocabulary alone defines it."""
     version = importlib.metadata.version("tiktoken")
     recent = [int(number) for number in re.findall(r"\d+", version)[:2]] >= [0, 12]
     require(recent, f"tiktoken {version} cannot load GPT-2's tokenizer; run: pip install 'tiktoken>=0.12'")
-    try:
-        merges, vocab = (
-            str(Path(folder, name).resolve(strict=True)) if folder else hf_hub_download("openai-community/gpt2", name)
-            for name in GPT2_FILES
-        )
-        ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(
-            merges, vocab, GPT2_FILES["merges.txt"], GPT2_FILES["vocab.json"]
-        )
-    except Exception as error:  # the hub client, the file system and the hash check each have their own
-        raise UsageError(
-            f"cannot load GPT-2's tokenizer from {folder or 'the hub'} ({error}); "
-            "--tokenizer DIR takes a folder with merges.txt and vocab.json of openai-community/gpt2, "
-            "and with --no-prefix-loss training needs none"
-        ) from error
-    special = {"<|endoftext|>": GPT2_VOCAB - 1}
+    with _reading_tokenizer(f"GPT-2's tokenizer from {folder or 'the hub'}"):
+        vocabulary = _vocabulary(_tokenizer_text(folder or hf_hub_download("openai-community/gpt2", "vocab.json")))
+        require(_is_gpt2(vocabulary), "its vocabulary is another")
+
+    # The file writes a printable byte as itself, and the others as the characters from 256 up.
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    to_byte = {256 + i: byte for i, byte in enumerate(others)}
+    special = {"<|endoftext|>": vocabulary.pop("<|endoftext|>")}
+    ranks = {token.translate(to_byte).encode("latin-1"): rank for token, rank in vocabulary.items()}
     return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special)
+
+
+def _find_tokenizer(data: str, named: str | None, checkpoint: Path | None) -> tuple[str | None, dict[str, Any]]:
+    """The run's tokenizer.json, or None for GPT-2's, and the settings that follow from it.
+
+    The shards' folder, --tokenizer and a checkpoint may each name one. Those that do must agree.
+    """
+    texts: dict[str, str | None] = {}  # by who names it
+    settings: dict[str, Any] = {}
+    if (record_path := Path(data, "vocabulary.json")).exists():
+        with _reading_tokenizer(str(record_path)):
+            record = json.loads(record_path.read_bytes())
+            own = record["tokenizer"] != "gpt2"
+            texts[f"the shards in {data}"] = Path(data, "tokenizer.json").read_text("utf-8-sig") if own else None
+            settings = {name: int(record[name]) for name in ("vocab_size", "document_start") if own}
+    if checkpoint:
+        text = read_checkpoint(checkpoint).get("tokenizer")
+        if text or Config(**saved_settings(checkpoint)).gpt2_vocab:  # otherwise its tokenizer is not known
+            texts[str(checkpoint)] = text
+    if named:
+        with _reading_tokenizer(f"the tokenizer {named}"):
+            texts[f"--tokenizer {named}"] = _tokenizer_text(named)
+
+    vocabularies = {}
+    for origin, text in texts.items():
+        with _reading_tokenizer(f"the tokenizer of {origin}"):
+            vocabulary = _vocabulary(text) if text else None
+            vocabularies[origin] = None if vocabulary is None or _is_gpt2(vocabulary) else vocabulary
+    for (one, its), (other, others) in itertools.pairwise(vocabularies.items()):
+        require(its == others, f"{one} and {other} have different tokenizers; prepare the data with the same one")
+    text, vocabulary = next(iter(texts.values()), None), next(iter(vocabularies.values()), None)
+    if not (text and vocabulary):
+        return None, {}
+    require("added_tokens" in json.loads(text), f"{named} holds neither GPT-2's vocab.json nor a tokenizer.json")
+    if not settings and not checkpoint:
+        settings["vocab_size"] = max(vocabulary.values()) + 1
+        special = [token["id"] for token in json.loads(text)["added_tokens"] if token.get("special")]
+        settings["document_start"] = special[0] if len(special) == 1 else None
+    return text, settings | {"prefix_loss": False}  # the prefixes are those of GPT-2's tokens
 
 
 def prefix_table(config: Config) -> np.ndarray:
@@ -4320,6 +4470,8 @@ class Loader:
         self.prefixes = prefixes
         self.padded = padded
         self._uploaded: dict[Any, Tensor] = {}
+        self._shards: dict[str, list[int]] | None = None  # the fingerprints that the run began with, if it has any
+        self._val: np.ndarray | None = None
         self._narrow = any(layer.narrow_qk for layer in layer_table(config))
         # After a resume in the middle of a cycle: for each rank, the rows whose gradients wait, by kind of table.
         self._carried: dict[str, list[np.ndarray]] = {}
@@ -4480,6 +4632,23 @@ class Loader:
             works.append(Work(batches, route))
         return works
 
+    def _paths(self, kind: str) -> list[Path]:
+        if self._shards is None:
+            return find_shards(self.config, kind)
+        return sorted(Path(self.config.data, name) for name in self._shards if kind in name)
+
+    def _require_unchanged(self, path: Path) -> None:
+        same = self._shards is None or _still_is(self.config, path, self._shards[path.name])
+        require(same, f"{path} has changed since the run began; put it back, and resume")
+
+    def _validation_tokens(self) -> np.ndarray:
+        """A run keeps them in memory, so that all its validations score the same."""
+        if self._val is None or self._shards is None:
+            path = self._paths("val")[0]
+            self._val = open_shard(path)[: self.config.val_tokens + 1].copy()
+            self._require_unchanged(path)
+        return self._val
+
     def _cycles(self, plans: Iterable[Plan]) -> Iterator[list[Plan]]:
         """The plans, cut after each update of the n-gram table. Without that table, each is a cycle."""
         cycle = []
@@ -4496,11 +4665,18 @@ class Loader:
 
         Packing goes in order, on one thread. The rest is numpy, which lets several threads run at once.
         """
-        packer = Packer(self.config, find_shards(self.config, "train"), position)
+        paths = self._paths("train")
+        packer = Packer(self.config, paths, position)
         device = self.world.device
 
         def pack(cycle: list[Plan]) -> list[tuple[list[MicroBatch], Position]]:
-            return [(packer._step(plan), replace(packer.at)) for plan in cycle]
+            first = packer.at.shard
+            self._require_unchanged(paths[first % len(paths)])  # before too: to read a map that was cut short is fatal
+            try:
+                return [(packer._step(plan), replace(packer.at)) for plan in cycle]
+            finally:
+                for shard in range(first, packer.at.shard + 1):
+                    self._require_unchanged(paths[shard % len(paths)])
 
         def prepare(cycle: list[Plan], packed: Future[Any], carried: Any) -> list[tuple[Plan, Work, Position]]:
             steps, reached = zip(*packed.result(), strict=True)
@@ -4526,8 +4702,7 @@ class Loader:
         return [runs[i : i + ranks] for i in range(0, len(runs), ranks)]
 
     def _validation_work(self, plan: Plan, rehearsal: bool = False) -> Iterator[Work]:
-        tokens = open_shard(find_shards(self.config, "val")[0])[: validation_tokens(self.config) + 1]
-        rounds = self.validation(tokens)
+        rounds = self.validation(self._validation_tokens())
         if rehearsal and len(rounds) > 2:
             rounds = [rounds[0], rounds[-1]]  # the full shape, and the short last one
         for runs in rounds:
@@ -4630,6 +4805,7 @@ def optimizer_groups(config: Config) -> dict[str, Group]:
             valid = name in groups and re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)
             require(valid, f"{given}: give GROUP=X, with X at least 0 and GROUP one of {', '.join(groups)}")
             group, value = groups[name], float(text)
+            require(value <= 1e6, f"{given}: must be at most 1e6")
             changes: dict[str, Any] = {setting_name: value}
             if setting_name.startswith("beta"):
                 require(value < 1, f"{given}: must be below 1")
@@ -4666,6 +4842,10 @@ def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
         "layers": (c.layers in LAYERS, f"must be one of {', '.join(LAYERS)}"),
         "recipe": (c.recipe in RECIPES, f"must be one of {', '.join(RECIPES)}"),
         "windows": (len(c.windows) in (0, 2), "must be two numbers, the short window and the long one"),
+        "earlier_windows": (
+            not c.earlier_windows or (c.windows and len(c.earlier_windows) % 2 == 0),
+            "must be pairs of a short window and a long one, and needs --windows",
+        ),
         "loop_gate_init": (c.loop_gate_init <= 10, "must be from -10 to 10"),
         "attention_scale": (c.attention_scale > 0, "must be above 0"),
         "narrow_attention_scale": (c.narrow_attention_scale > 0, "must be above 0"),
@@ -4722,6 +4902,57 @@ def check_config(config: Config) -> None:
     optimizer_groups(config)
 
 
+def _require_room_for_table(config: Config, world: World, kernels: Kernels) -> None:
+    """Before the n-gram table is allocated. What all else takes is an estimate, fitted to record 92 at full size."""
+    if not config.ngram or world.device.type not in ("cpu", "cuda"):
+        return
+    if world.device.type == "cuda":
+        memory = torch.cuda.mem_get_info(world.device)[1]
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    layers, size = layer_table(config), kernels.dtype.itemsize
+    tables = 2 + sum(layer.value_embed for layer in layers)
+    weights = config.dim * (tables * config.padded_vocab + 12 * config.dim * len(layers))
+    micro_tokens = max(max(_micro_batch_lengths(config, stage)) for stage in recipe_of(config).stages)
+    vectors = 18 * len(layers) * micro_tokens * min(config.fuse, config.micro_batches)  # activations, of width d
+    vectors += 16 * min(config.val_micro_tokens, config.val_tokens)
+    rest = weights * (2 * size + 16 // world.size) + vectors * config.dim * size
+    rest += 6 * _most_fetched(config, world.size) * config.table_dim * size
+
+    row_bytes = config.table_dim * size + 8  # with its optimizer state
+    room = max(memory - rest, memory // 4)  # if the rest is what does not fit, the table is not to blame
+    most = room // row_bytes * world.size // 2 * 2
+    require(
+        config.ngram_rows <= most,
+        f"the n-gram table takes {config.ngram_rows * row_bytes / 2**30:.1f} GiB, and this run's {world.size} "
+        f"device(s) have room for about {room * world.size / 2**30:.1f}; use more GPUs, or --ngram-rows {most} "
+        "at most. By record 92's own runs, 21150720 rows in place of its 84602880 cost about 0.005 of loss, and 377280 "
+        "rows 0.036, so that either misses 3.28",
+    )
+
+
+def _require_room_for_checkpoints(trainer: Trainer, step: int) -> None:
+    """A new checkpoint is written before the oldest is removed."""
+    config, folder = trainer.config, run_folder(trainer.config)
+    planned = (
+        config.steps // config.checkpoint_every - step // config.checkpoint_every if config.checkpoint_every else 0
+    )
+    planned += config.checkpoint_at_end and not (
+        config.checkpoint_every and config.steps % config.checkpoint_every == 0
+    )
+    size = 0
+    for bank in trainer.optimizer.banks:
+        copies = trainer.world.size if bank.sharded else 1
+        size += copies * sum(tensor.nbytes for tensor in (bank.master, *bank.state.values()))
+    more = min(planned, max(1, config.keep_checkpoints + 1 - len(list_checkpoints(folder))))
+    free = shutil.disk_usage(folder).free
+    require(
+        more * size <= free,
+        f"the disk of {folder} has {free / 2**30:.1f} GiB free, too little for {more} more checkpoint(s) of "
+        f"{size / 2**30:.1f} GiB; change --out, lower --keep-checkpoints or --ngram-rows, or write none",
+    )
+
+
 def scheduled_tokens(config: Config) -> int:
     stages = itertools.pairwise([*stage_starts(config), config.steps])
     return sum((end - start) * sum(plan_step(config, start).micro_tokens) for start, end in stages)
@@ -4729,17 +4960,30 @@ def scheduled_tokens(config: Config) -> int:
 
 def scan_shard(config: Config, path: Path) -> list[int]:
     """Refuse a token outside the vocabulary, and return the shard's fingerprint: its length and its CRC-32."""
+    return list(_scanned(path, _identity(path), config.vocab_size))
+
+
+def _still_is(config: Config, path: Path, fingerprint: list[int]) -> bool:
+    try:
+        return scan_shard(config, path) == fingerprint
+    except (UsageError, FileNotFoundError):
+        return False
+
+
+@functools.cache
+def _scanned(path: Path, identity: tuple[int, ...], vocab_size: int) -> tuple[int, int]:
+    """A file is read again only once it has been touched."""
     count = len(open_shard(path))
     crc = 0
     for start in range(0, count, _SCAN_TOKENS):
         tokens = np.fromfile(path, "<u2", _SCAN_TOKENS, offset=SHARD_HEADER_BYTES + 2 * start)
-        if tokens.max() >= config.vocab_size:
-            at = int(np.argmax(tokens >= config.vocab_size))
+        if tokens.max(initial=0) >= vocab_size:
+            at = int(np.argmax(tokens >= vocab_size))
             raise UsageError(
-                f"{path} has token {tokens[at]} at offset {start + at}, outside the vocabulary of {config.vocab_size}"
+                f"{path} has token {tokens[at]} at offset {start + at}, outside the vocabulary of {vocab_size}"
             )
         crc = zlib.crc32(tokens.data, crc)
-    return [count, crc]
+    return count, crc
 
 
 def check_data(config: Config) -> tuple[dict[str, list[int]], list[str]]:
@@ -4836,7 +5080,7 @@ def sample_command(config: Config, checkpoint: Path) -> str:
     python = os.path.relpath(sys.executable) if Path(sys.executable).is_relative_to(Path.cwd()) else sys.executable
     words = [python, os.path.relpath(script)] if script.exists() else ["gpt-sample"]
     words.append(str(checkpoint))
-    if config.tokenizer:
+    if config.tokenizer and config.gpt2_vocab:
         words += ["--tokenizer", config.tokenizer]
     if Path(__file__).name != "train_gpt.py":
         words += ["--script", os.path.relpath(__file__)]
@@ -4855,32 +5099,52 @@ class Log:
         self.active = world.rank == 0
         self.path = Path(config.out, f"{config.run_id}.txt")
         self.bar: Any = None
+        self._reader_left = False  # the console is a pipe that has been closed
+
+    def _text(self) -> str:
+        return self.path.read_text("utf-8", "replace") if self.path.exists() else ""
+
+    def _never_began(self) -> bool:
+        """Is the log all that a run has left, and did that run die before its first step?"""
+        text = self._text()
+        ours = own_source().startswith(text[: len(own_source())]) or f"\n{LOG_RULE}\nRunning Python" in text
+        has_steps = re.search(r"^step:[1-9]", text, re.MULTILINE)
+        return self.path.exists() and ours and not has_steps and not list_checkpoints(run_folder(self.config))
+
+    def _finished(self) -> bool:
+        return bool(re.search(r"\npeak memory allocated: \d+ MiB reserved: \d+ MiB\s*\Z", self._text()[-200:]))
 
     def check(self, resuming: bool) -> None:
         """Only a run that is resumed may write where one has been, and only if it is the same run."""
         older = list_checkpoints(run_folder(self.config))
+        if self._never_began():
+            return
         if not resuming:
             taken = self.path if self.path.exists() else next(iter(older), None)
             require(not taken, f"{taken} belongs to an earlier run; choose another --run-id, or --resume that run")
         elif self.path.exists():
-            settings = re.search(r"^Settings: (\{.*\})$", self.path.read_text("utf-8", "replace"), re.MULTILINE)
-            if settings is None:
-                raise UsageError(f"{self.path} is not this trainer's log; choose another --run-id")
-            check_same_run(restore_settings(json.loads(settings[1])), asdict(self.config), self.path)
+            settings = re.search(r"^Settings: (\{.*\})$", self._text(), re.MULTILINE)
+            try:
+                logged = restore_settings(json.loads(settings[1] if settings else ""))
+            except ValueError:
+                raise UsageError(f"{self.path} is not this trainer's log; choose another --run-id") from None
+            check_same_run(logged, asdict(self.config), self.path)
         elif older:
-            check_same_run(saved_settings(older[-1]), asdict(self.config), older[-1])
+            newest = _newest_good(run_folder(self.config), warn=False)
+            check_same_run(saved_settings(newest), asdict(self.config), newest)
 
     def open(self, header: Sequence[str], step: int, resuming: bool) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.file = self.path.open("a" if resuming else "x", encoding="utf-8", errors="backslashreplace", buffering=1)
-        shown = [line for line in header if not line.startswith("Settings")]
-        print(f"Log: {self.path}", *shown, sep="\n", flush=True)
+        with _writing(self.path):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            mode = "w" if self._never_began() else "a" if resuming else "x"
+            self.file = self.path.open(mode, encoding="utf-8", errors="backslashreplace", buffering=1)
+        self._show("\n".join([f"Log: {self.path}", *(line for line in header if not line.startswith("Settings"))]))
 
         fresh = self.file.tell() == 0
         if fresh:
-            self.file.write("\n".join([own_source().removesuffix("\n"), LOG_RULE, *header, LOG_RULE, ""]))
+            self._write("\n".join([own_source().removesuffix("\n"), LOG_RULE, *header, LOG_RULE]))
         else:
-            self.file.write("\n")  # a kill may have cut the last line short
+            self._write("")  # a kill may have cut the last line short
         if step or not fresh:
             may_have_changed = [line for line in header if line.startswith(("Hardware", "Kernels"))]
             self.line("; ".join([f"resumed from step {step}", *may_have_changed]))
@@ -4888,10 +5152,22 @@ class Log:
     def line(self, text: str, routine: bool = False) -> None:
         """A `routine` line is left off a terminal that shows the progress bar."""
         if self.active:
-            self.file.write(text + "\n")
+            self._write(text)
             if not (routine and self.bar):
-                tqdm.write(text)
-                sys.stdout.flush()
+                self._show(text)
+
+    def _write(self, text: str) -> None:
+        with _writing(self.path):
+            self.file.write(text + "\n")
+
+    def _show(self, text: str) -> None:
+        """A console that has gone is no reason to lose the run. If it was a pipe, the run saves itself and stops."""
+        try:
+            tqdm.write(text)
+            sys.stdout.flush()
+        except OSError as error:
+            self._reader_left = isinstance(error, BrokenPipeError)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def step(self, step: int, seconds: float, val_loss: float | None = None) -> None:
         loss = "" if val_loss is None else f" val_loss:{val_loss:.4f}"
@@ -4975,6 +5251,23 @@ def _without_gc_pauses() -> Iterator[None]:
         gc.unfreeze()
 
 
+# Each of these makes a run save a checkpoint and stop. Schedulers warn with the last three.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+
+
+def _to_host(x: Tensor) -> Callable[[], list[float]]:
+    """Start a copy. Returns a function that gives its values, and waits only if they have not arrived yet."""
+    copy = x.to("cpu", non_blocking=True)
+    arrival = torch.cuda.current_stream().record_event() if x.is_cuda else None
+
+    def values() -> list[float]:
+        if arrival:
+            arrival.synchronize()
+        return copy.tolist()
+
+    return values
+
+
 class Monitor:
     """Shares each step's loss, and any signal to stop, among the ranks.
 
@@ -4986,7 +5279,7 @@ class Monitor:
         self.world = world
         self.log = log
         self.progress = progress
-        self.reports: deque[tuple[int, Tensor, Any]] = deque()
+        self.reports: deque[tuple[int, Callable[[], list[float]]]] = deque()
         self.caught = 0  # the signal that this rank has had
         self.stop_signal = 0  # the one that all ranks have agreed on
 
@@ -4995,7 +5288,9 @@ class Monitor:
         def catch(number: int, frame: Any) -> None:
             self.caught = number
 
-        handlers = {number: signal.signal(number, catch) for number in (signal.SIGINT, signal.SIGTERM)}
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        caught = [number for number in _STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+        handlers = {number: signal.signal(number, catch) for number in caught}
         try:
             yield
         finally:
@@ -5003,21 +5298,19 @@ class Monitor:
                 signal.signal(number, handler)
 
     def post(self, step: int, loss: Tensor) -> None:
-        stop_flags = [torch.full_like(loss, self.caught == number) for number in (signal.SIGINT, signal.SIGTERM)]
-        report = self.world.sum(torch.stack((loss, *stop_flags))).to("cpu", non_blocking=True)
-        arrival = torch.cuda.current_stream().record_event() if loss.is_cuda else None
-        self.reports.append((step, report, arrival))
+        report = F.pad(loss[None], (0, 32))  # the loss, then a flag at each signal's number
+        if number := self.caught or (signal.SIGPIPE if self.log._reader_left else 0):
+            report[number].fill_(1)
+        self.reports.append((step, _to_host(self.world.sum(report))))
 
     def read(self, leave: int) -> None:
         """Read all reports but the newest `leave`."""
         while len(self.reports) > leave:
-            step, report, arrival = self.reports.popleft()
-            if arrival:
-                arrival.synchronize()
-            self.progress.train_loss, interrupted, terminated = report.tolist()
+            step, arrive = self.reports.popleft()
+            report = arrive()
+            self.progress.train_loss = report[0]
             self.check("training", self.progress.train_loss, step)
-            if terminated or interrupted:
-                self.stop_signal = signal.SIGTERM if terminated else signal.SIGINT
+            self.stop_signal = next((number for number in (*_STOP_SIGNALS, signal.SIGPIPE) if report[number]), 0)
 
     def check(self, kind: str, loss: float, step: int) -> None:
         if not math.isfinite(loss):
@@ -5026,10 +5319,167 @@ class Monitor:
             raise UsageError(f"non-finite {kind} loss ({loss}) at step {step}; no checkpoint was overwritten")
 
 
+class _Metrics:
+    """Writes metrics.jsonl and feeds TensorBoard and W&B. Like Monitor's, a step's figures are read one step late."""
+
+    def __init__(self, trainer: Trainer, progress: Progress) -> None:
+        self.trainer = trainer
+        self.config = config = trainer.config
+        self.world = trainer.world
+        self.first_step = progress.step
+        self.path = run_folder(config) / "metrics.jsonl"
+        self.sinks: list[Callable[[dict[str, Any]], Any]] = []
+        self.exits = contextlib.ExitStack()
+        self.waiting: tuple[dict[str, Any], list[str], Callable[[], list[float]]] | None = None
+        self.tokens = 0  # since the last row
+        self.last_seconds = progress.seconds
+
+        groups = optimizer_groups(config)
+        banks = trainer.optimizer.banks
+        self.names = {bank: [_matching_groups(name, groups)[0] for name in bank.parameters] for bank in banks}
+        self.groups = {name: group for name, group in groups.items() if any(name in x for x in self.names.values())}
+        # For each unit of a bank, the index of its group.
+        self.slots = {b: b.column([list(self.groups).index(x) for x in self.names[b]]).flatten().long() for b in banks}
+
+    def __enter__(self) -> None:
+        if self.config.run_id:  # a script may train without one
+            self.world.on_first(self.open)
+
+    def __exit__(self, *error: Any) -> None:
+        with self.exits:
+            self.write()
+
+    def open(self) -> None:
+        """Rows from beyond the checkpoint that the run goes on from are dropped, since they will come again."""
+        folder = self.path.parent
+        last_kept = self.first_step - (self.first_step in (0, self.config.steps))  # those two are validated again
+        with _writing(self.path):
+            folder.mkdir(parents=True, exist_ok=True)
+            file = self.exits.enter_context(self.path.open("a+b", buffering=0))
+            file.seek(0)
+            kept = 0
+            for line in file.read().splitlines(keepends=True):
+                step = re.fullmatch(rb'\{"step": (\d+),.*\}\n', line)
+                if not step or int(step[1]) > last_kept:
+                    break
+                kept += len(line)
+            file.truncate(kept)
+
+        def to_file(row: dict[str, Any]) -> None:
+            with _writing(self.path):
+                file.write(
+                    json.dumps({name: x if math.isfinite(x) else None for name, x in row.items()}).encode() + b"\n"
+                )
+
+        self.sinks.append(to_file)
+        if self.config.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            writer = self.exits.enter_context(SummaryWriter(folder / "tensorboard", purge_step=last_kept + 1))
+            self.sinks.append(lambda row: [writer.add_scalar(k, x, row["step"]) for k, x in row.items() if k != "step"])
+        if self.config.wandb:
+            wandb = importlib.import_module("wandb")
+            id_file = folder / "wandb_id"
+            if not (self.first_step and id_file.exists()):
+                id_file.write_text(uuid.uuid4().hex[:16])
+            try:
+                wandb_run = wandb.init(
+                    project=os.environ.get("WANDB_PROJECT", "looped-nanogpt"), name=self.config.run_id, dir=folder,
+                    id=id_file.read_text(), resume="allow", config=asdict(self.config), settings={"console": "off"},
+                )  # fmt: skip
+            except wandb.Error as error:
+                raise UsageError(f"--wandb: {error}; run `wandb login`, or set WANDB_MODE=offline") from error
+            self.exits.callback(wandb_run.finish)
+            wandb_run.define_metric("*", step_metric="step")  # W&B's own step could not go back on a resume
+            self.sinks.append(wandb_run.log)
+
+    @contextlib.contextmanager
+    def measuring(self, plan: Plan, clock: _Clock) -> Iterator[dict[str, Tensor]]:
+        """Around a step. What is put into the dictionary is summed over the ranks, and joins the step's row."""
+        config, step = self.config, plan.step + 1
+        self.tokens += sum(plan.micro_tokens)
+        figures: dict[str, Tensor] = {}
+        if step < config.steps and not any(n and step % n == 0 for n in (config.metrics_every, config.val_every)):
+            yield figures
+            self.write()
+            return
+
+        squares = torch.zeros(2, len(self.groups), device=self.world.device)  # of the gradients and of the updates
+        updated: set[str] = set()
+
+        def measure(bank: Bank, plan: Plan) -> None:
+            def add(*tensors: Tensor) -> None:
+                if bank.sharded or self.world.rank == 0:
+                    for total, x in zip(squares, tensors, strict=True):
+                        by_unit = torch.linalg.vector_norm(x.flatten(1), dim=1, dtype=torch.float32).square()
+                        total.index_add_(0, self.slots[bank].expand(len(x)), by_unit)
+
+            updated.update(self.names[bank])
+            if isinstance(bank, RowBank):
+                with _attributes(bank, _measured=add):
+                    bank.update(plan)
+            else:
+                before = bank.master.clone()
+                bank.update(plan)
+                add(bank.grad, before.sub_(bank.master))
+
+        with _attributes(self.trainer.optimizer, _measure=measure):
+            yield figures
+        self.write()
+
+        seconds = clock.read()
+        row = {"step": step, "train_time": seconds, "tokens_per_second": self.tokens / (seconds - self.last_seconds)}
+        row |= {"memory_mib": peak_memory_mib(self.world.device)[0], "momentum": plan.momentum}
+        for name, group in self.groups.items():
+            base = config.muon_lr if UPDATE_RULES[group.optimizer].takes == "matrices" else config.adam_lr
+            row[f"lr/{name}"] = base * plan.lr * group.lr_mul
+        self.tokens, self.last_seconds = 0, seconds
+
+        summed = self.world.sum(torch.cat((torch.stack([*figures.values()]).float(), squares.flatten())))
+        grad_norms, update_norms = summed[len(figures) :].sqrt().chunk(2)
+        gates = self.gates()
+        values = torch.cat((summed[: len(figures)], GRAD_SCALE * grad_norms, update_norms, *gates.values()))
+        # A group that this step has not updated has no norms.
+        norms = [
+            f"{kind}_norm/{name}" if name in updated else "" for kind in ("grad", "update") for name in self.groups
+        ]
+        self.waiting = row, [*figures, *norms, *gates], _to_host(values)
+
+    @torch.no_grad()
+    def gates(self) -> dict[str, Tensor]:
+        model, gates = self.trainer.model, {}
+        if model.loop:
+            opening = model.loop.gate.tanh().abs()
+            gates |= {"gate/loop_mean": opening.mean(), "gate/loop_max": opening.max()}
+        if model.smear:
+            gates["gate/smear"] = model.smear.scale
+        for i, block in enumerate(model.blocks):
+            if block.skip is not None:
+                gates[f"gate/skip_{i}"] = block.skip.scale.sigmoid()
+        return {name: value.float().reshape(1) for name, value in gates.items()}
+
+    def write(self, **more: float) -> None:
+        """Write the row that waits, if there is one."""
+        if self.waiting:
+            (row, names, arrive), self.waiting = self.waiting, None
+            row |= {name: value for name, value in zip(names, arrive(), strict=True) if name} | more
+            for sink in self.sinks:
+                sink(row)
+
+    def validated(self, progress: Progress, loss: float) -> None:
+        if not self.waiting:  # no step has come before it
+            gates = self.gates()
+            row = {"step": progress.step, "train_time": progress.seconds, "train_loss": progress.train_loss}
+            self.waiting = row, list(gates), lambda: [value.item() for value in gates.values()]
+        self.write(val_loss=loss, train_time=progress.seconds)
+
+
 # ----------------------------------------------------------------------------------------------------------------------
 # 15. Checkpoints
 
 CHECKPOINT_VERSION = 1
+_STREAMED_VERSION = 2  # the same archive, but with the n-gram table in entries of its own, written piece by piece
+_PIECE_BYTES = 1 << 26
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -5045,17 +5495,111 @@ def find_checkpoint(path: Path) -> Path:
     return found[-1]
 
 
+def _newest_good(path: Path, warn: bool = True) -> Path:
+    """find_checkpoint, but in a folder it passes over those that are damaged."""
+    for found in reversed(list_checkpoints(path) if path.is_dir() else []):
+        try:
+            read_checkpoint(found)
+            return found
+        except _Damaged as damage:
+            if warn:
+                print(f"warning: {damage}; trying an older one", file=sys.stderr, flush=True)
+    return find_checkpoint(path)
+
+
+def _set_aside_later(folder: Path, step: int) -> list[str]:
+    """Checkpoints beyond the one that a run goes on from are damaged, or abandoned. They must not count as newest."""
+    lines = []
+    for path in list_checkpoints(folder):
+        if int(path.stem[5:]) > step:
+            aside = path.rename(path.with_name(f"{path.stem}.set-aside-{uuid.uuid4().hex[:6]}.pt"))
+            lines.append(f"warning: {path.name} is later than where this run goes on, and is now {aside}")
+    return lines
+
+
+class _Damaged(UsageError):
+    """A checkpoint's bytes are not those that were written."""
+
+
+def _identity(path: Path) -> tuple[int, ...]:
+    """Changes whenever the file is written or replaced."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@functools.lru_cache(16)
+def _verified_crc(path: Path, identity: tuple[int, ...]) -> int:
+    """A checkpoint is a zip archive. Hold each entry against its CRC, which torch.load does not, and sum them up."""
+    with zipfile.ZipFile(path) as archive:
+        if any(entry.compress_type for entry in archive.infolist()) or archive.testzip():
+            raise zipfile.BadZipFile("a checksum is wrong")
+        return sum(entry.CRC for entry in archive.infolist())
+
+
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Memory-mapped, so reading one costs nothing until a tensor is used."""
+    """Checked once, and then memory-mapped, so reading one takes no memory until a tensor is used."""
+    path = Path(path)
     try:
+        _verified_crc(path, _identity(path))
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         version = checkpoint["version"]
+        if version == _STREAMED_VERSION:
+            _map_table(checkpoint, path)
+    except (PermissionError, FileNotFoundError):
+        raise
     except Exception as error:  # a damaged archive can raise nearly anything
-        raise UsageError(f"{path} is damaged, or is not this trainer's checkpoint ({type(error).__name__})") from error
-    require(
-        version == CHECKPOINT_VERSION, f"{path} has format version {version}; this trainer reads {CHECKPOINT_VERSION}"
-    )
+        raise _Damaged(f"{path} is damaged, or is not this trainer's checkpoint ({_one_line(error)[:80]})") from error
+    known = version in (CHECKPOINT_VERSION, _STREAMED_VERSION)
+    require(known, f"{path} has format version {version}; this trainer reads up to {_STREAMED_VERSION}")
+    parts = "settings", "source", "progress", "position", "shards", "weights", "optimizer", "pending"
+    require(all(part in checkpoint for part in parts), f"{path} is not this trainer's checkpoint")
     return checkpoint
+
+
+def _map_table(checkpoint: dict[str, Any], path: Path) -> None:
+    """Put the streamed entries where version 1 has them."""
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        root = archive.namelist()[0].partition("/")[0]
+        for key, (dtype, shape) in checkpoint["streamed"].items():
+            entry = archive.getinfo(f"{root}/table/{key}")
+            file.seek(entry.header_offset + 26)  # the lengths of the entry's name and padding, which precede its bytes
+            start = entry.header_offset + 30 + sum(struct.unpack("<2H", file.read(4)))
+            # A map that could be written would count as memory, of which there may be less. torch warns of the others.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                raw = torch.from_numpy(np.memmap(path, np.uint8, "r", start, (entry.file_size,)))
+            holder = checkpoint["weights"] if key == "weight" else checkpoint["optimizer"]["ngram.table"]
+            holder["ngram.table" if key == "weight" else key] = raw.view(dtype).view(shape)
+
+
+def _table_pieces(bank: RowBank) -> Iterator[tuple[str, Tensor]]:
+    """The table and its state, a piece at a time on rank 0, so that no rank ever holds it. All ranks must run this."""
+    world = bank.world
+    rows = bank.shapes["ngram.table"][0]
+    for key, own in {"weight": bank.weight, **bank.state}.items():
+        for owner in range(world.size):
+            real = own[: max(0, rows - owner * len(own))]  # the last shard is padded
+            for piece in real.split(max(1, _PIECE_BYTES // own[0].nbytes)) if len(real) else ():
+                if owner and world.rank == owner:
+                    dist.send(piece, 0)
+                elif owner and world.rank == 0:
+                    dist.recv(piece := torch.empty_like(piece), owner)
+                if world.rank == 0:
+                    yield key, piece.cpu()
+
+
+def _append_table(path: Path, pieces: Iterable[tuple[str, Tensor]]) -> None:
+    with zipfile.ZipFile(path, "a") as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        for key, its_pieces in itertools.groupby(pieces, lambda piece: piece[0]):
+            entry = zipfile.ZipInfo(f"{root}/table/{key}")
+            headers = archive.start_dir + 30 + len(entry.filename) + 4 + 20  # with this padding's and zip64's
+            padding = -headers % 64  # so that the bytes can be mapped as a tensor
+            entry.extra = struct.pack("<2H", 0x4246, padding) + bytes(padding)
+            with archive.open(entry, "w", force_zip64=True) as file:
+                for _, piece in its_pieces:
+                    require(piece.isfinite().all(), "the n-gram table is not finite; nothing was saved")
+                    file.write(piece.view(torch.uint8).numpy().data.cast("B"))
 
 
 def restore_settings(saved: dict[str, Any]) -> dict[str, Any]:
@@ -5089,41 +5633,63 @@ def check_same_run(saved: dict[str, Any], wanted: dict[str, Any], origin: Path) 
     for item in fields(Config):
         was = saved[item.name]
         same = item.metadata.get("free") or _same_setting(item.name, wanted.get(item.name, was), was)
-        require(same, f"{flag(item.name)} {wanted.get(item.name)} conflicts with {origin}, which has {was}")
+        require(
+            same,
+            f"{flag(item.name)} {wanted.get(item.name)} conflicts with {origin}, which has {was}; "
+            "--init-from starts a new run from a checkpoint's weights",
+        )
 
 
-def write_checkpoint(checkpoint: dict[str, Any], path: Path, keep: int) -> None:
+@contextlib.contextmanager
+def _writing(path: Path, comfort: str = "") -> Iterator[None]:
+    """Name the file in any error that writing it brings."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause: BaseException = error
+        while not isinstance(cause, OSError) and cause.__context__:  # torch.save buries the reason
+            cause = cause.__context__
+        full = "the disk is full: " if getattr(cause, "errno", 0) in (errno.ENOSPC, errno.EDQUOT) else ""
+        raise UsageError(f"{full}cannot write {path} ({cause}){comfort}") from error
+
+
+def write_checkpoint(
+    checkpoint: dict[str, Any], path: Path, keep: int, table: Iterable[tuple[str, Tensor]] | None = None
+) -> None:
     """The file gets its name only once it is whole and on the disk. Older ones go only after that."""
     finite = all(weight.isfinite().all() for weight in checkpoint["weights"].values())
     require(finite, f"the weights are not finite after step {checkpoint['progress']['step']}; nothing was saved")
     partial = path.with_name("partial.tmp")
-    try:
+    with _writing(path, "; earlier checkpoints are untouched"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            torch.save(checkpoint, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:
-        partial.unlink(missing_ok=True)
-        cause: BaseException = error
-        while not isinstance(cause, OSError) and cause.__context__:  # torch.save buries the reason
-            cause = cause.__context__
-        raise UsageError(f"cannot write {path} ({cause}); earlier checkpoints are untouched") from error
+        try:
+            with partial.open("wb") as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                if table is not None:
+                    _append_table(partial, table)
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
     for old in list_checkpoints(path.parent)[:-keep]:
         if old != path:
             old.unlink()
 
 
 def _pending_grads(optimizer: Optimizer) -> dict[str, tuple[Tensor, Tensor]]:
-    """This rank's gradients that wait for Adam's next step, as (rows, values).
+    """This rank's gradients that wait for their next update, as (rows, values).
 
     Each rank's are saved apart: summing them now would round otherwise than an unbroken run does.
     """
     pending = {}
     for bank in optimizer.banks:
         bank._reclaim_grads()
-        if bank.every > 1:
+        if isinstance(bank, RowBank):
+            if bank._mid_cycle:
+                read = bank._fetched_grad().any(1)
+                pending["ngram.table"] = bank.route.wanted[read].cpu(), bank._fetched_grad()[read].cpu()
+        elif bank.every > 1 or bank._slows:
             for name, parameter in bank.parameters.items():
                 grad = torch.atleast_2d(parameter.grad)
                 rows = grad.flatten(1).any(1).nonzero()[:, 0]
@@ -5132,11 +5698,13 @@ def _pending_grads(optimizer: Optimizer) -> dict[str, tuple[Tensor, Tensor]]:
     return pending
 
 
-def export_state(optimizer: Optimizer, world: World) -> dict[str, Any]:
+def export_state(optimizer: Optimizer, world: World, with_table: bool = True) -> dict[str, Any]:
     """Weights and optimizer state by parameter name, whole and without the shards' padding, on rank 0."""
     weights = {}
     state: dict[str, dict[str, Tensor]] = {name: {} for bank in optimizer.banks for name in bank.shapes}
     for bank in optimizer.banks:
+        if bank is optimizer.rows and not with_table:
+            continue
         for key, own in {"weight": bank.master, **bank.state}.items():
             whole = world.join(own) if bank.sharded else own.cpu()
             if world.rank != 0:
@@ -5159,28 +5727,53 @@ def _copy_overlap(own: Tensor, saved: Tensor, offset: int) -> None:
 
 
 @torch.no_grad()
-def import_state(optimizer: Optimizer, world: World, path: Path) -> None:
+def import_state(optimizer: Optimizer, world: World, path: Path, only_weights: bool = False) -> None:
     """The reverse of export_state, at any world size."""
     for bank in optimizer.banks:
         checkpoint = read_checkpoint(path)  # mapped afresh, so that no more than one bank of it is ever resident
         for name, parameter in bank.parameters.items():
+            if only_weights:
+                if name in checkpoint["weights"]:  # the loop's may be new
+                    _copy_overlap(bank.master, checkpoint["weights"][name], bank.offsets[name] - bank.own.start)
+                continue
             saved = {"weight": checkpoint["weights"][name], **checkpoint["optimizer"][name]}
             for key, own in {"weight": bank.master, **bank.state}.items():
                 require(key in saved, f"{path} trained {name} with another optimizer; use the source in its log")
                 _copy_overlap(own, saved[key], bank.offsets[name] - bank.own.start)
             for pending in checkpoint["pending"][world.rank :: world.size]:
-                if name in pending:
+                if name in pending and isinstance(bank, RowBank):
+                    bank._carried.append(pending[name])
+                elif name in pending:
                     rows, values = pending[name]
                     grad = torch.atleast_2d(parameter.grad)
                     grad.index_add_(0, rows.to(grad.device), values.to(grad))
-        bank.weight.copy_(bank.master)
+        if bank.master is not bank.weight:
+            bank.rule.store(bank.weight, bank.master)
         wait([bank.gather()])
 
 
-def check_weights(model: GPT, path: Path) -> None:
+def _restore(trainer: Trainer, path: Path, only_weights: bool = False) -> None:
+    """import_state, and the state that the optimizer does not hold."""
+    import_state(trainer.optimizer, trainer.world, path, only_weights)
+    checkpoint = read_checkpoint(path)
+    if scales := trainer._fast_forward_backward.fp8_scales:
+        for name, row in zip(scales.names, scales.scales, strict=True):
+            row.copy_(checkpoint.get("fp8_scales", {}).get(name, row))
+    if only_weights:
+        return
+
+    # The first cycle's routes must bring home the gradients that were waiting.
+    sparse = [name for bank in trainer.optimizer._sparse for name in bank.parameters]
+    for kind, names in (("ngram", ["ngram.table"]), ("tokens", sparse)):
+        by_rank = [checkpoint["pending"][rank :: trainer.world.size] for rank in range(trainer.world.size)]
+        rows = [[one[name][0].numpy() for one in pending for name in names if name in one] for pending in by_rank]
+        trainer.loader._carried[kind] = [np.concatenate([np.zeros(0, np.int64), *arrays]) for arrays in rows]
+
+
+def check_weights(model: GPT, path: Path, may_add_loop: bool = False) -> None:
     """A checkpoint fits only the parameters of the source that wrote it."""
     saved = read_checkpoint(path)["weights"]
-    own = dict(model.named_parameters())
+    own = {name: p for name, p in model.named_parameters() if name in saved or not (may_add_loop and "loop." in name)}
     odd = sorted(set(saved) ^ set(own))
     odd += [name for name in own if name in saved and name != "ngram.table" and saved[name].shape != own[name].shape]
     require(not odd, f"{path} is from another model ({', '.join(odd[:3])}); use the source in its log")
@@ -5190,26 +5783,54 @@ def _save(trainer: Trainer, progress: Progress, position: Position, shards: dict
     config = trainer.config
     if plan_step(config, progress.step).tied:
         trainer.optimizer.copy_head_to_embed()
-    folders = {"data": config.data, "tokenizer": config.tokenizer}
+    # A tokenizer other than GPT-2's is kept whole, so its place no longer matters.
+    places = {"data": config.data, "tokenizer": None if trainer._tokenizer else config.tokenizer}
+    places = {name: os.path.abspath(x) if x and os.path.exists(x) else x for name, x in places.items()}
     checkpoint = {
         "version": CHECKPOINT_VERSION,
-        "settings": asdict(config) | {name: path and os.path.abspath(path) for name, path in folders.items()},
+        "settings": asdict(config) | places,
         "source": own_source(),
         "progress": asdict(progress),
         "position": asdict(position),
         "shards": shards,
-        **export_state(trainer.optimizer, trainer.world),
+        "tokenizer": trainer._tokenizer,
+        **export_state(trainer.optimizer, trainer.world, with_table=False),
     }
+    if scales := trainer._fast_forward_backward.fp8_scales:
+        checkpoint["fp8_scales"] = dict(zip(scales.names, scales.scales.cpu(), strict=True))
+    pieces: Iterator[tuple[str, Tensor]] = iter(())
+    if bank := trainer.optimizer.rows:
+        tensors = {"weight": bank.weight, **bank.state}
+        checkpoint["streamed"] = {key: (x.dtype, (config.ngram_rows, *x.shape[1:])) for key, x in tensors.items()}
+        checkpoint["version"] = _STREAMED_VERSION
+        pieces = _table_pieces(bank)
     path = run_folder(config) / f"step_{progress.step:06d}.pt"
-    trainer.world.on_first(lambda: write_checkpoint(checkpoint, path, config.keep_checkpoints))
+
+    def write() -> None:
+        try:
+            write_checkpoint(checkpoint, path, config.keep_checkpoints, pieces if bank else None)
+        finally:
+            deque(pieces, maxlen=0)  # even after an error, the other ranks wait to send theirs
+
+    if trainer.world.rank:
+        deque(pieces, maxlen=0)
+    trainer.world.on_first(write)
     return path
 
 
 def resume_point(path: Path, shards: dict[str, list[int]], config: Config) -> tuple[Progress, Position]:
     saved = read_checkpoint(path)
     changed = sorted(name for name in saved["shards"] | shards if saved["shards"].get(name) != shards.get(name))
-    require(not changed, f"the data in {config.data} has changed since {path} was written: {', '.join(changed[:3])}")
+    _require_same_data(changed, config, path)
     return Progress(**saved["progress"]), Position(**saved["position"])
+
+
+def _require_same_data(changed: Sequence[str], config: Config, path: Path) -> None:
+    require(
+        not changed,
+        f"--resume needs the same data, and --init-from takes any; the data in {config.data} has changed since {path} "
+        f"was written: {', '.join(changed[:3])}",
+    )
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -5328,10 +5949,38 @@ def _laid_over(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, A
     return result
 
 
+def _fixed_by_weights(saved: dict[str, Any]) -> list[str]:
+    names = [item.name for item in _settings_by_title()["model"]]
+    return names + ["loop_start"] * (saved["loop_start"] == 0 and saved["loop_passes"] > 1)
+
+
+def _inherited_settings(path: Path) -> dict[str, Any]:
+    """--init-from: a checkpoint's settings, with the state that its schedule had reached frozen into them."""
+    old = Config(**saved_settings(path))
+    step = read_checkpoint(path)["progress"]["step"]
+    validated = _validation_plan(old, step)
+    trained = plan_step(old, min(step, old.steps - 1))
+    history = zip(*_window_history(old, validated.stage), strict=True)
+    settings = asdict(old) | dict(
+        init_from=str(path),
+        windows=tuple(trained.window_tokens.values()),
+        earlier_windows=tuple(itertools.chain(*history)),
+        val_window=validated.window_tokens["long"],
+        untied=not validated.tied,
+        loop_start=0.0 if validated.loop_passes > 1 else old.loop_start,
+    )
+    # What counts the old run's steps, or names its output and its hardware, starts afresh.
+    afresh = {name for recipe in RECIPES.values() for name in recipe.step_counts if name != "steps"}
+    afresh |= {"out", "run_id", "device", "tensorboard", "wandb"}
+    return settings | {name: getattr(Config, name) for name in afresh}
+
+
 def make_config(given: dict[str, Any], saved: dict[str, Any] | None = None) -> Config:
     """The settings of a run, from its flags and, if it is resumed, its checkpoint."""
     flags = restore_settings(given)
     settings = _stacked_presets(flags.pop("preset", ()), flags.get("device", "auto"), saved)
+    if saved and saved.get("init_from"):  # the weights have fixed the model, whatever a preset says
+        settings |= {name: saved[name] for name in _fixed_by_weights(saved)}
     settings = _laid_over(settings, flags)
     config = Config(**settings)
 
@@ -5345,32 +5994,61 @@ def make_config(given: dict[str, Any], saved: dict[str, Any] | None = None) -> C
     return config
 
 
-def resolve_run(given: dict[str, Any], resume: str | None) -> tuple[Config, Path | None]:
-    """The settings, and the checkpoint to go on from."""
+def _resolve(given: dict[str, Any], resume: str | None) -> tuple[Config, Path | None, str | None]:
+    """The settings, the checkpoint to go on from, and the text of the tokenizer."""
     if resume == "auto":
         require("run_id" in given, "--resume auto needs a fixed --run-id")
         folder = Path(given.get("out", Config.out), given["run_id"])
         resume = str(folder) if list_checkpoints(folder) else None
-    if resume is None:
-        return make_config(given), None
-    path = find_checkpoint(Path(resume))
-    saved = saved_settings(path)
-    if path.resolve().parent.name == saved["run_id"]:  # the run follows its folder, wherever that is now
-        saved["out"] = os.path.relpath(path.resolve().parents[1])
-    config = make_config(given, saved)
-    check_same_run(saved, asdict(config), path)
-    return config, path
+    path = _newest_good(Path(resume)) if resume else None
+    saved = None
+    if path:
+        saved = saved_settings(path)
+        if path.resolve().parent.name == saved["run_id"]:  # the run follows its folder, wherever that is now
+            saved["out"] = os.path.relpath(path.resolve().parents[1])
+    elif given.get("init_from"):
+        given = given | {"init_from": str(_newest_good(Path(given["init_from"])))}
+        saved = _inherited_settings(Path(given["init_from"]))
+
+    data = given.get("data", (saved or {}).get("data", Config.data))
+    weights = path or (Path(given["init_from"]) if given.get("init_from") else None)
+    tokenizer, follows = _find_tokenizer(data, given.get("tokenizer"), weights)
+    for name, value in follows.items():
+        require(value is not None or name in given, f"{flag(name)} is needed: the tokenizer has no one special token")
+        agrees = value is None or given.get(name, value) == value
+        require(agrees, f"{flag(name)} {given.get(name)} does not suit the data's tokenizer; drop that flag")
+    config = make_config(follows | given, saved)
+    if path and saved:
+        check_same_run(saved, asdict(config), path)
+    return config, path, tokenizer
+
+
+def resolve_run(given: dict[str, Any], resume: str | None) -> tuple[Config, Path | None]:
+    """The settings, and the checkpoint to go on from."""
+    return _resolve(given, resume)[:2]
+
+
+def _launcher_number(name: str, default: int) -> int:
+    value = os.environ.get(name, str(default))
+    require(value.isdecimal(), f"the environment has {name}={value}, where torchrun would put a number; unset it")
+    return int(value)
+
+
+def _require_enough_micro_batches(config: Config) -> None:
+    size = _launcher_number("WORLD_SIZE", 1)
+    require(
+        size <= config.micro_batches or _needs_eight(config),  # there, further ranks only share the table
+        f"{size} ranks need --micro-batches {size} or more, not {config.micro_batches}",
+    )
 
 
 @contextlib.contextmanager
 def join_world(config: Config) -> Iterator[World]:
     """Choose this process's device and, under torchrun, call init_process_group."""
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    require(
-        size <= config.micro_batches or _needs_eight(config),  # there, further ranks only share the table
-        f"{size} ranks need --micro-batches {size} or more, not {config.micro_batches}",
-    )
+    _require_enough_micro_batches(config)
+    size = _launcher_number("WORLD_SIZE", 1)
+    launched = "RANK" in os.environ and (size > 1 or {"MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE"} <= set(os.environ))
+    local_rank = _launcher_number("LOCAL_RANK", 0)
     gpu = wants_gpu(config.device)
     device = torch.device("cuda", local_rank) if gpu else torch.device("cpu")
     if gpu:
@@ -5378,17 +6056,69 @@ def join_world(config: Config) -> Iterator[World]:
         found = torch.cuda.device_count()
         require(local_rank < found, f"this node has {found} GPUs; lower torchrun's --nproc-per-node")
         torch.cuda.set_device(device)
-    if "RANK" not in os.environ:
+    if not launched:
         yield World(device)
         return
+    try:
+        store, rank, _ = next(dist.rendezvous("env://"))
+    except ValueError as error:
+        raise UsageError(f"RANK and WORLD_SIZE are set, but not by torchrun ({error}); unset them") from error
     # torchrun's store outlives a restart, so each attempt takes keys of its own.
-    store, rank, _ = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     dist.init_process_group(
         "nccl" if gpu else "gloo", store=store, rank=rank, world_size=size, device_id=device if gpu else None
     )
     yield World(device, rank, size, connected=gpu or size > 1)
     dist.destroy_process_group()  # not after an error: it would wait for ranks that may never come
+
+
+def _require_agreement(world: World, facts: dict[str, Any], advice: str) -> None:
+    """Every rank must have the facts that rank 0 has."""
+    first = world.on_first(lambda: facts)
+
+    def compare() -> None:
+        for name in first | facts:
+            ours, theirs = facts.get(name), first.get(name)
+            require(ours == theirs, f"{name} differs from rank 0's ({ours} against {theirs}); {advice}")
+
+    world._on_each(compare)
+
+
+def _require_same_start(world: World, config: Config, checkpoint: Path | None) -> None:
+    weights = checkpoint or (Path(config.init_from) if config.init_from else None)
+    found = weights and f"{weights.name}, checksum {_verified_crc(weights, _identity(weights)):x}"
+    _require_agreement(world, {"the checkpoint": found}, "every node must be able to read the one that is resumed")
+    may_differ = "data", "tokenizer", "init_from", "out", "run_id", "device", "fuse"
+    settings = {flag(name): value for name, value in asdict(config).items() if name not in may_differ}
+    code = {"the CRC-32 of the source": zlib.crc32(own_source().encode()), "torch's version": str(torch.__version__)}
+    _require_agreement(world, code | settings, "start every node alike")
+
+
+def _lock_run(config: Config, locks: contextlib.ExitStack) -> None:
+    """Make the run's folder, and keep a second copy of the run out of it. The lock ends with the process."""
+    folder = run_folder(config)
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        file = locks.enter_context((folder / ".lock").open("a"))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # a file system may have no locks at all
+        require(not isinstance(error, BlockingIOError), f"another copy of this run is still running in {folder}")
+
+
+def _is_left_alone(log: Log, resume: str | None) -> bool:
+    """Rank 0's checks of the run's output. True if the run has already finished."""
+    for name in ("tensorboard", "wandb"):
+        installed = not getattr(log.config, name) or getattr(importlib.util.find_spec(name), "origin", None)
+        require(installed, f"--{name} needs that package; run: pip install {name}")
+    if run_folder(log.config).exists():
+        with contextlib.ExitStack() as briefly:
+            _lock_run(log.config, briefly)
+    log.check(resuming=resume is not None)
+    if resume == "auto" and log._finished():
+        log._show(f"{log.path} is of a run that has finished; there is nothing to do")
+        return True
+    return False
 
 
 def _log_notes(trainer: Trainer, log: Log) -> None:
@@ -5409,48 +6139,107 @@ def _logged_warm_up(trainer: Trainer, log: Log) -> float:
     return first_loss
 
 
+def _checked_start(
+    config: Config, checkpoint: Path | None
+) -> tuple[dict[str, list[int]], list[str], Progress, Position, np.ndarray]:
+    """The shards' fingerprints, the log's lines on them, where the run begins, and the prefix targets."""
+    if checkpoint:  # first, or else other data would get advice that a resumed run cannot follow
+        find_shards(config, "train")
+        saved = read_checkpoint(checkpoint)["shards"]
+        changed = [name for name in sorted(saved) if not _still_is(config, Path(config.data, name), saved[name])]
+        _require_same_data(changed, config, checkpoint)
+    shards, data_lines = check_data(config)
+    progress, position = resume_point(checkpoint, shards, config) if checkpoint else (Progress(), Position())
+    return shards, data_lines, progress, position, prefix_table(config)
+
+
 def run(argv: Sequence[str]) -> int:
     """A whole run, from its flags to its exit status."""
     given = vars(training_parser().parse_args(argv))
     resume = given.pop("resume", None)
     dry_run = given.pop("dry_run", False)
-    config, checkpoint = resolve_run(given, resume)
     own_source()  # read now: the file may be edited while the run goes on
-    with join_world(config) as world:
-        run_id = config.run_id or world.on_first(lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+    try:
+        config, checkpoint, tokenizer = _resolve(given, resume)
+        _require_enough_micro_batches(config)
+    except (UsageError, OSError) as error:
+        # Other nodes may see other files, and would wait for this one. So it joins them, to tell them.
+        with join_world(Config(device=given.get("device", "auto"), micro_batches=2**20)) as world:
+            world._on_each(functools.partial(require, False, str(error)))
+        raise
+
+    with join_world(config) as world, contextlib.ExitStack() as locks:
+        world._on_each(lambda: None)  # hears of any such error
+        _require_same_start(world, config, checkpoint)
+        run_id = world.on_first(lambda: config.run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
         config = replace(config, run_id=run_id)
         log = Log(config, world)
-        world.on_first(lambda: log.check(resuming=resume is not None))
-        shards, data_lines = check_data(config)
-        progress, position = resume_point(checkpoint, shards, config) if checkpoint else (Progress(), Position())
-        prefixes = prefix_table(config)
+        if world.on_first(lambda: _is_left_alone(log, resume)):
+            return 0
+        shards, data_lines, progress, position, prefixes = world._on_each(lambda: _checked_start(config, checkpoint))
+        _require_agreement(world, {f"the shard {name}": x for name, x in shards.items()}, "give all the same data")
         if dry_run:
             print(*data_lines, sep="\n")
             return 0
 
         torch.manual_seed(config.seed)  # the stock model draws nothing as it trains, but a fork's dropout would
-        kernels = select_kernels(config, world.device)
+        kernels = world._on_each(lambda: select_kernels(config, world.device))
         _agree_on_kernels(kernels, world)
+        world._on_each(lambda: _require_room_for_table(config, world, kernels))
         trainer = Trainer(config, world, kernels, prefixes)
+        trainer._tokenizer = tokenizer
+        trainer.loader._shards = shards
         if checkpoint:
             check_weights(trainer.model, checkpoint)
-        header = describe_run(config, world, kernels, argv) + data_lines
-        world.on_first(lambda: log.open(header, progress.step, resuming=resume is not None))
+        elif config.init_from:
+            check_weights(trainer.model, Path(config.init_from), may_add_loop=True)
+            _restore(trainer, Path(config.init_from), only_weights=True)
+
+        def open_output() -> None:
+            _lock_run(config, locks)
+            log.check(resuming=resume is not None)  # again, now that no other run can come between
+            _require_room_for_checkpoints(trainer, progress.step)
+            log.open(describe_run(config, world, kernels, argv) + data_lines, progress.step, resume is not None)
+            for line in _set_aside_later(run_folder(config), progress.step):
+                log.line(line)
+
+        world.on_first(open_output)
         if checkpoint and read_checkpoint(checkpoint)["source"] != own_source():
             log.line("warning: the source has changed since the checkpoint was written")
+        if world.size > config.micro_batches:
+            log.line(
+                f"warning: {world.size - config.micro_batches} ranks get no micro-batch, and only share the weights"
+            )
         for warning in _idle_overrides(config, trainer.model):
             log.line(warning)
 
         first_loss = _logged_warm_up(trainer, log)
         if checkpoint:
-            import_state(trainer.optimizer, world, checkpoint)
+            _restore(trainer, checkpoint)
         else:
             progress.train_loss = first_loss
         return train(trainer, log, progress, position, shards)
 
 
+def _explained(error: BaseException) -> str | None:
+    """One line for an error of torch's that the user can put right."""
+    text = str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+        return (
+            "out of memory: raise --micro-batches, lower --val-micro-tokens or --ngram-rows, or use a smaller --preset"
+        )
+    if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
+        cause = next((line for line in text.splitlines() if "error:" in line and "Error:" not in line), text)
+        return f"torch.compile has failed ({' '.join(cause.split())[:200]}); mend the compiler, or pass --no-compile"
+    if isinstance(error, dist.DistError) or re.search(r"gloo.*(Connection|Timed out|Broken pipe|error)", text):
+        return f"lost touch with another rank, which may have said why it stopped ({_one_line(error)})"
+    return None
+
+
 def guarded(command: Callable[[Sequence[str]], int | None]) -> int:
     """Run a command on the process's arguments. What the user can put right ends in one line, not a traceback."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")  # the terminal's encoding may lack a character
     try:
         status = command(sys.argv[1:]) or 0
         sys.stdout.flush()
@@ -5463,12 +6252,13 @@ def guarded(command: Callable[[Sequence[str]], int | None]) -> int:
     except (UsageError, OSError) as error:
         message = str(error)
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(error):
+        if not (message := _explained(error) or ""):
             raise
-        message = (
-            "out of memory: raise --micro-batches, lower --val-micro-tokens or --ngram-rows, or use a smaller --preset"
-        )
     print("error:", *message.splitlines(), file=sys.stderr, flush=True)
+    if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun ends on this, in place of a hint on tracebacks
+        with contextlib.suppress(OSError):
+            details = {"py_callstack": f"error: {message}", "timestamp": str(int(time.time()))}
+            Path(report).write_text(json.dumps({"message": {"message": message, "extraInfo": details}}))
     return 1
 
 

@@ -25,7 +25,7 @@ _TRAINING_METHODS = {"loss", "losses", "train_losses"}
 _STOCK_MODELS = {
     "1e98cbf210e87a93",  # release d7d8e98
     "ad99a9f2fe920218",  # before record 92
-    "e41e054221d19be5",  # this train_gpt.py
+    "b1913714f4ae4ac0",  # this train_gpt.py
 }
 
 

@@ -48,7 +48,7 @@ def run(argv: Sequence[str]) -> None:
         _require_usable_gpu()
     config, checkpoint = tg.resolve_run(given, resume)
     gpu = tg.wants_gpu(config.device)
-    if "data" not in given and not checkpoint:
+    if "data" not in given and not checkpoint and not config.init_from:
         argv = [*fetch_data(config, gpu), *argv]
     # Refusals come now, and once, rather than from every rank.
     with contextlib.redirect_stdout(None if "--dry-run" not in argv else sys.stdout):

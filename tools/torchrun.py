@@ -10,7 +10,11 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 def main() -> int:
     try:
-        run.run(run.parse_args(sys.argv[1:]))
+        # torchrun passes these on to the ranks. Any other signal would end it, and leave them running.
+        signals = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2,SIGXCPU"
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+            signals = signals.replace("SIGHUP,", "")
+        run.run(run.parse_args([f"--signals-to-handle={signals}", *sys.argv[1:]]))
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as error:
