@@ -15,8 +15,11 @@ if __spec__ is None:  # started by path
 
 from . import report
 from .cli import UsageError, guarded, need, note
+from .files import _write
+from .likeness import _by_settings
 from .logs import Group, read_group
-from .plot import plot
+from .metrics import _gather
+from .plot import _plot_metrics, plot
 
 
 def diff(base: Group, other: Group) -> Iterator[str]:
@@ -28,7 +31,8 @@ def diff(base: Group, other: Group) -> Iterator[str]:
     yield f"settings of {a.file} -> {b.file}\n"
     if a.settings and b.settings:
         changed = [k for k in a.settings | b.settings if k != "run_id" and a.settings.get(k) != b.settings.get(k)]
-        yield from [f"  {key}: {a.settings.get(key)} -> {b.settings.get(key)}\n" for key in changed] or ["  the same\n"]
+        changes = [f"{key}: {a.settings.get(key)} -> {b.settings.get(key)}" for key in changed]
+        yield from (f"  {report.printable(change)}\n" for change in changes or ["the same"])
     else:
         yield "  not in both logs\n"
     if a.source and b.source:
@@ -49,7 +53,7 @@ def extract(groups: Sequence[Group], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if target.is_symlink() or (target.exists() and target.read_text("utf-8", "replace") != run.source):
         raise UsageError(f"{target} exists and is not this source; choose another folder")
-    target.write_text(run.source, encoding="utf-8")
+    _write(target, run.source.encode())
     print(f"wrote {target}")
     if command := run.header_line("Command"):
         try:
@@ -58,11 +62,22 @@ def extract(groups: Sequence[Group], folder: Path) -> None:
             note(f"the logged command is damaged: {error}")
 
 
+def _split(group: Group) -> list[Group]:
+    parts = _by_settings(group.runs)
+    if len(parts) < 2:
+        return [group]
+    return [Group(f"{group.name} {settings}", runs) for settings, runs in parts.items()]
+
+
 def run(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("groups", nargs="+", metavar="GROUP", help="a log, a folder of logs, or a published result")
     parser.add_argument("--target", type=float, default=3.28, help="the loss to get below (3.28)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the curves to a .png, .svg or .pdf")
+    parser.add_argument(
+        "--metric", action="append", metavar="NAME", help="plot this of metrics.jsonl instead; repeat it, or use a *"
+    )
+    parser.add_argument("--split", action="store_true", help="part each group into runs of the same settings")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print one object")
     output.add_argument("--markdown", action="store_true", help="print tables for a pull request")
@@ -71,18 +86,27 @@ def run(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if not 0 < args.target < float("inf"):
         raise UsageError(f"--target {args.target}: must be a positive number")
-    if args.diff and len(args.groups) < 2:
+    if args.diff and len(args.groups) < 2 and not args.split:
         raise UsageError("--diff needs two groups")
+    if args.metric and not args.plot:
+        raise UsageError("--metric chooses what is plotted; add --plot FILE")
+    tables = not (args.extract or args.diff)
+    need(*["scipy"] * tables, *["matplotlib"] * bool(args.plot))
+
     groups = [read_group(name, note) for name in args.groups]
+    if args.split:
+        groups = [part for group in groups for part in _split(group)]
+    metrics = _gather(groups, args.metric, note) if args.metric else None
     if args.extract:
         extract(groups, args.extract)
     elif args.diff:
         sys.stdout.writelines(line for group in groups[1:] for line in diff(groups[0], group))
     else:
-        need("scipy")
         result = report.compare(groups, args.target)
         print(json.dumps(result, indent=1) if args.json else report.render(result, args.markdown))
-    if args.plot:
+    if metrics:
+        _plot_metrics([group.name for group in groups], metrics, args.plot)
+    elif args.plot:
         plot(groups, args.target, args.plot)
 
 

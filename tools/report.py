@@ -7,9 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import stats
+from .cli import _printable
+from .likeness import _fingerprint, _mixed_settings
 from .logs import Group, Run
 
 Table = list[list[str]]
+
+# Two times can agree by chance on a machine whose speed drifts, and the test then takes the drift for an effect.
+_FEWEST_TIMED_RUNS = 3
 
 
 def describe_run(run: Run) -> dict[str, Any]:
@@ -24,7 +29,7 @@ def describe_run(run: Run) -> dict[str, Any]:
         "steps": run.planned_steps or run.last_step,
         "last_step": run.last_step,
         "last_val_loss": latest if math.isfinite(latest) else None,
-        "seed": run.settings.get("seed"),
+        "seed": run.seed,
         "peak_memory_mib": run.peak_memory_mib,
         "hardware": run.hardware,
     }
@@ -59,11 +64,18 @@ def describe_group(group: Group, target: float) -> dict[str, Any]:
     }
 
 
-def warnings(groups: Sequence[Group], described: Sequence[dict[str, Any]]) -> list[str]:
-    found = []
+def _counted(group: Group) -> list[Run]:
+    return group.finished or group.runs
+
+
+def _other_hardware(described: Sequence[dict[str, Any]]) -> list[str]:
+    """The kinds of hardware, if there are several."""
     hardware = sorted({name for group in described for name in group["hardware"]})
-    if len(hardware) > 1:
-        found.append(f"the hardware differs, so times are not comparable: {'; '.join(hardware)}")
+    return hardware if len(hardware) > 1 else []
+
+
+def _other_validation_data(groups: Sequence[Group]) -> list[str]:
+    """The validation sets, if there are several."""
     ours = {run.validation_data for group in groups for run in group.runs if run.validation_data}
     others = any(group.published or not all(run.validation_data for run in group.runs) for group in groups)
     fineweb = all(
@@ -73,24 +85,71 @@ def warnings(groups: Sequence[Group], described: Sequence[dict[str, Any]]) -> li
         if run.validation_data
     )
     if len(ours) > 1 or (others and not fineweb):
-        sets = [*sorted(ours), *["not logged (the records score 10485760 tokens of FineWeb)"] * others]
-        found.append(f"the validation data differs, so losses are not comparable: {'; '.join(sets)}")
-    found += [f"{group['name']} mixes runs of different lengths" for group in described if len(group["steps"]) > 1]
+        return [*sorted(ours), *["not logged (the records score 10485760 tokens of FineWeb)"] * others]
+    return []
+
+
+def _group_warnings(group: Group) -> list[str]:
+    """Why the group's runs may not be independent draws of one experiment."""
+    found = []
+    if mixed := _mixed_settings(_counted(group)):
+        listed = "; ".join(f"{name} {' or '.join(values)}" for name, values in mixed.items())
+        found.append(f"{group.name} mixes runs of different settings ({listed}); compare.py --split parts them")
+    if len({run.source for run in _counted(group) if run.source}) > 1:
+        found.append(f"{group.name} mixes runs of different sources")
+    results = [(run.seed, stats.final(run, "loss")) for run in group.finished if run.seed is not None]
+    if len(set(results)) < len(results):
+        found.append(f"{group.name} repeats a seed with the same loss, which makes the loss look surer than it is")
     return found
 
 
-def compare(groups: Sequence[Group], target: float) -> dict[str, Any]:
-    described, comparisons = [describe_group(group, target) for group in groups], []
+def warnings(groups: Sequence[Group], described: Sequence[dict[str, Any]]) -> list[str]:
+    found = []
+    if hardware := _other_hardware(described):
+        found.append(f"the hardware differs, so times are not comparable: {'; '.join(hardware)}")
+    if sets := _other_validation_data(groups):
+        found.append(f"the validation data differs, so losses are not comparable: {'; '.join(sets)}")
+    found += [f"{group['name']} mixes runs of different lengths" for group in described if len(group["steps"]) > 1]
+    found += [warning for group in groups for warning in _group_warnings(group)]
+    base_runs = {_fingerprint(run) for run in groups[0].finished} if groups else set()
     for group in groups[1:]:
-        loss, time = (stats.difference(groups[0], group, what) for what in ("loss", "seconds"))
-        words = (
-            stats.verdict(loss, "loss", "lower loss", "higher loss"),
-            stats.verdict(time, "time", "faster", "slower"),
-        )
-        comparisons.append(
-            {"name": group.name, "against": groups[0].name, "loss": as_dict(loss), "time_s": as_dict(time)}
-            | {"verdict": "; ".join(words)}
-        )
+        if base_runs & {_fingerprint(run) for run in group.finished}:
+            found.append(f"{group.name} and {groups[0].name} hold copies of the same run")
+    return found
+
+
+def _verdict(pair: Sequence[Group], described: Sequence[dict[str, Any]], comparison: dict[str, Any]) -> str:
+    """What may be claimed of the second group against the first. Runs that are not comparable allow no claim."""
+
+    def claim(key: str, subject: str, lower: str, higher: str, comparable: bool, fewest: int) -> str:
+        figures = comparison[key]
+        if figures is None:
+            return stats.verdict(None, subject, lower, higher)
+        if not comparable:
+            return f"{subject} not comparable"
+        enough = min(group[key]["n"] for group in described) >= fewest
+        gap = stats.Difference(figures["mean"], p=figures["p_corrected"] if enough else None)
+        return stats.verdict(gap, subject, lower, higher)
+
+    mixed = any(len(group["steps"]) > 1 for group in described)
+    mixed |= any(_mixed_settings(_counted(group)) for group in pair)
+    same_data = not _other_validation_data(pair)
+    same_hardware = not _other_hardware(described)
+    loss = claim("loss", "loss", "lower loss", "higher loss", same_data and not mixed, fewest=2)
+    time = claim("time_s", "time", "faster", "slower", same_hardware and not mixed, fewest=_FEWEST_TIMED_RUNS)
+    return f"{loss}; {time}"
+
+
+def compare(groups: Sequence[Group], target: float) -> dict[str, Any]:
+    described = [describe_group(group, target) for group in groups]
+    others = groups[1:]
+    comparisons: list[dict[str, Any]] = [{"name": group.name, "against": groups[0].name} for group in others]
+    for key, what in (("loss", "loss"), ("time_s", "seconds")):
+        gaps = [stats.difference(groups[0], group, what) for group in others]
+        for comparison, gap, corrected in zip(comparisons, gaps, stats._holm(gaps), strict=True):
+            comparison[key] = gap._asdict() | {"p_corrected": corrected} if gap else None
+    for index, comparison in enumerate(comparisons, 1):
+        comparison["verdict"] = _verdict([groups[0], groups[index]], [described[0], described[index]], comparison)
     return {"target": target, "groups": described, "comparisons": comparisons, "warnings": warnings(groups, described)}
 
 
@@ -108,7 +167,10 @@ def interval(gap: dict[str, Any] | None, digits: int) -> list[str]:
     if gap is None:
         return ["-", "-"]
     ends = "" if gap["p"] is None else f" [{gap['low']:+.{digits}f}, {gap['high']:+.{digits}f}]"
-    return [f"{gap['mean']:+.{digits}f}{ends}", probability(gap["p"]) + (f" {gap['test']}" if gap["test"] else "")]
+    p = probability(gap["p"]) + (f" {gap['test']}" if gap["test"] else "")
+    if gap.get("p_corrected", gap["p"]) != gap["p"]:
+        p += f", {probability(gap['p_corrected'])} corrected"
+    return [f"{gap['mean']:+.{digits}f}{ends}", p]
 
 
 def summary_table(result: dict[str, Any]) -> Table:
@@ -152,7 +214,7 @@ def curve_table(result: dict[str, Any]) -> Table:
 
 
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return _printable(text)
 
 
 def escape_markdown(text: str) -> str:
@@ -170,6 +232,8 @@ def render_table(rows: Table, markdown: bool) -> str:
 def render(result: dict[str, Any], markdown: bool = False, curves: bool = True) -> str:
     tables = [summary_table(result), difference_table(result), curve_table(result) if curves else []]
     notes = [f"warning: {warning}" for warning in result["warnings"]]
+    if len(result["comparisons"]) > 1:
+        notes.append(f"the verdicts are corrected for {len(result['comparisons'])} comparisons, by Holm's method")
     for group in result["groups"]:
         notes += [f"{group['name']}: {group['credit']}"] * bool(group["credit"])
         for run in group["runs"]:

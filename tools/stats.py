@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -68,7 +69,7 @@ def t_test(mean: float, variance: float, freedom: float, test: str) -> Differenc
 
 def by_seed(group: Group, what: str) -> dict[Any, float]:
     """Empty unless every finished run has a seed of its own."""
-    values = {run.settings.get("seed"): final(run, what) for run in group.finished}
+    values = {run.seed: final(run, what) for run in group.finished}
     usable = len(values) == len(group.finished) and None not in values
     return {seed: value for seed, value in values.items() if usable and value is not None}
 
@@ -85,8 +86,22 @@ def difference(base: Group, other: Group, what: str) -> Difference | None:
         gaps = [second[seed] - first[seed] for seed in first]
         return t_test(statistics.fmean(gaps), statistics.variance(gaps) / len(gaps), len(gaps) - 1, "paired")
     va, vb = a.sd**2 / a.n, b.sd**2 / b.n
-    freedom = (va + vb) ** 2 / (va**2 / (a.n - 1) + vb**2 / (b.n - 1)) if va + vb else 1
+    freedom = (va + vb) ** 2 / (va**2 / (a.n - 1) + vb**2 / (b.n - 1)) if va + vb > 1e-24 else 1
     return t_test(b.mean - a.mean, va + vb, freedom, "Welch")
+
+
+def _holm(gaps: Sequence[Difference | None]) -> list[float | None]:
+    """Holm's correction: of m p-values the least is multiplied by m, the next by m - 1, and so on, keeping their order.
+
+    The chance of any false claim among all m is then at most the threshold, however the tests depend on each other.
+    """
+    ranked = sorted((gap.p, index) for index, gap in enumerate(gaps) if gap and gap.p is not None)
+    corrected: list[float | None] = [None] * len(gaps)
+    largest = 0.0
+    for rank, (p, index) in enumerate(ranked):
+        largest = max(largest, (len(ranked) - rank) * p)
+        corrected[index] = min(largest, 1.0)
+    return corrected
 
 
 def verdict(gap: Difference | None, subject: str, lower: str, higher: str) -> str:
@@ -104,10 +119,14 @@ def curve(group: Group) -> dict[int, CurvePoint]:
     if group.published:
         n = group.published["runs"]
         return {step: CurvePoint(Sample(n, loss, sd), seconds) for step, loss, sd, seconds in group.published["curve"]}
-    runs, points = group.finished or [run for run in group.runs if run.status == "unfinished"], {}
-    for step in sorted({step for run in runs for step in run.validations}):
-        here = [run.validations[step] for run in runs if step in run.validations]
-        loss, seconds = sample([point.loss for point in here]), sample([point.seconds for point in here])
+    by_step = defaultdict(list)
+    for run in group.finished or [run for run in group.runs if run.status == "unfinished"]:
+        for step, point in run.validations.items():
+            by_step[step].append(point)
+    points = {}
+    for step, here in sorted(by_step.items()):
+        loss = sample([point.loss for point in here])
+        seconds = sample([point.seconds for point in here])
         assert loss is not None
         points[step] = CurvePoint(loss, seconds.mean if seconds else None)
     return points
