@@ -32,7 +32,7 @@ SMI_GPU = re.compile(r"^\| +(\d+) +((?:NVIDIA|Tesla) .{0,80}?) {1,80}(?:On|Off) 
 # What is put before a line on its way to a file. Only a label says which process wrote it.
 _LABEL = "|".join(
     [
-        r"\[[a-z_]{0,20}\d{1,6}\]:",  # torchrun --tee: [default0]:
+        r"\[[a-z_]{0,20}\d{1,6}\]: ?",  # torchrun --tee: [default0]:
         r"\[(?:rank|gpu) ?\d{1,6}\]",
         r"\[\d{1,9},\d{1,6}\]<std(?:out|err)>:",  # mpirun --tag-output
         r" {0,6}[\w.-]{0,60}\d: ",  # srun --label, pdsh
@@ -291,7 +291,8 @@ def _log_of(folder: Path) -> Path | None:
 def _is_run_folder(path: Path) -> bool:
     if not path.is_dir():
         return False
-    return bool(_log_of(path) or _stored(path / "metrics.jsonl") or any(path.glob("step_*.pt")))
+    only_a_lock = not any(path.glob("[!.]*"))
+    return bool(only_a_lock or _log_of(path) or _stored(path / "metrics.jsonl") or any(path.glob("step_*")))
 
 
 def _may_be_log(path: Path) -> bool:

@@ -45,9 +45,9 @@ def _read_metrics(path: Path, note: Callable[[str], None]) -> _Metrics:
             continue
         step = int(row.pop("step"))
         for name, value in row.items():
-            if value is None or isinstance(value, float):
-                finite = value is not None and abs(value) < _LARGEST
-                metrics.setdefault(name, {})[step] = value if finite else math.nan
+            value = math.nan if value is None else value
+            if isinstance(value, float):
+                metrics.setdefault(name, {})[step] = value if abs(value) < _LARGEST else math.nan
     if damaged:
         note(f'{path}: skipped {len(damaged)} of its lines, from line {damaged[0]}: not a JSON object with a "step"')
     return metrics

@@ -11,6 +11,7 @@ import statistics
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
@@ -19,6 +20,7 @@ if __spec__ is None:  # started by path
 import train_gpt as tg
 
 from . import accuracy, cli, stats
+from .files import _lines, _stored, _write
 from .logs import read_log
 from .report import render_table
 from .trained import Trained
@@ -28,16 +30,21 @@ _COMPARED = {"trained": "as trained", "longer": "longer, with more passes", "dri
 
 
 def _score_run(folder: Path, longer: range, more_passes: int) -> dict[str, float]:
+    log = _stored(folder.with_suffix(".txt")) or folder.with_suffix(".txt")
+    runs = read_log(log)
+    final = runs[-1].final if runs else None
+    if final is None or final.seconds is None:
+        raise tg.UsageError(f"{log} has not finished")
+    newest = tg.list_checkpoints(folder)[-1]
+    if int(newest.stem.removeprefix("step_")) != runs[-1].last_step:  # as a run leaves that was stopped and resumed
+        raise tg.UsageError(f"{newest} is not of the run's last step; sweep with --checkpoint-at-end")
+
     trained = Trained(argparse.Namespace(checkpoint=folder, device="auto", precision=None, tokenizer=None))
     found = accuracy.tasks.read_task(Path(trained.config.data))
     if found is None:
         raise tg.UsageError(f"{folder} was not trained on a task of data/tasks.py, or {trained.config.data} is gone")
     task, difficulties = found
     passes = trained.plan.loop_passes
-    log = folder.with_suffix(".txt")
-    final = read_log(log)[-1].final
-    if final is None or final.seconds is None:
-        raise tg.UsageError(f"{log} has not finished")
 
     def mean_accuracy(difficulties: range, passes: int) -> float:
         return statistics.fmean(accuracy.measure(trained, task, difficulties, [passes]).scores[0])
@@ -47,9 +54,30 @@ def _score_run(folder: Path, longer: range, more_passes: int) -> dict[str, float
         "trained": mean_accuracy(difficulties, passes),
         "longer": mean_accuracy(longer, more_passes if passes > 1 else 1),
     }
-    if drifts := re.findall(r"^  loop_moves:\S+ loop_means:(\S+)", log.read_text("utf-8"), re.MULTILINE):
-        figures["drift"] = float(drifts[-1].split(",")[-1])  # after the last pass, at the last validation
+    drifts = re.findall(r"^  loop_moves:\S+ loop_means:(?:\S*,)?(\d{1,9}\.\d+) ", "".join(_lines(log)), re.MULTILINE)
+    if drifts:
+        figures["drift"] = float(drifts[-1])  # after the last pass, at the last validation
     return figures
+
+
+def _is_nested(value: Any, depth: int) -> bool:
+    """Is this `depth` levels of objects, with a run's figures below them?"""
+    if not isinstance(value, dict):
+        return False
+    if depth == 0:
+        return "seconds" in value and all(isinstance(x, int | float) and abs(x) < 1e100 for x in value.values())
+    return all(inner and _is_nested(inner, depth - 1) for inner in value.values())
+
+
+def _read_scores(path: Path) -> dict[str, _Scores]:
+    if not path.exists():
+        return {}
+    try:
+        kept = json.loads("".join(_lines(path)))
+    except (ValueError, RecursionError):
+        kept = None
+    tg.require(_is_nested(kept, 3), f"{path} is damaged; restore it, or remove it to score the checkpoints again")
+    return kept
 
 
 def _against_base(base: dict[str, float], other: dict[str, float]) -> str:
@@ -77,7 +105,7 @@ def _table(scores: _Scores, base: str) -> list[list[str]]:
     return rows
 
 
-def run(argv: Sequence[str]) -> None:
+def _run(argv: Sequence[str]) -> None:
     parser = tg.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
     parser.add_argument("folder", type=Path, help="a sweep's --out; the figures are kept there, as accuracy.json")
     parser.add_argument("--base", required=True, metavar="NAME", help="the variant that the others are held against")
@@ -86,26 +114,31 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument("--markdown", action="store_true", help="print a Markdown table")
     args = parser.parse_args(argv)
     longer = accuracy.tasks.parse_range(args.longer, "--longer")
-    try:
-        cli.need("scipy")
-    except cli.UsageError as error:
-        raise tg.UsageError(str(error)) from error
+    cli.need("scipy", "xopen")
 
     # Figures are kept, so that the table can be drawn again once the checkpoints are gone.
     path = args.folder / "accuracy.json"
-    kept = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    kept = _read_scores(path)
     scores: _Scores = kept.setdefault(f"--longer {args.longer} --loop-passes {args.loop_passes}", {})
     for folder in sorted(args.folder.glob("*/seed*/")):
         if tg.list_checkpoints(folder) and folder.name not in scores.get(folder.parent.name, {}):
             figures = _score_run(folder, longer, args.loop_passes)
             scores.setdefault(folder.parent.name, {})[folder.name] = figures
-            path.write_text(json.dumps(kept, indent=1) + "\n", encoding="utf-8")
+            _write(path, json.dumps(kept, indent=1).encode() + b"\n")
     tg.require(scores, f"{args.folder} holds no checkpoints; sweep with --checkpoint-at-end")
     tg.require(args.base in scores, f"--base {args.base}: the variants are {', '.join(scores)}")
     print(render_table(_table(scores, args.base), args.markdown))
 
 
+def run(argv: Sequence[str]) -> None:
+    try:
+        _run(argv)
+    except cli.UsageError as error:
+        raise tg.UsageError(str(error)) from error
+
+
 def main() -> int:
+    cli._tolerate_any_encoding()
     return tg.guarded(run)
 
 

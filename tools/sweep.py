@@ -1,28 +1,19 @@
 """Run named variants over several seeds, and leave a folder fit for records/.
 
     python tools/sweep.py --out DIR --seeds 1 2 3 --variant base= --variant "no-smear=--no-smear" -- --preset tiny
+    python tools/sweep.py --out DIR --variant base= --variant "idea=fork.py --my-flag" -- --preset tiny
+    python tools/sweep.py --out DIR --grid muon-lr=0.01,0.02 cooldown-frac=0.4,0.6 -- --preset tiny
 
 Flags after -- go to every run. Start it again to go on after an interruption.
 """
 
 import argparse
-import contextlib
-import fcntl
 import importlib
-import os
-import re
 import shlex
 import signal
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import IO
-
-import torch
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
@@ -30,148 +21,157 @@ if __spec__ is None:  # started by path
 
 import train_gpt as tg
 
-from . import report
+from . import report, stats
 from .cli import UsageError, guarded, need, note
-from .logs import Group, read_log
-from .plot import plot
+from .logs import Group
+from .plot import _plot_grid, plot
+from .sweep_readme import _check_readme, _update_readme
+from .sweep_runs import _locked, launch, run_all
+from .sweep_variants import (
+    OWN_FLAGS,
+    _crossed,
+    _Fork,
+    _is_done,
+    _last_run,
+    _parse_grid,
+    _Point,
+    _Stock,
+    _trainer,
+    is_done,
+    parse_variants,
+    variant_config,
+)
 
-OWN_FLAGS = {"seed", "out", "run_id"}
-
-
-def variant_config(name: str, flags: Sequence[str]) -> tg.Config:
-    """A variant's settings. A bad flag stops the sweep now, rather than hours in."""
-    try:
-        given = vars(tg.settings_parser(name).parse_args(flags))
-        tg.require(not OWN_FLAGS & set(given), "the sweep sets --seed, --out and --run-id itself")
-        config = tg.make_config(given)
-        tg.wants_gpu(config.device)  # refuses a device that is not there
-        return config
-    except tg.UsageError as error:
-        raise UsageError(f"variant {name}: {error}") from error
-
-
-def parse_variants(texts: Sequence[str], common: Sequence[str]) -> dict[str, list[str]]:
-    variants = {}
-    for text in texts:
-        name, _, flags = text.partition("=")
-        if not re.fullmatch(r"\w[\w+-]*", name) or name in variants:
-            raise UsageError(f"--variant {text}: give NAME=FLAGS, with a new name of letters, digits, _, + and -")
-        try:
-            variants[name] = ["--no-checkpoint-at-end", *common, *shlex.split(flags)]
-        except ValueError as error:
-            raise UsageError(f"--variant {text}: {error}") from error
-    return variants
-
-
-def is_done(log: Path, config: tg.Config) -> bool:
-    """A diverged run is done too: it is a result, and would only diverge again."""
-    runs = read_log(log) if log.exists() else []
-    if not runs or runs[-1].status == "unfinished":
-        return False
-    saved = tg._completed_settings(runs[-1].settings)
-    wanted = {name: value for name, value in asdict(config).items() if name not in OWN_FLAGS}
-    if changed := [name for name in wanted if not tg._same_setting(name, saved[name], wanted[name])]:
-        raise UsageError(f"{log} was run with another {tg.flag(changed[0])}; rename the variant or change --out")
-    if runs[-1].source != tg.own_source():
-        note(f"warning: {log} was run with another train_gpt.py")
-    return True
+__all__ = [
+    "OWN_FLAGS",
+    "is_done",
+    "launch",
+    "main",
+    "parse_variants",
+    "run",
+    "run_all",
+    "variant_config",
+    "write_record",
+]
 
 
-def launch(
-    log: Path, seed: int, flags: Sequence[str], args: argparse.Namespace, errors: IO[str]
-) -> subprocess.Popen[str]:
-    for old in (log, log.with_suffix("")):  # an unfinished run and its checkpoints are set aside, not destroyed
-        if old.exists():
-            aside = log.parent / ".unfinished"
-            aside.mkdir(exist_ok=True)
-            old.rename(aside / f"{time.time_ns()}-{old.name}")
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={args.nproc}"] * (args.nproc > 1)
-    own = ["--seed", str(seed), "--out", str(log.parent), "--run-id", log.stem]
-    threads = max(1, torch.get_num_threads() // (args.jobs * args.nproc))
-    env = {"OMP_NUM_THREADS": str(threads), **os.environ} if args.jobs > 1 else None
-    command = [sys.executable, *torchrun, tg.__file__, *flags, *own]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, text=True, env=env)
+def _draw_grid(groups: Sequence[Group], points: dict[str, _Point], path: Path) -> str | None:
+    """Returns a line on the best point, or None if no run has finished."""
+    losses = {group.name: loss for group in groups if (loss := stats.finals(group, "loss"))}
+    if not losses:
+        return None
+    settings = next(iter(points.values()))
+    grid = {setting: list(dict.fromkeys(point[setting] for point in points.values())) for setting in settings}
+    _plot_grid(grid, [(points[name], loss) for name, loss in losses.items()], path)
+    best = min(losses, key=lambda name: losses[name].mean)
+    return f"Lowest mean loss: {best}. The best of many is partly lucky, so confirm it on other seeds."
 
 
-def run_all(queue: Sequence[tuple[str, int, Path]], variants: dict[str, list[str]], args: argparse.Namespace) -> None:
-    running: dict[subprocess.Popen[str], tuple[Path, IO[str]]] = {}
+def write_record(
+    folder: Path,
+    logs: dict[str, list[Path]],
+    target: float,
+    argv: Sequence[str],
+    points: dict[str, _Point] | None = None,
+) -> str:
+    """Write the README and the plots, and return the tables for the console. `points` are the variants' on a grid."""
+    runs = {log: _last_run(log) for paths in logs.values() for log in paths}
+    groups = [Group(name, [run for log in paths if (run := runs[log])]) for name, paths in logs.items()]
+    groups = [group for group in groups if group.runs]
+    missing = [f"{name}/{log.stem}" for name, paths in logs.items() for log in paths if not runs[log]]
 
-    def wait_until_at_most(count: int) -> None:
-        while len(running) > count:
-            time.sleep(0.1)
-            for child in [child for child in running if child.poll() is not None]:
-                log, errors = running.pop(child)
-                errors.seek(0)
-                lines = errors.read().splitlines()
-                if child.returncode:
-                    cause = next((line for line in lines if line.startswith("error: ")), "\n".join(lines[-20:]))
-                    note(f"{log} failed with status {child.returncode}: {cause}")
-
-    with contextlib.ExitStack() as cleanup:
-        for number, (name, seed, log) in enumerate(queue, 1):
-            wait_until_at_most(args.jobs - 1)
-            note(f"[{number}/{len(queue)}] {name}, seed {seed}: {log}")
-            errors = cleanup.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
-            child = cleanup.enter_context(launch(log, seed, variants[name], args, errors))
-            cleanup.callback(child.terminate)
-            running[child] = log, errors
-        wait_until_at_most(0)
-
-
-def write_record(folder: Path, logs: dict[str, list[Path]], target: float, argv: Sequence[str]) -> str:
-    groups = [
-        Group(name, [run for log in paths if log.exists() for run in read_log(log)]) for name, paths in logs.items()
-    ]
-    missing = [f"{name}/{log.stem}" for name, paths in logs.items() for log in paths if not log.exists()]
-    result = report.compare([group for group in groups if group.runs], target) if any(g.runs for g in groups) else None
     command = shlex.join(["python", "tools/sweep.py", *argv])
-    text = [f"# {report.escape_markdown(folder.resolve().name)}", "\n".join("    " + x for x in command.splitlines())]
-    if result:
-        plot([group for group in groups if group.runs], target, folder / "loss.png")
-        text += [report.render(result, markdown=True, curves=False), "![Validation loss by step and by time](loss.png)"]
+    paragraphs = ["\n".join("    " + line for line in command.splitlines())]
+    shown = "no run wrote a log"
+    if groups:
+        result = report.compare(groups, target)
+        shown = report.render(result, curves=False)
+        plot(groups, target, folder / "loss.png")
+        paragraphs.append(report.render(result, markdown=True, curves=False))
+        paragraphs.append("![Validation loss by step and by time](loss.png)")
+    if points and (best := _draw_grid(groups, points, folder / "grid.png")):
+        shown += f"\n\n{best}"
+        paragraphs += [report.escape_markdown(best), "![Final loss against each setting](grid.png)"]
     if missing:
-        text.append(f"Failed before writing a log: {report.escape_markdown(', '.join(missing))}.")
-    (folder / "README.md").write_text("\n\n".join(text) + "\n", encoding="utf-8")
-    return report.render(result, curves=False) if result else "no run wrote a log"
+        paragraphs.append(f"Failed before writing a log: {report.escape_markdown(', '.join(missing))}.")
+    _update_readme(folder / "README.md", report.escape_markdown(folder.resolve().name), "\n\n".join(paragraphs))
+    return shown
 
 
-def run(argv: Sequence[str]) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the sweep's folder")
-    parser.add_argument("--variant", action="append", required=True, metavar="NAME=FLAGS", help="the first is the base")
+    parser.add_argument(
+        "--variant", action="append", metavar="NAME=FLAGS", help="the first is the base; a script may precede the flags"
+    )
+    parser.add_argument(
+        "--grid", nargs="+", action="extend", metavar="SETTING=A,B", help="run each variant at every combination"
+    )
+    parser.add_argument("--script", metavar="FILE", help="the fork for variants that name none (train_gpt.py)")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], metavar="N", help="(1 2 3)")
     parser.add_argument("--nproc", type=int, default=1, metavar="N", help="ranks per run, under torchrun (1)")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="CPU runs at a time, sharing the cores (1)")
     parser.add_argument("--target", type=float, default=3.28, help="the loss to get below (3.28)")
+    return parser
+
+
+def _work_left(
+    trainers: dict[str, _Stock | _Fork], logs: dict[str, list[Path]], seeds: Sequence[int]
+) -> tuple[list[tuple[str, int, Path]], set[Path]]:
+    """The runs still to do, in order, and the logs of those that can go on from a checkpoint."""
+    names = list(trainers)
+    queue = []
+    resumable = set()
+    for index, seed in enumerate(seeds):
+        first = index % len(names)  # each seed starts one variant later, so that drift hits all alike
+        for name in names[first:] + names[:first]:
+            log = logs[name][index]
+            earlier = _last_run(log)
+            if _is_done(log, earlier, trainers[name]):
+                continue
+            queue.append((name, seed, log))
+            has_checkpoint = log.exists() and tg.list_checkpoints(log.with_suffix(""))
+            if earlier and has_checkpoint and trainers[name].can_resume(earlier):
+                resumable.add(log)
+    return queue, resumable
+
+
+def run(argv: Sequence[str]) -> int:
     cut = argv.index("--") if "--" in argv else len(argv)
-    args = parser.parse_args(argv[:cut])
+    args = _parser().parse_args(argv[:cut])
+    if not (args.variant or args.grid):
+        raise UsageError("give at least one --variant, or a --grid (see --help)")
     if min(args.nproc, args.jobs) < 1 or min(args.seeds) < 0 or len(set(args.seeds)) < len(args.seeds):
         raise UsageError("--nproc and --jobs must be at least 1, and --seeds distinct and at least 0")
-    need("scipy", "matplotlib")
-    variants = parse_variants(args.variant, argv[cut + 1 :])
-    configs = {name: variant_config(name, flags) for name, flags in variants.items()}
-    if args.jobs > 1 and any(tg.wants_gpu(config.device) for config in configs.values()):
+    if not 0 < args.target < float("inf"):
+        raise UsageError(f"--target {args.target}: must be a positive number")
+    need("scipy", "matplotlib", "xopen")
+
+    variants = parse_variants(args.variant or ["base="], argv[cut + 1 :], args.script)
+    points = None
+    if args.grid:
+        variants, points = _crossed(variants, _parse_grid(args.grid), named=bool(args.variant))
+    trainers = {name: _trainer(name, words) for name, words in variants.items()}
+    if args.jobs > 1 and any(tg.wants_gpu(trainer.device) for trainer in trainers.values()):
         raise UsageError("--jobs is for CPU runs: these would all take the same GPUs")
     logs = {name: [args.out / name / f"seed{seed}.txt" for seed in args.seeds] for name in variants}
-    readme = args.out / "README.md"
-    if readme.exists() and "    python tools/sweep.py " not in readme.read_text("utf-8", "replace"):
-        raise UsageError(f"{readme} is not a sweep's, and would be overwritten; change --out")
-    names, queue = list(variants), []
-    for index, seed in enumerate(args.seeds):  # each seed starts one variant later, so that drift hits all alike
-        order = names[index % len(names) :] + names[: index % len(names)]
-        queue += [(name, seed, logs[name][index]) for name in order if not is_done(logs[name][index], configs[name])]
+    _check_readme(args.out / "README.md")
+
     args.out.mkdir(parents=True, exist_ok=True)
-    try:
-        fcntl.flock(os.open(args.out, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        raise UsageError(f"another sweep is running in {args.out}") from error
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the run under way is stopped too
-    run_all(queue, variants, args)
-    print(write_record(args.out, logs, args.target, argv))
-    runs = [read_log(log) if log.exists() else [] for paths in logs.values() for log in paths]
-    return 0 if all(found and found[-1].status == "finished" for found in runs) else 1
+    with _locked(args.out) as lock:
+        for name, trainer in trainers.items():
+            trainer.check_folder(args.out / name)
+        queue, resumable = _work_left(trainers, logs, args.seeds)
+        for name in dict.fromkeys(name for name, _, _ in queue):
+            trainers[name].prepare(args.out / name)
+        if stop := run_all(queue, variants, args, resumable, lock):
+            note(f"stopped by {signal.Signals(stop).name}; the same command goes on from here")
+            return 128 + stop
+        print(write_record(args.out, logs, args.target, argv, points))
+    runs = [_last_run(log) for paths in logs.values() for log in paths]
+    return 0 if all(run and run.status == "finished" for run in runs) else 1
 
 
 def main() -> int:
