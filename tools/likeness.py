@@ -17,6 +17,7 @@ _INCIDENTAL = re.compile(
     r"seed|out|run_id|run_name|data|tokenizer|device|resume|val_every|keep_checkpoints"
     r"|checkpoint_(every|at_end)|(metrics|tensorboard|wandb)(_\w+)?|\w+_(seed|dir|folder|path|file)"
 )
+_MOST_ALIKE = 20  # distinct runs hardly ever end alike; the bound keeps a file where all do from taking quadratic time
 
 
 def _fingerprint(run: Run) -> tuple[Any, ...] | None:
@@ -47,7 +48,7 @@ def _without_copies(runs: Sequence[Run], note: Callable[[str], None]) -> list[Ru
             note(f"skipped {run.file}: a copy of the run in {original.file}")
             copies.add(id(run))
             continue
-        if fingerprint:
+        if fingerprint and len(by_fingerprint[fingerprint]) < _MOST_ALIKE:
             by_fingerprint[fingerprint].append(run)
         if isinstance(run_id := run.settings.get("run_id"), str):
             by_run_id[run_id] = run
@@ -71,7 +72,7 @@ def _spelled(value: Any) -> str:
 def _mixed_settings(runs: Sequence[Run]) -> dict[str, list[str]]:
     """Each setting that has several values. One that a log lacks may be newer than the log, so that is no value."""
     values = defaultdict(set)
-    for run in runs:
+    for run in {run.header: run for run in runs}.values():
         for name, value in _experiment(run).items():
             values[name].add(value)
     return {name: sorted(found) for name, found in values.items() if len(found) > 1}

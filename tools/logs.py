@@ -22,7 +22,7 @@ STEP = re.compile(r"(?:\[[^\]]*\] ?)?(?:step: ?(\d{1,15})(?:/(\d{1,15}))?|s:(\d{
 VAL_LOSS = re.compile(rf"(?<!\w)(?:val[_ ]loss|tel): ?({NUMBER})(?![\w.])")
 TIME = re.compile(r"\btrain_time: ?(\d{1,15}(?:\.\d*)?) ?(ms|s)\b")
 WHOLE_LINE = re.compile(r"step_avg: ?\S{1,40}ms|^s:\d+ tel:\S+\.\d{6}$")
-RULE = re.compile(r"^={80,}\n", re.MULTILINE)
+RULE = re.compile(r"^={80,}[ \t]*\n", re.MULTILINE)
 HEADER = re.compile(r"^Running (?i:python|pytorch) \d", re.MULTILINE)
 SOURCE_START = re.compile(r'"""|import \w|from \w[\w.]* import ')
 RESUMED = re.compile(r"resumed from step (\d{1,15})")
@@ -59,6 +59,15 @@ class Point(NamedTuple):
 def _header_line(header: str, name: str) -> str | None:
     found = re.search(rf"^{name}: (.*)$", header, re.MULTILINE)
     return found[1].rstrip() if found else None
+
+
+@functools.lru_cache(maxsize=256)
+def _settings(header: str) -> dict[str, Any]:
+    try:
+        settings = json.loads(_header_line(header, "Settings") or "{}")
+    except (ValueError, RecursionError):  # another trainer's line of the same name
+        return {}
+    return settings if isinstance(settings, dict) else {}
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,15 +113,11 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        try:
-            settings = json.loads(self.header_line("Settings") or "{}")
-        except (ValueError, RecursionError):  # another trainer's line of the same name
-            return {}
-        return settings if isinstance(settings, dict) else {}
+        return dict(_settings(self.header))
 
     @property
     def seed(self) -> int | str | None:
-        seed = self.settings.get("seed")
+        seed = _settings(self.header).get("seed")
         return seed if isinstance(seed, int | str) else None
 
     @property
@@ -153,8 +158,8 @@ def _split_prefix(line: str) -> tuple[str, str]:
 
 
 def _split_output(line: str) -> tuple[str, str]:
-    """The same for a line of output, whose colours mean nothing. A crash can leave NULs before it."""
-    plain = _COLOUR.sub("", line.rpartition("\0")[2])
+    """The same for a line of output, in which colours and kinds of space mean nothing."""
+    plain = _COLOUR.sub("", line).replace("\N{NO-BREAK SPACE}", " ")
     labels, rest = _split_prefix(plain)
     return labels, rest if rest == plain else rest.lstrip(" ")
 
@@ -245,13 +250,13 @@ def _read_text(path: Path) -> str | None:
     size = 0
     has_step = False
     for line in _lines(path):
-        has_step = has_step or _is_step(line)
+        has_step = has_step or _is_step(line.lstrip("\0"))
         if not has_step and size < _BINARY_WITHIN and "\0" in line:
             return None
         if not has_step and size > _STEP_WITHIN:
             break
         size += len(line) + _LINE_COST
-        kept.append(re.sub("\0+", "\0", line) if "\0" in line else line)
+        kept.append(re.sub("\0+", "\n", line))  # a node that crashes leaves a hole of NULs
     return "".join(_with_plain_source(kept))
 
 

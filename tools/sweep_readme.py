@@ -87,5 +87,8 @@ def _merged(old: str, own: str) -> str:
 
 
 def _update_readme(path: Path, title: str, own: str) -> None:
-    text = _merged(_read_readme(path) or f"# {title}\n", own)
+    old = _read_readme(path)
+    if old and not _COMMENT_LINE.search(old):  # shapes are a guess, so keep what was there
+        _write(path.with_name(f".README-{_checksum(old)}.md"), old.encode(errors="surrogateescape"))
+    text = _merged(old or f"# {title}\n", own)
     _write(path, text.encode(errors="surrogateescape"))

@@ -34,6 +34,8 @@ UNDER_WAY = ("unfinished", None, None)
 DIALECTS = {
     "clean": (CLEAN, [DONE]),
     "crlf and a byte-order mark": ("\ufeff" + CLEAN.replace("\n", "\r\n"), [DONE]),
+    "spaces at the ends of lines": (CLEAN.replace("\n", " \n"), [DONE]),
+    "no-break spaces": (CLEAN.replace("ms step_avg", "ms\xa0step_avg").replace("/10 ", "/10\xa0"), [DONE]),
     "seconds": (CLEAN.replace("2000ms", "2.000s"), [DONE]),
     "extra fields": (CLEAN.replace(" train_time", " ema_val_loss:1.0 lr:0.1 train_time"), [DONE]),
     "no source": (CLEAN[CLEAN.index("step:0") :], [DONE]),

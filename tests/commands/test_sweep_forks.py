@@ -195,6 +195,7 @@ def test_a_released_sweeps_folder_goes_on(capsys, monkeypatch):
     assert sweep.run(["--out", "s", "--variant", "record88="]) == 0
     text = Path("s/README.md").read_text()
     assert "| record88 | 3 | 200 | 6.78363 ± 0.01752 |" in text and "A remark." in text and "9.78363" not in text
+    assert [path.read_text() for path in Path("s").glob(".README-*.md")] == [old]
     assert "lucky" in sweep_readme._merged(old.replace("| 2 |", "| 2, lucky |"), "new")
 
 
