@@ -221,7 +221,7 @@ class Config:
     fp8_layers: bool = setting(False, "with FP8, use it for q k v and the whole MLP, both ways", free=True, was=False)
     compile: bool = setting(True, "use torch.compile", free=True)
     fuse: int = setting(1, "micro-batches that share a forward pass: less overhead, more memory", least=1, free=True)
-    cuda_graphs: bool = setting(True, "on a GPU, replay forward and backward as a CUDA graph", free=True, was=True)
+    cuda_graphs: bool = setting(True, "on a GPU, replay the passes and Muon as CUDA graphs", free=True, was=True)
     flash_attention: bool = setting(True, "on a GPU, use FlashAttention", free=True, was=True)
     triton_loss: bool = setting(True, "on a GPU, find the loss and its gradient together", free=True, was=True)
     triton_mlp: bool = setting(True, "on an H100, fuse relu squared into the MLP's products", free=True, was=True)
@@ -608,7 +608,10 @@ def loop_span(config: Config) -> range:
     """The indices of the looped layers."""
     layers = layer_table(config)
     last = len(layers) - 1
-    text = config.loop_layers or f"{4 * last // 10}-{5 * last // 10}"
+    first, end = 4 * last // 10, 5 * last // 10
+    while first and not any(layer.attention for layer in layers[first : end + 1]):  # the gate needs some attention
+        first -= 1
+    text = config.loop_layers or f"{first}-{end}"
     ends = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
     span = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
     valid = span.stop <= last and any(layers[i].attention for i in span)
@@ -3491,6 +3494,8 @@ def _warm_up(trainer: Trainer) -> float:
 
     if kernels.cuda_graphs and jobs[0][0].batches:  # a ninth rank of record 92 has none
         accelerator.capture(jobs)
+        if kernels.cuda_graphs and (failure := optimizer._capture(plans[0])):
+            trainer.notes.append(f"not using CUDA graphs for the optimizer ({failure})")
         for bank in optimizer.banks:
             bank._clear_grads()
     if accelerator.fp8_scales:
@@ -3606,6 +3611,7 @@ class Bank:
     """
 
     every = 1  # steps between updates
+    _replays: _Replays | None = None  # if its update is a CUDA graph
 
     def __init__(
         self, members: dict[str, tuple[Tensor, Group]], unit: Sequence[int], kernels: Kernels, world: World,
@@ -3678,23 +3684,29 @@ class Bank:
         """This rank's weights, at the best precision that is kept."""
         return self.weight
 
-    def _rule_arguments(
-        self, plan: Plan, weight: Tensor, master: Tensor, grad: Tensor, state: dict[str, Tensor]
-    ) -> tuple[Parameters, Config, Now]:
-        # All that changes from update to update goes up in one copy, in rows that are aligned to 16 bytes.
+    def _slowdown(self, plan: Plan) -> int:
+        return int(plan.slowdown) if self._slows else 1
+
+    def _numbers(self, plan: Plan) -> Tensor:
+        """All that changes from update to update, in one copy: Now's fields and the biases, aligned to 16 bytes."""
         units = len(self.beta1)
-        slowdown = int(plan.slowdown) if self._slows else 1
+        slowdown = self._slowdown(plan)
         early, late = self._updates(plan.step)
         now = plan.lr, plan.momentum, plan.fast_beta, plan.fast_share, slowdown, max(slowdown, early + 2 * late)
         numbers = np.zeros(4 * len(now) + 2 * round_up(units, 4), np.float32)
         numbers[: 4 * len(now) : 4] = now
         # The bias correction raises the beta that is now in force to the number of all updates.
         numbers[4 * len(now) :].reshape(2, -1)[:, :units] = 1 - self._host_betas ** (slowdown * max(1, early + late))
-        uploaded = _upload(numbers, self.world.device)
-        biases = [row[:units].view_as(self.beta1) for row in uploaded[4 * len(now) :].view(2, -1)]
-        rates = self._slowed if slowdown > 1 else (self.beta1, self.beta2, self.lr_mul, self.wd_mul)
-        parameters = Parameters(weight, master, grad, state, *rates, *biases)
-        return parameters, _with_assigned_constants(self.config), Now(*uploaded[: 4 * len(now) : 4].unbind())
+        return _upload(numbers, self.world.device)
+
+    def _rule_arguments(
+        self, plan: Plan, numbers: Tensor, weight: Tensor, master: Tensor, grad: Tensor, state: dict[str, Tensor]
+    ) -> tuple[Parameters, Config, Now]:
+        now, biases = numbers.tensor_split([4 * len(Now._fields)])
+        bias1, bias2 = (row[: len(self.beta1)].view_as(self.beta1) for row in biases.view(2, -1))
+        rates = self._slowed if self._slowdown(plan) > 1 else (self.beta1, self.beta2, self.lr_mul, self.wd_mul)
+        parameters = Parameters(weight, master, grad, state, *rates, bias1, bias2)
+        return parameters, _with_assigned_constants(self.config), Now(*now[::4].unbind())
 
     def _updates(self, step: int) -> tuple[int, int]:
         """How many there have been, up to and including this step's: at the first pace, and slowed."""
@@ -3710,7 +3722,27 @@ class Bank:
         # For a few small matrices, a CPU would take longer to compile the rule than it could ever win back.
         too_small = self.weight.is_cpu and self.rule.takes == "matrices" and self.weight.numel() < 2**18
         step = self.rule.step if too_small else self.kernels.fused(self.rule.step)
-        step(*self._rule_arguments(plan, self.weight, self.master, self.grad, self.state))
+
+        def apply(numbers: Tensor) -> Tensor:
+            step(*self._rule_arguments(plan, numbers, self.weight, self.master, self.grad, self.state))
+            return self.weight
+
+        if self._replays is None:
+            apply(self._numbers(plan))
+        else:
+            key = self, self._slowdown(plan), _with_assigned_constants(self.config)
+            self._replays.run(key, apply, self._numbers(plan))
+
+    @contextlib.contextmanager
+    def _restoring(self, weights: bool = True) -> Iterator[None]:
+        """Undo whatever a block does to this rank's weights and optimizer state."""
+        tensors = [self.weight, self.master] if weights else []
+        before = [(tensor, tensor.clone()) for tensor in (*tensors, *self.state.values())]
+        try:
+            yield
+        finally:
+            for tensor, copy in before:
+                tensor.copy_(copy)
 
     def reduce(self) -> Any:
         """Start to sum the ranks' gradients. Returns something to wait for."""
@@ -3887,7 +3919,7 @@ class RowBank(Bank):
         state = {key: tensor.index_select(0, rows) for key, tensor in self.state.items()}
         grad = run(_sum_rows, self.grads, inverse, weight)
         before = weight.clone() if self._measured else None
-        run(self.rule.step, *self._rule_arguments(plan, weight, weight, grad, state))
+        run(self.rule.step, *self._rule_arguments(plan, self._numbers(plan), weight, weight, grad, state))
         if self._measured and before is not None:
             self._measured(grad, before.sub_(weight))
         self.weight.index_copy_(0, rows, weight)
@@ -4062,16 +4094,41 @@ class Optimizer:
         """Run every collective and kernel of a step, and leave no trace."""
         for bank in self.banks:
             # A sharded table is too large to copy, and relies on the rate of zero.
-            weights = [] if isinstance(bank, RowBank) else [bank.weight, bank.master]
-            before = [(tensor, tensor.clone()) for tensor in (*weights, *bank.state.values())]
-            wait([bank.reduce()])
-            bank.update(plan._replace(step=bank.every - 1, lr=0.0))
-            for tensor, copy in before:
-                tensor.copy_(copy)
+            with bank._restoring(weights=not isinstance(bank, RowBank)):
+                wait([bank.reduce()])
+                bank.update(plan._replace(step=bank.every - 1, lr=0.0))
             wait([bank.gather()])
             bank._clear_grads()
         for bank in self._sparse:
             bank.stale = True  # so that the next fetch is rehearsed too
+
+    @torch.no_grad()
+    def _capture(self, plan: Plan) -> str | None:
+        """Make a CUDA graph of each update of matrices, which is dozens of small kernels. Returns why not, if not."""
+        banks = [bank for bank in self.banks if isinstance(bank, MuonBank)]
+
+        def change(bank: Bank) -> Tensor:
+            with bank._restoring():
+                bank.grad.copy_(
+                    torch.arange(bank.grad.numel(), device=bank.grad.device).square().sin().view_as(bank.grad)
+                )
+                before = bank.master.clone()
+                bank.update(plan)
+                return bank.master - before
+
+        replays = _Replays()
+        try:
+            for bank in banks:
+                with _forbidding_syncs(bank.world.device):
+                    expected = change(bank)
+                bank._replays = replays
+                error = ((change(bank) - expected).norm() / expected.norm().clamp(min=1e-20)).item()
+                require(error <= 0.05, f"a replay differs from a plain update by {error:.2g}")
+        except Exception as problem:  # whatever the driver raises, or a fork's rule within the capture
+            for bank in banks:
+                bank._replays = None
+            return _one_line(problem)
+        return None
 
     def copy_head_to_embed(self) -> None:
         self.embed.weights.copy_(self.head.weights)
@@ -4441,21 +4498,27 @@ def _capacity(needed: int, usual: int) -> int:
     return usual
 
 
-def _distinct(values: np.ndarray) -> np.ndarray:
-    """np.unique, which since numpy 2.3 hashes, and is several times slower than this."""
-    ordered = np.sort(values, axis=None)
-    return ordered[np.diff(ordered, prepend=-1) > 0]
+def _distinct(values: np.ndarray, limit: int) -> np.ndarray:
+    """np.unique for values below a small limit, without a sort."""
+    present = np.zeros(limit, bool)
+    present[values] = True
+    return np.flatnonzero(present)
 
 
 def _distinct_and_inverse(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """np.unique(return_inverse=True). Each value carries its index in its low bits, as sort is faster than argsort."""
-    bits = values.size.bit_length()
-    keys = np.sort(values.ravel().astype(np.int64) << bits | np.arange(values.size))
-    ordered = keys >> bits
+    """np.unique(return_inverse=True), several times faster: it would be half of the loader's work."""
+    limit = int(values.max(initial=0)) + 1
+    if limit <= 16 * values.size:
+        distinct = _distinct(values, limit)
+        places = np.empty(limit, np.int64)
+        places[distinct] = np.arange(len(distinct))
+        return distinct, places[values]
+    flat = torch.from_numpy(values.astype(np.int32 if limit < 2**31 else np.int64).ravel())
+    ordered, order = (x.numpy() for x in flat.sort())  # torch has a radix sort
     new = np.diff(ordered, prepend=-1) > 0
     inverse = np.empty(values.size, np.int64)
-    inverse[keys & (1 << bits) - 1] = np.cumsum(new) - 1
-    return ordered[new], inverse.reshape(values.shape)
+    inverse[order] = np.cumsum(new) - 1
+    return ordered[new].astype(np.int64), inverse.reshape(values.shape)
 
 
 class Loader:
@@ -4535,11 +4598,18 @@ class Loader:
         """From the rows that each rank reads: their traffic, and where this rank's land among those that it fetches."""
         shard = math.ceil(table_rows / self.world.size)
         first = self.world.rank * shard
-        reads = [np.concatenate([np.zeros(0, np.int64), *arrays], axis=None) for arrays in by_rank]
-        served = [_distinct(rows[(first <= rows) & (rows < first + shard)]) - first for rows in reads]
-        wanted, slots = _distinct_and_inverse(reads[self.world.rank])
+        none = np.zeros(0, np.int64)
+        wanted, slots = _distinct_and_inverse(np.concatenate([none, *by_rank[self.world.rank]], axis=None))
+
+        def ours(rows: np.ndarray) -> np.ndarray:
+            return rows.compress((first <= rows) & (rows < first + shard)) - first
+
+        reads = [np.concatenate([none, *(ours(rows.ravel()) for rows in arrays)]) for arrays in by_rank]
+        distinct, inverse = _distinct_and_inverse(np.concatenate(reads))
+        ends = np.cumsum([len(rows) for rows in reads])
+        served = [_distinct(part, len(distinct)) for part in np.split(inverse, ends[:-1])]  # indices into `distinct`
         route = Route(
-            served=self.rows(np.concatenate(served)),
+            served=Rows(self.upload(distinct), self.upload(np.concatenate(served))),
             sent=[len(rows) for rows in served],
             received=np.diff(np.searchsorted(wanted, shard * np.arange(self.world.size + 1))).tolist(),
             wanted=self.upload(wanted),
@@ -4558,7 +4628,7 @@ class Loader:
         hashes = [[hash_tokens(self.config, tokens)[0] for tokens in runs] for runs in inputs]
         route, slots = self._route_rows(with_carried(hashes, "ngram"), self.config.ngram_rows)
         if training and self._routes_tokens:
-            ids = [[np.flatnonzero(np.bincount(tokens)) for tokens in runs] for runs in inputs]
+            ids = [[_distinct(tokens, self.config.padded_vocab) for tokens in runs] for runs in inputs]
             route = route._replace(tokens=self._route_rows(with_carried(ids, "tokens"), self.config.padded_vocab)[0])
         return route, slots[: sum(rows.size for rows in hashes[self.world.rank])].reshape(-1, 2)
 
@@ -4690,7 +4760,7 @@ class Loader:
         threads = 1 if device.type == "cpu" else 4  # a CPU's cores are busy training
         with ThreadPoolExecutor(1) as packing, ThreadPoolExecutor(threads) as preparing:
             futures = map(submit, self._cycles(plans))
-            ahead = deque(itertools.islice(futures, threads + 3))
+            ahead = deque(itertools.islice(futures, threads + 1))
             while ahead:
                 ahead.extend(itertools.islice(futures, 1))
                 yield from ahead.popleft().result()
@@ -4915,9 +4985,9 @@ def _require_room_for_table(config: Config, world: World, kernels: Kernels) -> N
     weights = config.dim * (tables * config.padded_vocab + 12 * config.dim * len(layers))
     micro_tokens = max(max(_micro_batch_lengths(config, stage)) for stage in recipe_of(config).stages)
     vectors = 18 * len(layers) * micro_tokens * min(config.fuse, config.micro_batches)  # activations, of width d
-    vectors += 16 * min(config.val_micro_tokens, config.val_tokens)
+    vectors += 24 * min(config.val_micro_tokens, config.val_tokens)
     rest = weights * (2 * size + 16 // world.size) + vectors * config.dim * size
-    rest += 6 * _most_fetched(config, world.size) * config.table_dim * size
+    rest += 4 * _most_fetched(config, world.size) * config.table_dim * size
 
     row_bytes = config.table_dim * size + 8  # with its optimizer state
     room = max(memory - rest, memory // 4)  # if the rest is what does not fit, the table is not to blame

@@ -53,8 +53,7 @@ def unbroken(data, tmp_path_factory):
 @pytest.mark.parametrize(
     ("number", "ranks", "resumed_ranks"),
     [
-        (signal.SIGKILL, None, None),
-        (signal.SIGTERM, None, None),
+        (signal.SIGHUP, None, None),
         (signal.SIGINT, None, 2),
         (signal.SIGTERM, 2, 2),
         (signal.SIGKILL, 2, 3),
@@ -75,7 +74,7 @@ def test_a_killed_run_resumes_to_the_same_end(number, ranks, resumed_ranks, data
         torch.testing.assert_close(weights_of(tmp_path / "x"), weights_of(unbroken(ranks)), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("number", "victim"), [(signal.SIGINT, "launcher"), (signal.SIGKILL, "rank")])
+@pytest.mark.parametrize(("number", "victim"), [(signal.SIGUSR1, "launcher"), (signal.SIGKILL, "rank")])
 def test_run_sh_ends_with_the_status_of_the_signal_and_no_traceback(number, victim, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=2000, repeat_data=True)
     child = start([ROOT / "run.sh", *flags], tmp_path / "x.txt", "step:1/")
@@ -113,8 +112,9 @@ def test_torchrun_restarts_carry_on_by_themselves(data, unbroken, tmp_path):
             "wd_mul": "up=3",
             "muon_lr": 0.05,
         },
+        {"preset": "record92", "depth": 3, "precision": "fp8", "candidates": (32, 48, 96), "long_documents": "cut"},
     ],
-    ids=["recipe", "fast", "recurrent"],
+    ids=["recipe", "fast", "recurrent", "record92"],
 )
 def test_resuming_is_exact_from_every_step(settings, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", steps=8, checkpoint_every=1, keep_checkpoints=8, **settings)
@@ -140,7 +140,7 @@ def stopped(data, tmp_path):
 
 def test_only_the_last_few_are_kept(stopped):
     assert tg.run(["--resume", str(stopped), "--checkpoint-every", "1"]) == 0
-    assert sorted(path.name for path in stopped.iterdir()) == ["step_000009.pt", "step_000010.pt", "step_000011.pt"]
+    assert sorted(path.name for path in stopped.glob("*.pt")) == ["step_000009.pt", "step_000010.pt", "step_000011.pt"]
 
 
 def test_conflicts_and_damage_are_named(stopped, tmp_path, monkeypatch, capsys):
@@ -152,14 +152,18 @@ def test_conflicts_and_damage_are_named(stopped, tmp_path, monkeypatch, capsys):
     write_shard(tmp_path / "data" / "toy_train_1.bin", learnable_tokens(9, 6000))
     assert "has changed since" in refused() and refused().endswith("toy_train_1.bin")
     newest = stopped / "step_000009.pt"
-    torch.save({"version": 2}, newest)
-    assert "format version 2" in refused()
+    assert "--init-from" in refused()
+    torch.save({"version": 3}, newest)
+    assert "format version 3" in refused()
     newest.write_bytes(newest.read_bytes()[:200])
-    assert f"{newest} is damaged" in refused()
+    assert f"{newest} is damaged" in refusal(tg.main, monkeypatch, capsys, "--resume", newest)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(stopped):
-    before = {path.name: path.read_bytes() for path in stopped.iterdir()}
+    def checkpoints():
+        return {path.name: path.read_bytes() for path in stopped.iterdir() if path.suffix in (".pt", ".tmp")}
+
+    before = checkpoints()
     limit = len(before["step_000009.pt"]) * 3 // 4
     assert stopped.with_suffix(".txt").stat().st_size < limit
     errors = run(
@@ -167,7 +171,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(stopped):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
     ).stderr  # fmt: skip
     assert "Traceback" not in errors and "cannot write" in errors.splitlines()[-1] and "File too large" in errors
-    assert {path.name: path.read_bytes() for path in stopped.iterdir()} == before
+    assert checkpoints() == before
 
 
 FAULTY = """
@@ -187,11 +191,12 @@ def test_a_non_finite_loss_on_one_rank_stops_all_and_spares_the_checkpoints(rank
     errors = run(tmp_path / "faulty.py", *flags, ranks=ranks, status=1, env={"PYTHONPATH": str(ROOT)}).stderr
     assert "error: non-finite training loss (inf) at step 5" in errors
     assert [(found.status, found.last_step) for found in read_log(tmp_path / "x.txt")] == [("diverged", 6)]
-    assert [path.name for path in (tmp_path / "x").iterdir()] == ["step_000003.pt"]
+    assert [path.name for path in (tmp_path / "x").glob("*.pt")] == ["step_000003.pt"]
 
 
 def test_non_finite_weights_are_never_saved(data, tmp_path, monkeypatch, capsys):
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, checkpoint_every=1, lr_mul="keep=1e99", val_every=0)
-    monkeypatch.setattr(tg.Trainer, "warm_up", lambda self: 0.0)
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, checkpoint_every=1, val_every=0)
+    overflowing = tg.UPDATE_RULES["adam"]._replace(step=lambda p, config, now: p.weight.add_(now.lr * torch.inf))
+    monkeypatch.setitem(tg.UPDATE_RULES, "adam", overflowing)
     assert "the weights are not finite after step 2" in refusal(tg.main, monkeypatch, capsys, *flags)
     assert tg.find_checkpoint(tmp_path / "x").name == "step_000001.pt"

@@ -30,6 +30,7 @@ def meta_trainer(module, folder, backend="aot_eager", **settings):
     write_shard(folder / "train.bin", tokens)
     config = module.make_config({"preset": ["full"], "data": str(folder), "repeat_data": True} | settings)
     fast = dict(fp8=True, triton=True, triton_mlp=True, triton_transpose=True, cuda_graphs=True)
+    fast["fp8_layers"] = config.fp8_layers
     kernels = module.Kernels(META, torch.bfloat16, backend, module.flash_attention, **fast)
     with META:
         trainer = module.Trainer(config, module.World(META, 3, 8, True), kernels, np.arange(config.padded_vocab) - 1)
@@ -47,10 +48,11 @@ def model_graphs(module):
     return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(module._traced_forward.__code__))
 
 
-@pytest.mark.parametrize("settings", [{}, {"preset": ["full", "fast"], "depth": 2}], ids=["full", "fast"])
+@pytest.mark.parametrize("settings", [{"depth": 6}, {"preset": ["full", "record92"]}], ids=["full", "record92"])
 def test_one_graph_of_the_whole_model_serves_every_stage(settings, tmp_path):
     trainer = meta_trainer(tg, tmp_path, **settings)
-    take_steps(tg, trainer, [0, 1, 455, 911, 1100, 1374])  # other lengths, windows and scales; the untying; the last
+    # Other lengths, windows and scales; the untying; the last step.
+    take_steps(tg, trainer, [0, 1, 455, 911, 1110, 1111, 1175, trainer.config.steps - 1])
     assert model_graphs(tg) == 1 and not counters["graph_break"]
     assert trainer.model.kernels.notes == []
 

@@ -10,13 +10,15 @@ from support import CPU, TOY
 import train_gpt as tg
 
 FAST = dict(preset=["fast"], ngram=True, candidates=(48, 64, 96), loop_passes=2, loop_gate="add", loop_start=0.5)
+RECORD92 = dict(preset=["record92"], candidates=(48, 64, 96), long_documents="cut")
 
 
 def trained(module, data, monkeypatch, replay, between_steps=lambda trainer, plan: None, **settings):
     """All the weights after a run, and its trainer."""
     monkeypatch.setattr(module._Replays, "capture", tape.capture)
     config = module.make_config(TOY | dict(compile=False, data=str(data), repeat_data=True, depth=4, fuse=4) | settings)
-    kernels = module.Kernels(CPU, cuda_graphs=True)
+    fp8 = dict(dtype=torch.bfloat16, fp8_layers=True) if config.fp8_layers else {}  # whose scales change as it trains
+    kernels = module.Kernels(CPU, cuda_graphs=True, **fp8)
     trainer = module.Trainer(config, module.World(CPU), kernels, np.arange(config.padded_vocab) // 2 - 1)
     if replay:
         trainer.warm_up()
@@ -27,7 +29,7 @@ def trained(module, data, monkeypatch, replay, between_steps=lambda trainer, pla
     return torch.cat([parameter.detach().flatten() for parameter in trainer.model.parameters()]), trainer
 
 
-@pytest.mark.parametrize("settings", [{"long_documents": "cut"}, FAST], ids=["recipe", "fast"])
+@pytest.mark.parametrize("settings", [{"long_documents": "cut"}, FAST, RECORD92], ids=["recipe", "fast", "record92"])
 def test_a_replayed_run_ends_on_the_same_bits(settings, data, monkeypatch):
     expected, _ = trained(tg, data, monkeypatch, False, steps=21, **settings)
     weights, trainer = trained(tg, data, monkeypatch, True, steps=21, **settings)

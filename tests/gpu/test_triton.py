@@ -49,8 +49,25 @@ def check_mlp():
     assert not tg.adopt(wrong, "MLP", tg._exercise_mlp, 0.03, triton_mlp=True)
 
 
+def check_fp8_mlp():
+    """The interpreter's casts to FP8 are wrong, so the kernel writes float32 here."""
+    a, b, hidden = (torch.randn(shape).to(torch.float8_e4m3fn) for shape in ((144, 272), (400, 272), (144, 400)))
+    hidden = hidden.float().abs().to(hidden.dtype)
+    outputs = tg._fp8_hidden_outputs
+    tg._fp8_hidden_outputs = lambda *args: [tensor.float() for tensor in outputs(*args)]
+    factors = torch.tensor([0.3, 4.0])
+    product = 0.3 * a.float() @ b.float().T
+    for given, expected in ((None, product.relu().square()), (hidden, product * hidden.float().sqrt())):
+        out, transposed, amax = tg._triton_fp8_hidden(a, b, factors, given)
+        torch.testing.assert_close(4 * out, expected, atol=1e-4, rtol=1e-5)
+        assert torch.equal(transposed, out.T)
+        torch.testing.assert_close(amax.max(), expected.abs().max())
+        plain, _, plain_amax = tg._fp8_hidden(a, b, factors, given)
+        assert tg._relative_error([plain.float(), plain_amax], [out, amax.max()]) < 0.06  # the rounding of e5m2
+
+
 def test_the_kernels_equal_plain_pytorch_in_the_interpreter():
-    code = "import test_triton as t; t.check_loss(); t.check_transpose(); t.check_mlp()"
+    code = "import test_triton as t; t.check_loss(); t.check_transpose(); t.check_mlp(); t.check_fp8_mlp()"
     path = os.pathsep.join(map(str, (ROOT, ROOT / "tests", ROOT / "tests" / "gpu")))
     env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
@@ -102,3 +119,13 @@ def test_the_mlp_compiles_to_fit_twice_on_a_multiprocessor(operands, backward):
     built = build(tg._relu_squared_kernel, types, constants, tg._MLP_LAUNCH)
     assert "wgmma" in built.asm["ptx"] and "cp.async.bulk.tensor" in built.asm["ptx"]
     assert 2 * (built.metadata.shared + 1024) <= 233_472
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_fp8_mlp_compiles_without_spills(backward):
+    e4m3, e5m2 = (f"tensordesc<{dtype}[{tg._MLP_TILE},{tg._MLP_TILE}]>" for dtype in ("fp8e4nv", "fp8e5"))
+    types = dict.fromkeys(("a", "out", "out_transposed"), e5m2 if backward else e4m3)
+    types |= {"b": e4m3, "amax": "*fp32", "factors": "*fp32"} | ({"hidden": e4m3} if backward else {})
+    constants = {"N": 2816, "K": 768} | ({} if backward else {"hidden": None})
+    ptx = build(tg._fp8_hidden_kernel, types, constants, tg._FP8_MLP_LAUNCH).asm["ptx"]
+    assert "wgmma" in ptx and "cvt.rn.satfinite" in ptx

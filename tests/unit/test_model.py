@@ -92,7 +92,7 @@ def test_the_loop_stays_float32_in_adam_groups_of_its_own():
     for name, parameter in model.loop.named_parameters("loop"):
         group = tg.group_of(name, tg.GROUPS)
         assert parameter.dtype == torch.float32
-        assert group[1:] == ("adam", (0.9, 0.95), 1, 0, True)
+        assert group[1:6] == ("adam", (0.9, 0.95), 1, 0, True)
         assert all(member.startswith("loop.") for member in group.members.split())
 
 

@@ -39,7 +39,7 @@ def test_every_preset_accepts_a_run_of_six_steps(size, extra):
 
 @pytest.mark.parametrize("size", tg.SIZES)
 def test_a_later_recipe_undoes_an_earlier_one(size):
-    for first, second in (("fast", "record88"), ("record88", "fast")):
+    for first, second in itertools.permutations(tg.RECIPES, 2):
         both = config_of(f"--preset {size} --preset {first} --preset {second}")
         assert both == config_of(f"--preset {size} --preset {second}")
 
@@ -130,6 +130,14 @@ def test_lr_mul_replaces_one_groups_value():
         ("--loop-carry restart --loop-gate none", "repeats the same work"),
         ("--lr-mul bigarm=2", "bigram"),
         ("--lr-mul bigram=-1", "at least 0"),
+        ("--lr-mul keep=1e99", "at most 1e6"),
+        ("--wd-mul up=1e999", "at most 1e6"),
+        ("--preset record92 --micro-batches 4", "would change the loss; keep 8"),
+        ("--preset record92 --ngram-rows 1001", "must be even"),
+        ("--preset record92 --candidates 32 64", "give 3 sizes"),
+        ("--preset record92 --mix-groups 5", "must divide the width"),
+        ("--preset record92 --ngram-rows 100000000000000", "at most. By record 92's own runs"),
+        ("--earlier-windows 2 6", "needs --windows"),
         ("--wd-mul up", "GROUP=X"),
         ("--beta2 up=1", "below 1"),
         ("--beta1 up=0.5", "--momentum"),
@@ -238,4 +246,4 @@ def test_the_docs_list_every_setting_and_group():
     page = (ROOT / "docs" / "settings.md").read_text()
     assert page == flag_table._updated_page(), "run: python tools/flag_table.py"
     assert [item.name for item in fields(tg.Config) if f"`{tg.flag(item.name)}" not in page] == []
-    assert [name for name in tg.GROUPS if f"`{name}`" not in page] == []
+    assert [name for name in tg.GROUPS | tg.GROUPS_92 if f"`{name}`" not in page] == []
