@@ -5612,7 +5612,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
         _verified_crc(path, _identity(path))
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        version = checkpoint["version"]
+        version = {**checkpoint}["version"]
         if version == _STREAMED_VERSION:
             _map_table(checkpoint, path)
     except (PermissionError, FileNotFoundError):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -117,3 +118,9 @@ def loss_inputs(rows, vocab, width):
     logits = 15 * torch.randn(rows, vocab)
     logits[3, :2] = torch.tensor([500.0, -500.0])
     return logits, ids, weights
+
+
+def example(page):
+    """The arguments of each command in the first shell block of a page of the manual."""
+    block = (ROOT / "docs" / page).read_text().partition("```sh\n")[2].partition("```")[0]
+    return [shlex.split(line, comments=True)[2:] for line in block.splitlines()]

@@ -64,8 +64,9 @@ def flops_per_token(config: tg.Config, plan: tg.Plan) -> float:
     span, total = tg.loop_span(config), 6.0 * config.dim * plan.candidates
     for index, layer in enumerate(tg.layer_table(config)):
         keys = min(plan.window_tokens[layer.window], MEAN_DOCUMENT, plan.longest_document)
-        flops = layer.mlp * 12 * config.dim * (config.mlp_dim or 4 * config.dim)
-        flops += layer.attention * (24 * config.dim**2 + 12 * config.dim * keys)
+        widths = config.dim * (2 - (layer.narrow_qk + layer.narrow_v) / 2)  # of q and of v, together
+        flops = (layer.mlp + layer.second_mlp) * 12.0 * config.dim * config.hidden_dim
+        flops += layer.attention * widths * (12 * config.dim + 6 * keys)
         backward_passes = min(plan.loop_passes, config.loop_backprop or plan.loop_passes)
         total += flops * ((plan.loop_passes + 2 * backward_passes) / 3 if index in span else 1)
     return total
@@ -77,25 +78,31 @@ def phases(config: tg.Config) -> list[tuple[tg.Plan, int]]:
     for step in range(config.steps):
         plan = tg.plan_step(config, step)
         by_work.setdefault(tg._work_key(plan._replace(tied=False)), []).append(plan)
-    return [(plans[0], len(plans)) for plans in by_work.values()]
+    # Record 92's tables slow down within such a set: it is timed as most of it runs.
+    return [(plans[0]._replace(slowdown=plans[len(plans) // 2].slowdown), len(plans)) for plans in by_work.values()]
 
 
-def time_steps(step: Callable[[], Any], world: tg.World, pairs: int) -> float:
-    """Median seconds per step over pairs of steps, since Adam runs on every second one. The first pair is not timed."""
+def time_steps(step: Callable[[], Any], world: tg.World, pairs: int, cycle: int = 2) -> float:
+    """Median seconds per step over pairs of steps, since Adam runs on every second one. The first pair is not timed.
+
+    Where tables are updated less often still, a whole `cycle` of steps takes the place of a pair.
+    """
     times = []
     for _ in range(pairs + 1):
         world.synchronize()
         started = time.perf_counter()
-        step()
-        step()
+        for _ in range(cycle):
+            step()
         world.synchronize()
-        times.append((time.perf_counter() - started) / 2)
+        times.append((time.perf_counter() - started) / cycle)
     return statistics.median(times[1:])
 
 
 def stepper(trainer: tg.Trainer, plan: tg.Plan) -> Callable[[], Any]:
     """Endless steps like this plan's, through the real loader. Their numbers lie past the run's one-off events."""
-    numbers = itertools.count(2 * trainer.config.steps)
+    numbers = itertools.count(4 * trainer.config.steps)
+    if trainer.optimizer.rows:
+        trainer.optimizer.rows._clear_grads()  # an earlier stepper may have stopped within a cycle
     feed = trainer.loader.training((plan._replace(step=step) for step in numbers), tg.Position())
 
     def step() -> torch.Tensor:
@@ -106,14 +113,18 @@ def stepper(trainer: tg.Trainer, plan: tg.Plan) -> Callable[[], Any]:
 
 
 def traffic(trainer: tg.Trainer, ranks: int) -> int:
-    """Bytes that a rank would send per step in the last stage, with ring collectives, averaged over odd and even."""
-    config, total = trainer.config, 0.0
+    """Bytes that a rank would send per step in the last stage, with ring collectives, averaged over a cycle.
+
+    Of a table that travels by row this counts every row that is read, though each distinct one is sent only once.
+    """
+    plan, total = tg.plan_step(trainer.config, trainer.config.steps - 1), 0.0
     for bank in trainer.optimizer.banks:
+        cycle = bank.every * bank._slowdown(plan)
         if isinstance(bank, tg.RowBank):
-            units = 2 * sum(tg.plan_step(config, config.steps - 1).micro_tokens) // ranks
+            units = 2 * cycle * sum(plan.micro_tokens) // ranks
         else:
             units = tg.round_up(sum(bank.counts), ranks if bank.sharded else 1)
-        total += 2 * (ranks - 1) / ranks * units * bank.weight[0].nbytes / bank.every
+        total += 2 * (ranks - 1) / ranks * units * bank.weight[0].nbytes / cycle
     return round(total)
 
 
@@ -153,6 +164,7 @@ def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dic
     kernels = tg.select_kernels(config, world.device)
     prefixes = np.random.RandomState(0).randint(-1, config.vocab_size, config.padded_vocab)
     tg._agree_on_kernels(kernels, world)
+    tg._require_room_for_table(config, world, kernels)
     trainer = tg.Trainer(config, world, kernels, prefixes)
     trainer.warm_up()
     kernels.notes += trainer.notes
@@ -162,7 +174,7 @@ def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dic
         if world.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
         step = stepper(trainer, plan)
-        seconds, tokens = time_steps(step, world, args.pairs), sum(plan.micro_tokens)
+        seconds, tokens = time_steps(step, world, args.pairs, 2 * int(plan.slowdown)), sum(plan.micro_tokens)
         loss = world.sum(step()).item()
         tg.require(math.isfinite(loss), f"the training loss is {loss} in stage {plan.stage}, so its time means nothing")
         stages.append({

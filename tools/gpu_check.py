@@ -10,6 +10,7 @@ import importlib
 import json
 import math
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -32,7 +33,6 @@ if __spec__ is None:  # started by path
 import train_gpt as tg
 
 from . import bench
-from .logs import read_log
 from .nvidia import _require_usable_gpu
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -104,7 +104,7 @@ class Check:
             figures = self.out / name if name else Path(folder, "figures.json")
             own = ["--trace", trace, "--save", figures]
             try:
-                self.python(ROOT / "tools" / "bench.py", *self.size, *self.flags, *flags, *pairs, *own)
+                self.python(ROOT / "tools" / "bench.py", *own, *self.size, *self.flags, *flags, *pairs)
             finally:
                 if trace.exists():
                     (self.out / "trace.json.gz").write_bytes(gzip.compress(trace.read_bytes()))
@@ -140,6 +140,13 @@ class Check:
         """The benchmark of the fast preset."""
         return self._timed("bench_fast.json", "--preset", "fast")[1]
 
+    def record92(self) -> str:
+        """The benchmark of record92, with as much of its n-gram table as each of 8 GPUs holds, and its top kernels."""
+        rows = tg.RECIPES["record92"].by_size["full"]["ngram_rows"] // 8 if self.gpu else 10_000
+        with tempfile.TemporaryDirectory() as folder:  # the profile that is kept is record88's
+            own = "--profile", "--trace", str(Path(folder, "trace.json"))
+            return self._timed("", "--preset", "record92", "--ngram-rows", str(rows), *own)[1]
+
     def train(self) -> str:
         """A short run under torchrun, and so over NCCL, whose loss must fall; and its second half again, resumed."""
         steps, middle = (30, 17) if self.gpu else (10, 7)  # an odd step, so that Adam has gradients waiting
@@ -174,8 +181,10 @@ class Check:
 
 PARTS: dict[str, Callable[[Check], str]] = {  # the most telling first, in case time runs out
     part.__name__: part
-    for part in (Check.kernels, Check.bench, Check.gradients, Check.share, Check.train, Check.loop, Check.fast)
-}
+    for part in (
+        Check.kernels, Check.bench, Check.record92, Check.gradients, Check.share, Check.train, Check.loop, Check.fast
+    )
+}  # fmt: skip
 
 
 class _PassedOver(tg.UsageError):
@@ -187,7 +196,8 @@ def _config(flags: Sequence[str]) -> tg.Config:
 
 
 def _val_losses(log: Path) -> list[float]:
-    return [point.loss for point in read_log(log)[0].validations.values()]
+    """Without the log reader, whose library a GPU machine with no network may lack."""
+    return [float(loss) for loss in re.findall(r"^step:\d+/\d+ val_loss:(\S+)", log.read_text("utf-8"), re.MULTILINE)]
 
 
 def _end(child: subprocess.Popen[str]) -> None:

@@ -56,10 +56,12 @@ def check_no_kernel_was_passed_over():
     return "all passed their trials"
 
 
-def attention(kernels, window):
+def attention(kernels, window, qk_narrower=1, v_narrower=1):
     torch.manual_seed(0)
     length, width = (8192, 128) if GPU else (256, 16)
     q, k, v, grad = random(kernels, 4, length, 6, width)
+    q, k = (x[..., : width // qk_narrower].contiguous() for x in (q, k))
+    v, grad = (x[..., : width // v_narrower].contiguous() for x in (v, grad))
     starts = [0, 1, 3, length // 4, length, length, length]  # padded, as for a CUDA graph
     documents = torch.tensor(starts, dtype=torch.int32, device=DEVICE)
     y = kernels.attention(documents, length, length * 3 // 4, window, 0.1)(*(x.requires_grad_() for x in (q, k, v)))
@@ -98,18 +100,18 @@ def check_fp8():
     return [product, assert_near(head_job(kernels)(), head_job(PLAIN)(), 0.12)]
 
 
-def mlp_job(kernels):
+def mlp_job(kernels, forward=None, more_inputs=()):
     """A function that gives the MLP's output and gradients."""
     torch.manual_seed(0)
     rows, width = (16_384, 768) if GPU else (32, 64)
     mlp = tg.MLP(width, kernels)
     mlp.up.data, mlp.down.data = random(kernels, 2, 4 * width, width, scale=0.03)
     x, grad = random(kernels, 2, rows, width)
-    forward = kernels.fused(tg._fused_mlp if kernels.triton_mlp else tg._stock_mlp)
+    forward = kernels.fused(forward or (tg._fused_mlp if kernels.triton_mlp else tg._stock_mlp))
 
     def job():
         y = forward(mlp, x.requires_grad_())
-        return y, *torch.autograd.grad(y, (x, mlp.up, mlp.down), grad)
+        return y, *torch.autograd.grad(y, (x, mlp.up, mlp.down, *more_inputs), grad)
 
     return job
 
@@ -118,6 +120,22 @@ def check_mlp():
     results = [assert_near(mlp_job(fastest("bf16"))(), mlp_job(PLAIN)(), 0.02)]
     if has_fp8():
         results.append(assert_near(mlp_job(fastest("fp8"))(), mlp_job(PLAIN)(), 0.12))
+    return results
+
+
+def check_fp8_layers():
+    """Record 92's FP8 MLP, compiled, with the scales of a second step; and narrow heads, which are padded."""
+    if not has_fp8():
+        return "this GPU has no FP8"
+    kernels = tg.select_kernels(tg.Config(precision="fp8", fp8_layers=True, compile=GPU, cuda_graphs=False), DEVICE)
+    assert "not using" not in kernels.summary(), kernels.summary()
+    scales = tg._DelayedScales(["mlp"], tg.World(DEVICE))
+    job = mlp_job(kernels, lambda mlp, x: tg._fp8_mlp(mlp, *scales.leaves, x), scales.leaves)
+    scales.amaxes[0] = torch.stack(job()[4:])
+    scales.end_step()
+    results = [assert_near(job()[:4], mlp_job(PLAIN)(), 0.12)]
+    for widths in ((2, 1), (2, 2)):
+        results.append(assert_near(attention(kernels, 128, *widths), attention(PLAIN, 128, *widths), 0.02))
     return results
 
 

@@ -37,7 +37,7 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
     done = subprocess.run(line, env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     readme, bench = (tmp_path / "README.md").read_text(), json.loads((tmp_path / "bench.json").read_text())
-    assert readme.count(": passed\n") == readme.count("a rehearsal") == 7
+    assert readme.count(": passed\n") == readme.count("a rehearsal") == 8
     assert len(list(tmp_path.iterdir())) == 8 and (tmp_path / "trace.json.gz").exists()
     assert bench["settings"]["mlp_dim"] == 48
     assert bench["settings"]["loop_passes"] == 1 and bench["ratio_to_record88"] is None and bench["top_kernels"]

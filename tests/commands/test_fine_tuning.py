@@ -1,0 +1,69 @@
+"""--init-from, through the example in docs/fine-tuning.md."""
+
+import shutil
+
+import pytest
+from support import VOCAB, example, learnable_tokens, refusal, toy_flags, val_losses, write_shard
+
+import train_gpt as tg
+
+
+def test_the_example(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data" / "other").mkdir(parents=True)
+    for seed, name in enumerate(("val", "train")):  # the same language, but in other documents, and with other noise
+        tokens = learnable_tokens(10 + seed, 9000)
+        write_shard(tmp_path / "data" / "other" / f"{name}.bin", tokens[(tokens % 7 > 0) | (tokens == VOCAB - 1)])
+    base, tuned, looped = example("fine-tuning.md")
+    assert tg.run([*base, *toy_flags(data=data, depth=4, val_every=0)]) == 0
+    assert tg.run(tuned) == 0 and tg.run([*looped, "--steps", "4"]) == 0
+    assert tg.run([*base, *toy_flags(data="data/other", depth=4, val_every=0, run_id="scratch")]) == 0
+    losses = {path.stem: val_losses(path) for path in (tmp_path / "logs").glob("*.txt")}
+    assert losses["looped"][0] == losses["base"][12]
+    assert losses["tuned"][12] < losses["scratch"][12] - 0.1
+    assert tg.read_checkpoint(tg.find_checkpoint(tmp_path / "logs" / "looped"))["weights"]["loop.gate"].any()
+
+
+@pytest.mark.parametrize(
+    ("settings", "step"),
+    [
+        (dict(preset="record92", precision="bf16", candidates=(32, 48, 96), extension_steps=2), 8),
+        (dict(preset="recurrent", loop_passes=3, loop_min_passes=1, loop_start=0.3), 8),
+        (dict(), 4),
+    ],
+    ids=["record92", "recurrent", "still tied"],
+)
+def test_the_first_validation_is_the_checkpoints_last(settings, step, data, tmp_path):
+    flags = toy_flags(data=data, out=tmp_path, run_id="0", depth=3, steps=8, checkpoint_every=4, **settings)
+    assert tg.run(flags) == 0
+    start = tmp_path / "0" / f"step_{step:06d}.pt"
+    old = tg.Config(**tg.saved_settings(start))
+
+    again = ["--out", str(tmp_path), "--steps", "4", "--checkpoint-every", "3", "--resume", "auto"]
+    assert tg.run([*again, "--init-from", str(start), "--run-id", "1"]) == 0
+    assert val_losses(tmp_path / "1.txt")[0] == val_losses(tmp_path / "0.txt")[step]
+    new = tg.Config(**tg.saved_settings(tmp_path / "1" / "step_000004.pt"))
+    first, last = tg.plan_step(new, 0), tg.plan_step(old, min(step, 7))
+    assert (first.window_tokens, first.attention_scale, first.tied) == (
+        last.window_tokens,
+        last.attention_scale,
+        step < 8,
+    )
+
+    assert tg.run([*again, "--init-from", str(tmp_path / "1"), "--run-id", "2"]) == 0  # and so on
+    assert val_losses(tmp_path / "2.txt")[0] == val_losses(tmp_path / "1.txt")[4]
+
+    # Requeued after step 3, when the checkpoint that it began with has gone.
+    whole = val_losses(tmp_path / "2.txt")
+    shutil.rmtree(tmp_path / "1")
+    for path in (tmp_path / "2.txt", tmp_path / "2" / "step_000004.pt"):
+        path.unlink()
+    assert tg.run([*again, "--init-from", str(tmp_path / "1"), "--run-id", "2"]) == 0
+    assert val_losses(tmp_path / "2.txt") == {4: whole[4]}
+
+
+def test_a_preset_leaves_the_model_alone_and_a_flag_that_changes_it_is_refused(text_run, tmp_path, monkeypatch, capsys):
+    config, _ = tg.resolve_run({"init_from": str(text_run), "preset": ["small"]}, None)
+    assert (config.dim, config.bigram_rows, config.step_tokens) == (16, 251, 32_768)
+    flags = "--init-from", text_run, "--out", tmp_path, "--heads", 4
+    assert "is from another model" in refusal(tg.main, monkeypatch, capsys, *flags)
