@@ -5517,7 +5517,8 @@ class _Metrics:
 
     @torch.no_grad()
     def gates(self) -> dict[str, Tensor]:
-        model, gates = self.trainer.model, {}
+        model = self.trainer.model
+        gates: dict[str, Tensor] = {}
         if model.loop:
             opening = model.loop.gate.tanh().abs()
             gates |= {"gate/loop_mean": opening.mean(), "gate/loop_max": opening.max()}
