@@ -1,6 +1,8 @@
 """Writing token shards in the llm.c format, which train_gpt.py defines and reads."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +20,15 @@ class ShardWriter:
         self.file: BinaryIO | None = None
         self.paths: list[Path] = []
 
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        """The error of a failed write, as to a full disk, has no file name of its own."""
+        try:
+            yield
+        except OSError as error:
+            error.filename = str(self.paths[-1])
+            raise
+
     def write(self, tokens: np.ndarray) -> None:
         """Keep these tokens in one shard, if one can hold them."""
         if self.count + len(tokens) > self.limit:
@@ -30,13 +41,14 @@ class ShardWriter:
                 self.file = self.paths[-1].open("wb")
                 self.file.write(shard_header(0))
             part = tokens[start : start + self.limit]
-            self.file.write(part.astype("<u2").tobytes())
+            with self._naming_the_file():
+                self.file.write(part.astype("<u2").tobytes())
             self.count += len(part)
         self.total += len(tokens)
 
     def close(self) -> None:
         if self.file is not None:
-            with self.file as file:
+            with self._naming_the_file(), self.file as file:
                 file.seek(0)
                 file.write(shard_header(self.count))
                 file.flush()

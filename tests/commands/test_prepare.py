@@ -1,41 +1,26 @@
 """From the files people have to shards."""
 
+import bz2
+import csv
 import gzip
+import io
 import json
 import lzma
+import os
 import sys
+import tarfile
+import zipfile
 
 import numpy as np
 import pyarrow.parquet
 import pytest
-from support import SHARED, needs_shared, refusal, run
+import xopen
+from preparing import LINES, TEXTS, documented_commands, prepared, saved, texts_in, tokens_in
+from support import SHARED, needs_shared, refusal, run, write_shard
 
 import train_gpt as tg
-from data import documents, prepare
+from data import _tokens, documents, prepare
 from data.shards import ShardWriter
-
-TEXTS = [f"Document {i}, naïve 日本語.\n\nIt holds <|endoftext|> and\u2028{'word ' * (i % 7)}more." for i in range(60)]
-LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
-
-
-def tokens_in(folder, kind):
-    return np.concatenate([tg.open_shard(path) for path in sorted(folder.glob(f"{kind}_*.bin"))]).tolist()
-
-
-def texts_in(folder, kind):
-    tokens = np.array(tokens_in(folder, kind))
-    return [tg.load_tokenizer().decode(d[1:].tolist()) for d in np.split(tokens, np.flatnonzero(tokens == 50256))[1:]]
-
-
-def prepared(tmp_path, *args, out="out"):
-    prepare.run([*map(str, args), "--out", str(tmp_path / out)])
-    return tmp_path / out
-
-
-def saved(path, content):
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
 
 
 def parquet(column):
@@ -44,13 +29,61 @@ def parquet(column):
     return sink.getvalue().to_pybytes()
 
 
+def table(rows=None, **options):
+    sink = io.StringIO()
+    csv.writer(sink, **options).writerows(rows or [("id", "text"), *enumerate(TEXTS)])
+    return sink.getvalue()
+
+
+def npy(array):
+    sink = io.BytesIO()
+    np.save(sink, array)
+    return sink.getvalue()
+
+
+def zstd(text):
+    sink = io.BytesIO()
+    with xopen.xopen(sink, "wb", format="zst", threads=0) as file:
+        file.write(text.encode())
+    return sink.getvalue()
+
+
+def zipped():
+    sink = io.BytesIO()
+    with zipfile.ZipFile(sink, "w") as archive:
+        archive.writestr("a.jsonl", LINES)
+    return sink.getvalue()
+
+
+ROWS = [{"id": 1, "text": text} for text in TEXTS]
 FORMS = {
     "clean.jsonl": LINES,
     "windows.JSONL": "\ufeff" + LINES.replace("\n", "\r\n\r\n").replace("\\n", "\\r\\n"),
     "no-final-newline.ndjson": LINES.strip(),
     "packed.jsonl.GZ": gzip.compress(LINES.encode()),
     "packed.jsonl.xz": lzma.compress(LINES.encode()),
+    "packed.jsonl.bz2": bz2.compress(LINES.encode()),
+    "packed.jsonl.zst": zstd(LINES),
     "table.parquet": parquet("text"),
+    "table.parquet.gz": gzip.compress(parquet("text")),
+    "array.json": json.dumps(ROWS),
+    "indented.json": "\ufeff" + json.dumps(ROWS, indent=2000),  # many times the read buffer
+    "strings.json": json.dumps([None, *TEXTS]),
+    "from-jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "nulls.jsonl": '{"text": null}\n{"text": NaN}\n' + LINES,
+    "table.csv": table(),
+    "excel.csv": "\ufeffsep=;\r\n" + table(delimiter=";") + ";\r\n",
+    "titled.csv": "Our notes, 2026\n\n" + table(quoting=csv.QUOTE_ALL),
+    "joined.csv": table([("id", "text"), (0, TEXTS[0]), ("\ufeffid", "text"), *enumerate(TEXTS[1:])]),
+    "one-column.csv": table([["text"], *([text] for text in TEXTS)]),
+    "table.tsv": table(delimiter="\t"),
+    # These names do not tell.
+    "lines.txt": LINES,
+    "lines.part-0": LINES,
+    "packed": gzip.compress(LINES.encode()),
+    "table.dat": table(),
+    "tabs.txt": table(delimiter="\t"),
+    "part-0": parquet("text"),
 }
 
 
@@ -59,6 +92,83 @@ def test_every_form_gives_the_same_documents(name, tmp_path):
     out = prepared(tmp_path, saved(tmp_path / name, FORMS[name]), "--val", saved(tmp_path / "val.txt", "Held out."))
     assert texts_in(out, "train") == TEXTS  # so a literal <|endoftext|> started no document
     assert texts_in(out, "val") == ["Held out."]
+
+
+@pytest.mark.parametrize(
+    ("name", "read_as"), [("packed.jsonl.zst", "JSON Lines"), ("table.csv", "CSV"), ("table.parquet", "Parquet")]
+)
+def test_a_pipe_is_read_like_a_file(name, read_as, tmp_path, capsys):
+    reader, writer = os.pipe()
+    os.write(writer, saved(tmp_path / name, FORMS[name]).read_bytes())
+    os.close(writer)
+    out = prepared(tmp_path, f"/dev/fd/{reader}", "--val", saved(tmp_path / "val.txt", "Held out."))
+    os.close(reader)
+    assert texts_in(out, "train") == TEXTS
+    assert f"reading /dev/fd/{reader} as {read_as}, field 'text'\n" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("Images, text, and sound\nRed, green, blue\nOne, two, three\nFour, five, six", []),
+        ("[1] A note in brackets.\n{braces} too", []),
+        ("text\nis the first word", []),
+        (LINES.strip(), ["--format", "text"]),
+    ],
+    ids=["commas", "brackets", "field", "forced"],
+)
+def test_prose_is_not_taken_for_records(text, flags, tmp_path):
+    out = prepared(tmp_path, saved(tmp_path / "a.txt", text), "--val", saved(tmp_path / "b.txt", "Held out."), *flags)
+    assert texts_in(out, "train") == [text]
+
+
+def test_a_tsv_whose_quotes_are_text(tmp_path, monkeypatch, capsys):
+    path = saved(tmp_path / "a.tsv", 'id\ttext\n1\t"Yes," she said.\n2\t"No"\n')
+    assert "--format unquoted-tsv" in refusal(prepare.main, monkeypatch, capsys, path, "--out", tmp_path / "out")
+    out = prepared(tmp_path, path, "--format", "unquoted-tsv", "--val", saved(tmp_path / "b.tsv", "text\nHeld out."))
+    assert texts_in(out, "train") == ['"Yes," she said.', '"No"']
+
+
+def test_the_manuals_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    saved(tmp_path / "reviews.csv", table([("stars", "body"), (1, ""), (2, ""), *enumerate(TEXTS)]))
+    stories = [f"Story {i}.\nThe end." for i in range(40)]
+    saved(tmp_path / "stories.txt", "\n<|endoftext|>\n".join(stories))
+    for arguments in documented_commands("data.md", "Preparing your own text"):
+        prepare.run(arguments)
+    for folder, texts in ((tmp_path / "data/reviews", TEXTS), (tmp_path / "data/stories", stories)):
+        assert sorted(texts_in(folder, "train") + texts_in(folder, "val")) == sorted(texts)
+    said = capsys.readouterr().err
+    assert "reading reviews.csv as CSV, field 'body'\nreviews.csv: 60 document(s); left out 2 null or empty\n" in said
+
+    prepared(tmp_path, "stories.txt")
+    assert "<|endoftext|> 39 time(s), kept as text; to end a document there" in capsys.readouterr().err
+
+
+def test_a_folder_is_read_through_links_and_without_what_is_no_input(tmp_path, capsys):
+    lines = LINES.split("\n")
+    folder = saved(tmp_path / "in" / "a.jsonl", "\n".join(lines[:5])).parent
+    (folder / "more").symlink_to(saved(tmp_path / "elsewhere" / "b.jl", "\n".join(lines[5:])).parent)
+    (folder / "up").symlink_to(tmp_path)
+    (folder / "unmounted").symlink_to(tmp_path / "nowhere")
+    saved(folder / "sizes.csv", "file,bytes\na,1\n")
+    saved(folder / "vectors.npy", npy(np.ones((2, 3))))
+    val = saved(tmp_path / "val.txt", "Held out.")
+    for out in ("in/shards", "in/shards", "out"):
+        assert texts_in(prepared(tmp_path, folder, "--val", val, "--overwrite", out=out), "train") == TEXTS
+    said = capsys.readouterr().err
+    for name in ("up", "unmounted", "sizes.csv", "vectors.npy", "shards/train_000000.bin"):
+        assert f"skipping {folder / name}" in said
+
+    # On their own, shards are input.
+    assert texts_in(prepared(tmp_path, folder / "shards", "--val", val, out="again"), "train") == TEXTS
+
+
+def test_format_picks_a_folders_files(tmp_path):
+    saved(tmp_path / "in" / "part-00000", LINES)
+    saved(tmp_path / "in" / "README.md", "About this corpus.")
+    out = prepared(tmp_path, tmp_path / "in", "--format", "jsonl")
+    assert sorted(texts_in(out, "train") + texts_in(out, "val")) == sorted(TEXTS)
 
 
 def test_a_folder_of_text_files_through_the_real_command(tmp_path):
@@ -103,6 +213,35 @@ def test_a_headerless_token_file_keeps_its_tokens(tmp_path):
     assert tokens_in(out, "train") + tokens_in(out, "val") == tokens.tolist()
 
 
+IDS = np.where(np.arange(500) % 50, np.arange(500) * 97, 50256)
+TOKEN_FILES = {
+    "16.bin": IDS.astype("<u2").tobytes(),
+    "32.bin": IDS.astype("<u4").tobytes(),
+    "64.bin": IDS.astype("<i8").tobytes(),
+    "32.bin.gz": gzip.compress(IDS.astype("<u4").tobytes()),
+    "16.npy": npy(IDS.astype("<u2")),
+    "big-endian.npy": npy(IDS.astype(">i4")),
+    "npy.bin": npy(IDS),
+}
+
+
+@pytest.mark.parametrize("piece", [30, 120, 1 << 22])
+@pytest.mark.parametrize("name", TOKEN_FILES)
+def test_tokens_of_every_width(name, piece, tmp_path, monkeypatch):
+    monkeypatch.setattr(_tokens, "PIECE_TOKENS", piece)
+    found = list(documents.read_documents(saved(tmp_path / name, TOKEN_FILES[name]), "text"))
+    assert np.concatenate(found).tolist() == IDS.tolist()
+    assert [len(document) for document in found] == ([30, 20] if piece == 30 else [50]) * 10
+
+
+def test_a_compressed_shard_is_held_against_its_header(tmp_path):
+    shard = write_shard(tmp_path / "a.bin", IDS).read_bytes()
+    whole = documents.read_tokens(saved(tmp_path / "whole.bin.xz", lzma.compress(shard)))
+    assert np.concatenate(list(whole)).tolist() == IDS.tolist()
+    with pytest.raises(tg.UsageError, match="holds 499 tokens, where its header says 500"):
+        list(documents.read_tokens(saved(tmp_path / "cut.bin.xz", lzma.compress(shard[:-2]))))
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_shards_round_trip(seed, tmp_path):
     random = np.random.RandomState(seed)
@@ -121,7 +260,27 @@ BAD_FILES = [
     ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
     ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2: no field 'text' among ['body']"),
     ("a.jsonl", '{"text": 5}', "line 1: the field 'text' is not a string"),
-    ("a.json", '[{"text": "a"}]', "line 1: not a JSON object"),
+    ("a.jsonl", '{"text": "a"}\n["b"]', "line 2: not a JSON object"),
+    ("a.json", '[{"text": "a"},\n5]', "line 2: neither a JSON object nor a string"),
+    ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
+    ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 2: not valid JSON (more follows"),
+    ("a.dat", '{"body": "a"}\n', "--field (it looks like JSON Lines; if not, pass --format text)"),
+    ("a.dat", "id,body\n1,a\n2,b\n3,c\n", "no column 'text' among ['id', 'body']"),
+    ("a.csv", "kind,body\nimage,a\ntext,b\nimage,c\n", "no column 'text' among ['kind', 'body']"),
+    ("a.csv", "id,text\n1,a\n2,b, and c\n", "line 3: 3 cell(s), where the header has 2"),
+    ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: broken quoting"),
+    ("a.csv", "text,text\na,b\n", "several columns"),
+    ("a.txt", np.random.RandomState(0).bytes(500), "binary data, not text"),
+    ("a.tokens", IDS.astype("<u2").tobytes(), "pass --format uint16"),
+    ("a.txt", zipped(), "is a zip archive"),
+    ("a.bin", zipped(), "is a zip archive"),
+    ("a.tar.gz", gzip.compress(tarfile.TarInfo("a.txt").tobuf()), "is an archive"),
+    ("a.bin", "Plain words, under another name. " * 4, "looks like text"),
+    ("a.bin", (IDS + 70_000).astype("<u4").tobytes(), "token 120256 at offset 0"),
+    ("a.npy", npy(np.array([5, -100])), "token -100 at offset 1"),
+    ("a.npy", npy(np.ones(4)), "holds float64"),
+    ("a.npy", npy(IDS)[:-8], "holds 499 tokens, where its header says 500"),
+    ("a.jsonl.zst", zstd(LINES)[:-20], "compressed file is damaged"),
     ("a.txt", "one\ncafé\n".encode("cp1252"), "line 2: not UTF-8"),
     ("a.txt", "one".encode("utf-16-le"), "line 1: not UTF-8"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "compressed file is damaged"),
@@ -142,6 +301,7 @@ def test_a_bad_file_is_named_and_the_old_shards_stay(name, content, words, tmp_p
     old, path = saved(tmp_path / "out" / "train_000000.bin", b"old"), saved(tmp_path / name, content)
     message = refusal(prepare.main, monkeypatch, capsys, path, "--out", old.parent, "--overwrite")
     assert words in message and str(path) in message
+    assert ("UTF-8" in message) == ("UTF-8" in words)  # advice for text alone
     assert list(old.parent.iterdir()) == [old] and old.read_bytes() == b"old"
 
 
@@ -152,7 +312,31 @@ def test_old_shards_are_replaced_only_on_request(tmp_path, monkeypatch, capsys):
     assert sorted(p.name for p in prepared(tmp_path, path, "--overwrite").iterdir()) == [
         "train_000000.bin",
         "val_000000.bin",
+        "vocabulary.json",
     ]
+
+
+def test_only_zstd_needs_xopen(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "xopen", None)
+    for name in ("clean.jsonl", "packed.jsonl.GZ", "packed.jsonl.xz", "packed.jsonl.bz2", "table.csv"):
+        assert list(documents.read_documents(saved(tmp_path / name, FORMS[name]), "text")) == TEXTS
+    path = saved(tmp_path / "a.jsonl.zst", FORMS["packed.jsonl.zst"])
+    assert "pip install xopen" in refusal(prepare.main, monkeypatch, capsys, path, "--out", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["array.json", "table.csv", "packed.jsonl.zst", "table.parquet", "16.npy", "32.bin"])
+def test_a_cut_or_altered_file_gives_documents_or_one_line(name, tmp_path):
+    whole = saved(tmp_path / name, (FORMS | TOKEN_FILES)[name]).read_bytes()
+    random = np.random.RandomState(0)
+    refused = 0
+    for at in [*range(12), *random.randint(len(whole), size=25)]:
+        for damaged in (whole[:at], whole[:at] + random.bytes(2) + whole[at + 2 :]):
+            try:
+                list(documents.read_documents(saved(tmp_path / name, damaged), "text"))
+            except tg.UsageError as error:
+                assert name in str(error)
+                refused += 1
+    assert refused > 10
 
 
 def test_parquet_without_pyarrow_says_what_to_install(tmp_path, monkeypatch, capsys):
