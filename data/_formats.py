@@ -67,8 +67,8 @@ def format_of(path: Path) -> str:
 
 def _token_width(source: Source) -> str:
     """Ids are below 2^18, so in a file of wider tokens the upper 16-bit words are all tiny."""
-    as_text = source.head[:-3].decode("ascii", "replace")
-    is_prose = len(as_text) >= 64 and as_text.count("\ufffd") < len(as_text) / 10 and " " in as_text
+    as_text = source.head.decode("utf-8", "replace")
+    is_prose = len(as_text) >= 64 and as_text.count("\ufffd") < len(as_text) / 10 and len(as_text.split()) > 1
     require(
         not is_prose or CONTROL_BYTE.search(source.head),
         f"{source.path} is named like tokens, but looks like text; say which with --format",
@@ -82,7 +82,8 @@ def _token_width(source: Source) -> str:
 
 
 def _looks_like_table(head: str, field: str, needs_field: bool) -> bool:
-    """A row of column names, and then rows of that width."""
+    """A row of column names, and then rows of that width.
+    With `needs_field`, for a file that is named as text, only `field` among other columns counts."""
     for delimiter in DELIMITERS:
         try:
             rows = list(itertools.islice(filter(None, csv.reader(io.StringIO(head, None), delimiter=delimiter)), 6))
@@ -94,10 +95,11 @@ def _looks_like_table(head: str, field: str, needs_field: bool) -> bool:
         complete = rows[1:-1]  # the head may end within the last
         if any(len(row) != len(header) for row in complete):
             continue
-        if len(header) == 1:
-            if header == [field] and not needs_field:
-                return True
-        elif field in header or (not needs_field and len(complete) >= 2 and all(map(COLUMN_NAME.fullmatch, header))):
+        has_field = field.casefold() in map(str.casefold, header)
+        if has_field and (len(header) > 1 or not needs_field):
+            return True
+        is_sizeable = len(header) > 1 and len(complete) >= 2
+        if not needs_field and is_sizeable and all(map(COLUMN_NAME.fullmatch, header)):
             return True
     return False
 

@@ -53,7 +53,8 @@ class Source:
             line = first_line + text.count("\n", 0, found.start())
             where = f"{self.path}, line {line}"
             is_text = _is_text(self.head) and (found[0] != "\0" or b"\0" in self.head)
-            require(is_text, f"{where}: binary data, not text; if it holds tokens, pass --format uint16 or uint32")
+            cause = "a NUL byte, so binary data" if found[0] == "\0" else "binary data"
+            require(is_text, f"{where}: {cause}, not text; if it holds tokens, pass --format uint16 or uint32")
             raise UsageError(f"{where}: not UTF-8 text, or a NUL in it; save it as UTF-8")
 
     def lines(self) -> Iterator[tuple[int, str]]:

@@ -148,14 +148,20 @@ def _column_names(cells: list[str]) -> list[str]:
     return [cell.lstrip(BOM).strip(' \t\xa0"') for cell in cells]
 
 
+def _columns_named(field: str, names: list[str]) -> list[int]:
+    """Exactly so, or else in other capitals, as people type a spreadsheet's header."""
+    exact = [index for index, name in enumerate(names) if name == field]
+    return exact or [index for index, name in enumerate(names) if name.casefold() == field.casefold()]
+
+
 def _find_header(source: Source, lines: Iterator[str], field: str, usual: str) -> tuple[int, str, list[str]]:
     """The header's line number, its delimiter, and its names. A title or Excel's `sep=;` may stand above it."""
-    first: list[str] = []
+    first: list[str] = []  # the likeliest header so far, for the error
     for number, line in enumerate(itertools.islice(lines, TITLE_LINES), 1):
         splits = {mark: _column_names(next(csv.reader([line], delimiter=mark))) for mark in usual + DELIMITERS}
         for mark, names in splits.items():
-            if field in names:
-                require(names.count(field) == 1, f"{source.path}: several columns are named {field!r}")
+            if columns := _columns_named(field, names):
+                require(len(columns) == 1, f"{source.path}: several columns are named {field!r}")
                 return number, mark, names
         widest = [name[:40] for name in max(splits.values(), key=len) if name]
         if len(first) < 2 and len(widest) > len(first):
@@ -169,7 +175,7 @@ def table_texts(source: Source, field: str, format: str) -> Iterator[str | None]
     csv.field_size_limit(max(source.limit, csv.field_size_limit()))
     lines = (line for _, line in source.lines())
     header_line, delimiter, names = _find_header(source, lines, field, "," if format == "csv" else "\t")
-    column = names.index(field)
+    (column,) = _columns_named(field, names)
     advice = "; if its quotes are ordinary text, pass --format unquoted-tsv" if delimiter == "\t" else ""
     rows = csv.reader(
         lines,

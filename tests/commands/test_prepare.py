@@ -75,6 +75,7 @@ FORMS = {
     "excel.csv": "\ufeffsep=;\r\n" + table(delimiter=";") + ";\r\n",
     "titled.csv": "Our notes, 2026\n\n" + table(quoting=csv.QUOTE_ALL),
     "joined.csv": table([("id", "text"), (0, TEXTS[0]), ("\ufeffid", "text"), *enumerate(TEXTS[1:])]),
+    "capitals.csv": table([("ID", " Text "), *enumerate(TEXTS)]),
     "one-column.csv": table([["text"], *([text] for text in TEXTS)]),
     "table.tsv": table(delimiter="\t"),
     # These names do not tell.
@@ -271,6 +272,7 @@ BAD_FILES = [
     ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: broken quoting"),
     ("a.csv", "text,text\na,b\n", "several columns"),
     ("a.txt", np.random.RandomState(0).bytes(500), "binary data, not text"),
+    ("a.txt", "A text with\nsome lost \0\0 bytes", "line 2: a NUL byte"),
     ("a.tokens", IDS.astype("<u2").tobytes(), "pass --format uint16"),
     ("a.txt", zipped(), "is a zip archive"),
     ("a.bin", zipped(), "is a zip archive"),
