@@ -20,15 +20,21 @@ import train_gpt as tg
 
 from . import accuracy, cli, hellaswag
 from .plot import new_figure
+from .shard_origin import _check_vocabulary, _was_replaced
+from .text import _target_bytes
 from .trained import Trained, checkpoint_parser
+
+
+def _shard_at(config: tg.Config, path: Path) -> Path:
+    tg.require(path.exists(), f"{path} does not exist; --data takes shards, or a folder with a *val*.bin")
+    return tg.find_shards(replace(config, data=str(path)), "val")[0] if path.is_dir() else path
 
 
 def validation_shards(config: tg.Config, given: Sequence[Path], limit: int) -> list[np.ndarray]:
     """The tokens of the first `limit` targets. A folder stands for the validation shard that the trainer would take."""
     shards = []
     for path in given:
-        tg.require(path.exists(), f"{path} does not exist; --data takes shards, or a folder with a *val*.bin")
-        path = tg.find_shards(replace(config, data=str(path)), "val")[0] if path.is_dir() else path
+        path = _shard_at(config, path)
         tg.scan_shard(config, path)
         shards.append(tg.open_shard(path)[: limit + 1])
         limit -= len(shards[-1]) - 1
@@ -38,14 +44,29 @@ def validation_shards(config: tg.Config, given: Sequence[Path], limit: int) -> l
     return shards
 
 
+def _checked_shards(trained: Trained, given: Sequence[Path] | None) -> list[Path]:
+    """The shards of --data, or else the run's own validation shard."""
+    folder = Path(trained.config.data)
+    shards = []
+    for path in given or [folder]:
+        shard = _shard_at(trained.config, path)
+        _check_vocabulary(trained, shard)
+        stands_for_the_runs = path.is_dir() or shard.name in trained._shards
+        if stands_for_the_runs and shard.parent.resolve() == folder.resolve() and _was_replaced(trained, shard):
+            changed = f"{shard} has changed since this checkpoint was written"
+            tg.require(given, f"{changed}; to score it as it is now, name it with --data")
+            cli.note(f"warning: {changed}, so its loss cannot be compared with the log's")
+        shards.append(shard)
+    return shards
+
+
 def score_shards(trained: Trained, shards: Sequence[np.ndarray]) -> dict[str, float]:
     nats = sum(trained.losses(runs).sum().item() for shard in shards for runs in trained.loader.validation(shard))
     count = sum(len(shard) - 1 for shard in shards)
     result = {"val_loss": nats / count, "tokens": count}
-    if trained.config.gpt2_vocab:  # a document start costs bits, and is no byte of the text
-        sizes = np.zeros(trained.config.padded_vocab, np.uint8)
-        sizes[: tg.GPT2_VOCAB - 1] = list(map(len, trained.tokenizer().decode_tokens_bytes(range(tg.GPT2_VOCAB - 1))))
-        result["bits_per_byte"] = nats / math.log(2) / max(1, sum(int(sizes[shard[1:]].sum()) for shard in shards))
+    if trained._has_tokenizer():
+        size = _target_bytes(trained.tokenizer(), shards, trained.config)
+        result["bits_per_byte"] = nats / math.log(2) / max(1, size)
     return result
 
 
@@ -109,7 +130,7 @@ def run(argv: Sequence[str]) -> None:
     if args.plot:
         plot_gate(trained, args.plot)
     if args.data or Path(config.data).exists() or not (items or args.plot or args.task):
-        shards = validation_shards(config, args.data or [Path(config.data)], args.val_tokens or config.val_tokens)
+        shards = validation_shards(config, _checked_shards(trained, args.data), args.val_tokens or config.val_tokens)
     else:
         shards = []
         cli.note(f"no validation loss: the run's data, {config.data}, is not here; name shards with --data")

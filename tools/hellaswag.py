@@ -1,5 +1,6 @@
 """HellaSwag (Zellers et al., 2019): which of an item's endings does the model find likeliest?"""
 
+import codecs
 import json
 from pathlib import Path
 from typing import NamedTuple
@@ -18,15 +19,19 @@ class Item(NamedTuple):
 
 
 def read_items(path: Path) -> list[Item]:
+    contents = path.read_bytes()
+    utf16 = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    require(not utf16, f"{path} is UTF-16 text; save it as UTF-8")
+    require(b"\0" not in contents, f"{path} is a binary file; --hellaswag takes JSON Lines, not compressed")
     items = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+    for number, line in enumerate(contents.splitlines(), 1):
         if not line.decode("utf-8-sig", "replace").strip():
             continue
         where = f"{path}, line {number}"
         try:
             row = json.loads(line.decode("utf-8-sig"))
             context, endings, label = row["ctx"], row["endings"], str(row["label"]).removesuffix(".0")
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise UsageError(f"{where}: not a UTF-8 JSON object with ctx, endings and label ({error})") from error
         texts = isinstance(endings, list) and all(isinstance(text, str) for text in (context, *endings))
         require(texts, f"{where}: ctx must be a string, and endings a list of strings")
@@ -39,9 +44,12 @@ def read_items(path: Path) -> list[Item]:
 def score(trained: Trained, items: list[Item]) -> dict[str, float]:
     """Accuracy by an ending's mean loss per token, as llm.c reports it, and by its total loss."""
     tokenizer, by_mean, by_total = trained.tokenizer(), 0, 0
+    start = trained.config.start_token
     for item in tqdm(items, unit=" items", leave=False, disable=None):
-        context = [trained.config.start_token, *tokenizer.encode_ordinary(item.context)]
-        runs = [context + tokenizer.encode_ordinary(" " + ending) for ending in item.endings]
+        context = [start, *tokenizer.encode_ordinary(item.context)]
+        # An ending is encoded after its context, since some tokenizers treat the start of a text differently.
+        texts = [[start, *tokenizer.encode_ordinary(f"{item.context} {ending}")] for ending in item.endings]
+        runs = [context + text[len(context) :] for text in texts]
         losses = trained.losses(runs, skip=len(context) - 1).split([len(run) - len(context) for run in runs])
         means, totals = [x.mean().item() for x in losses], [x.sum().item() for x in losses]
         by_mean += means.index(min(means)) == item.label

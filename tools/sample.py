@@ -1,6 +1,5 @@
 """Stream text from a checkpoint."""
 
-import codecs
 import importlib
 import itertools
 import math
@@ -17,18 +16,41 @@ if __spec__ is None:  # started by path
 import train_gpt as tg
 
 from .cli import note
+from .kv_cache import _cache_problem, _Decoder
+from .text import _stream
 from .trained import Trained, checkpoint_parser
 
 
-def generate(trained: Trained, prompt: Sequence[int], temperature: float, top_k: int, seed: int) -> Iterator[int]:
-    """Endless tokens. Each runs the whole text through the model again, which keeps it exactly the trainer's."""
-    tokens, generator = list(prompt), torch.Generator().manual_seed(seed)
-    real = min(trained.config.vocab_size, tg.GPT2_VOCAB) if trained.config.gpt2_vocab else trained.config.vocab_size
+def _growing_logits(trained: Trained, tokens: list[int]) -> Iterator[torch.Tensor]:
+    """The logits of the token after these, (V,). The caller appends one token each time."""
+    problem = _cache_problem(trained.model, trained.inputs, trained.config)
+    if problem:
+        note(f"not using the KV cache ({problem}), so each token takes a pass over the whole text")
+        while True:
+            yield trained.next_logits(tokens)
+
+    decoder = _Decoder(trained.model, trained.inputs, trained.loop_until)
+    past = None
     while True:
-        logits, ids = trained.next_logits(tokens)[:real].double().topk(min(top_k or real, real))
-        choice = (
-            torch.multinomial(((logits - logits[0]) / temperature).exp(), 1, generator=generator) if temperature else 0
-        )
+        with torch.inference_mode():  # less overhead for each small operation than no_grad
+            past = decoder.advance(tokens, past)
+            logits = trained.model.logits(past.state)[0].cpu()
+        if past.passes_used is not None:
+            trained.passes_used.append(past.passes_used[-1:].cpu())
+        yield logits
+
+
+def generate(trained: Trained, prompt: Sequence[int], temperature: float, top_k: int, seed: int) -> Iterator[int]:
+    """Endless tokens."""
+    tokens = list(prompt)
+    generator = torch.Generator().manual_seed(seed)
+    real = trained._real_vocab()
+    for logits in _growing_logits(trained, tokens):
+        top, ids = logits[:real].topk(min(top_k or real, real))
+        choice = 0
+        if temperature:
+            odds = ((top.double() - top[0].double()) / temperature).exp()
+            choice = int(torch.multinomial(odds, 1, generator=generator))
         tokens.append(int(ids[choice]))
         yield tokens[-1]
 
@@ -46,13 +68,13 @@ def run(argv: Sequence[str]) -> None:
         tg.require(0 <= value < 2**63 and math.isfinite(value), f"{tg.flag(name)} {value}: must be at least 0")
     trained = Trained(args)
     tokenizer, start = trained.tokenizer(), trained.config.start_token
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a character may span several tokens
     prompt = tokenizer.encode_ordinary(args.prompt)
     print(tokenizer.decode(prompt), end="", flush=True)
     tokens = generate(trained, [start, *prompt], args.temperature, args.top_k, args.seed)
-    for token in itertools.takewhile(start.__ne__, itertools.islice(tokens, args.tokens)):
-        print(decoder.decode(tokenizer.decode_single_token_bytes(token)), end="", flush=True)
-    print(decoder.decode(b"", final=True))
+    document = itertools.takewhile(start.__ne__, itertools.islice(tokens, args.tokens))
+    for piece in _stream(tokenizer, prompt, document):
+        print(piece, end="", flush=True)
+    print()
     if trained.loop_until is not None:
         note(f"passes_used:{trained.mean_passes_used():.2f}")
 

@@ -7,26 +7,33 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tiktoken
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import train_gpt as tg
 
 from .cli import note
 from .forks import _load_script, _model_difference
+from .inputs import _model_inputs
 from .settling import _Settling
+from .text import _check_tokenizer_flag, _OwnTokenizer, _Tokenizer
 
 _MOST_PASSES = 64  # with --loop-until
 
 
-def checkpoint_parser(description: str | None) -> tg.Parser:
+def _model_parser(description: str | None) -> tg.Parser:
+    """The arguments that say which model is meant."""
     parser = tg.Parser(description=description, allow_abbrev=False)
     parser.add_argument("checkpoint", type=Path, help="a step_*.pt file, or its folder for the newest")
     parser.add_argument("--script", type=Path, metavar="FORK.py", help="the fork of train_gpt.py that trained it")
+    parser.add_argument("--tokenizer", metavar="DIR", help="GPT-2's merges.txt and vocab.json, in place of the hub's")
+    return parser
+
+
+def checkpoint_parser(description: str | None) -> tg.Parser:
+    parser = _model_parser(description)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], help="unset: the run's")
-    parser.add_argument("--tokenizer", metavar="DIR", help="folder with GPT-2's merges.txt and vocab.json")
     parser.add_argument("--loop-until", type=float, metavar="TOL", help="stop looping once a pass moves the state less")
     return parser
 
@@ -44,11 +51,35 @@ def _trainer_for(path: Path, script: Path | None) -> Any:
     return trainer
 
 
+@torch.no_grad()
+def _load_model(trainer: Any, config: tg.Config, device: torch.device, path: Path) -> tg.GPT:
+    # Split over as many ranks as it has rows, the n-gram table starts with one: it is replaced below.
+    model = trainer.GPT(config, trainer.select_kernels(config, device), config.ngram_rows)
+    trainer.check_weights(model, path)
+    weights = tg.read_checkpoint(path)["weights"]
+    groups = trainer.optimizer_groups(config)
+    rules = getattr(trainer, "UPDATE_RULES", {})  # older forks lack them
+    for name, parameter in list(model.named_parameters()):
+        if name == "ngram.table":  # it may be larger than the memory, so it stays mapped from the file
+            model.ngram.table = nn.Parameter(weights[name])
+            continue
+        # A bfloat16 matrix is made from its float32 master in the way that its optimizer does it.
+        rule = rules.get(trainer.group_of(name, groups).optimizer)
+        store = getattr(rule, "store", Tensor.copy_)
+        store(parameter, weights[name])
+    return model.eval()
+
+
 class Trained:
     def __init__(self, args: argparse.Namespace) -> None:
         path = tg.find_checkpoint(args.checkpoint)
         checkpoint = tg.read_checkpoint(path)
         self._trainer = trainer = _trainer_for(path, getattr(args, "script", None))
+
+        self._shards: dict[str, list[int]] = checkpoint["shards"]
+        self._own_tokenizer: str | None = checkpoint.get("tokenizer")  # the text of a tokenizer.json
+        if args.tokenizer:
+            _check_tokenizer_flag(args.tokenizer, self._own_tokenizer)
 
         saved = trainer.Config(**trainer.saved_settings(path))
         precision = args.precision or saved.precision.replace("fp8", "bf16")  # FP8 is for training alone
@@ -58,11 +89,7 @@ class Trained:
             self.config = replace(self.config, loop_min_passes=None)
 
         world = trainer.World(torch.device("cuda" if tg.wants_gpu(args.device) else "cpu"))
-        self.model: tg.GPT = trainer.GPT(self.config, trainer.select_kernels(self.config, world.device))
-        trainer.check_weights(self.model, path)
-        for name, parameter in self.model.named_parameters():
-            parameter.data.copy_(checkpoint["weights"][name])
-        self.model.eval()
+        self.model = _load_model(trainer, self.config, world.device, path)
         self.plan: tg.Plan = trainer.plan_step(self.config, checkpoint["progress"]["step"])
         self.loader: tg.Loader = trainer.Loader(self.config, world)
         self._head = trainer._Head(self.model) if hasattr(trainer, "_Head") else None  # older forks lack it
@@ -89,19 +116,25 @@ class Trained:
         used, self.passes_used = self.passes_used, []
         return torch.cat(used).float().mean().item() if used else 0.0
 
-    def tokenizer(self) -> tiktoken.Encoding:
+    def _has_tokenizer(self) -> bool:
+        return bool(self._own_tokenizer) or self.config.gpt2_vocab
+
+    def tokenizer(self) -> _Tokenizer:
+        if self._own_tokenizer:
+            return _OwnTokenizer(self._own_tokenizer)
         size = self.config.vocab_size
         tg.require(self.config.gpt2_vocab, f"text needs GPT-2's vocabulary, and this model has {size} tokens")
         return tg.load_tokenizer(self.config.tokenizer)
 
+    def _real_vocab(self) -> int:
+        """The ids from here on are padding."""
+        if self._own_tokenizer:
+            return min(self.config.vocab_size, max(self.tokenizer().n_vocab, self.config.start_token + 1))
+        return tg.GPT2_VOCAB if self.config.gpt2_vocab else self.config.vocab_size
+
     def inputs(self, runs: Sequence[Sequence[int] | np.ndarray]) -> tuple[tg.Batch, tg.Plan, Tensor | None]:
         """The model's arguments for runs of tokens that do not see each other. A run's last token is only a target."""
-        micro_batches = [self._trainer.unpacked(self.config, np.asarray(run)) for run in runs]
-        (batch,), route = self.loader.work(micro_batches, self.plan)
-        fetched = None
-        if self.model.ngram and route:
-            fetched = self.model.ngram.table[route.served.distinct[route.served.inverse]]
-        return batch, self.plan, fetched
+        return _model_inputs(self._trainer, self.loader, self.model, self.plan, runs)
 
     @torch.no_grad()
     def losses(self, runs: Sequence[Sequence[int] | np.ndarray], skip: int = 0) -> Tensor:

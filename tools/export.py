@@ -1,0 +1,186 @@
+"""Write a checkpoint as a folder that Hugging Face transformers and lm-eval load, without this project."""
+
+import argparse
+import importlib
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    sys.exit(importlib.import_module("tools.export").main())
+
+import train_gpt as tg
+
+from .cli import note
+from .portable_source import _WRAPPER, _source_files
+from .text import _need, _parse_tokenizer
+from .trained import Trained, _model_parser
+
+_PRIVATE_SETTINGS = ("data", "out", "tokenizer", "run_id")  # paths and names, which should not be published by accident
+_SHARD_BYTES = 5 * 10**9  # a larger tensor gets a file to itself
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_configs(trained: Trained, folder: Path) -> None:
+    config = trained.config
+    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), config.start_token)
+    model_config = {
+        "model_type": "looped_gpt",
+        "architectures": ["LoopedGPTForCausalLM"],
+        "auto_map": {
+            "AutoConfig": f"{_WRAPPER}.LoopedGPTConfig",
+            "AutoModelForCausalLM": f"{_WRAPPER}.LoopedGPTForCausalLM",
+        },
+        "loop_passes": trained.plan.loop_passes,
+        "dtype": str(trained.model.head.dtype).removeprefix("torch."),
+        "vocab_size": config.padded_vocab,
+        "hidden_size": config.dim,
+        "num_hidden_layers": len(trained.model.blocks),
+        # Where lm-eval cuts a text. The model itself takes any length, through its sliding windows.
+        "max_position_embeddings": max(2048, *trained.plan.window_tokens.values()),
+        "tie_word_embeddings": False,
+        **special,
+        "step": trained.plan.step,
+        "settings": {name: value for name, value in asdict(config).items() if name not in _PRIVATE_SETTINGS},
+    }
+    _write_json(folder / "config.json", model_config)
+
+    # The padding of the vocabulary takes part in the softmax, as in training, but is no text.
+    padding = list(range(trained._real_vocab(), config.padded_vocab))
+    _write_json(folder / "generation_config.json", special | {"suppress_tokens": padding or None})
+
+
+def _gpt2_tokenizer(folder: str | None) -> Any:
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    def find(name: str) -> str:
+        return str(Path(folder, name)) if folder else hf_hub_download("openai-community/gpt2", name)
+
+    tg.load_tokenizer(folder)  # checks both files
+    tokenizer = Tokenizer(models.BPE.from_file(find("vocab.json"), find("merges.txt")))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _write_tokenizer(trained: Trained, folder: Path) -> None:
+    from tokenizers.processors import TemplateProcessing
+
+    if trained._own_tokenizer:
+        tokenizer = _parse_tokenizer(trained._own_tokenizer, "the checkpoint's tokenizer")
+    else:
+        tokenizer = _gpt2_tokenizer(trained.config.tokenizer)
+    start_id = trained.config.start_token
+    start = tokenizer.id_to_token(start_id)
+    if start is None:  # the shards used an id past the tokenizer's own
+        start = "<|document_start|>"
+    tokenizer.add_special_tokens([start])
+    tg.require(tokenizer.token_to_id(start) == start_id, f"the tokenizer has no token {start_id} to start documents")
+
+    # Every text that the model has seen began with the document start.
+    tokenizer.post_processor = TemplateProcessing(
+        single="start $A",
+        pair="start $A start $B",
+        special_tokens=[{"id": "start", "ids": [start_id], "tokens": [start]}],
+    )
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token"), start),
+        "padding_side": "left",  # as `generate` needs it
+        "split_special_tokens": True,  # their names, in a text, are ordinary text
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    _write_json(folder / "tokenizer_config.json", tokenizer_config)
+
+
+def _write_weights(trained: Trained, folder: Path) -> None:
+    """safetensors writes from a tensor's own memory, so the n-gram table streams from the checkpoint's mapping."""
+    from huggingface_hub import split_torch_state_dict_into_shards
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    model = trained.model
+    named = [*model.named_parameters(), *model.named_buffers()]
+    tensors = {f"gpt.{name}": tensor.detach().contiguous() for name, tensor in named}
+    split = split_torch_state_dict_into_shards(tensors, max_shard_size=_SHARD_BYTES)
+    for file, names in split.filename_to_tensors.items():
+        try:
+            save_file({name: tensors[name] for name in names}, folder / file, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        (folder / file).chmod((folder / "config.json").stat().st_mode)  # it is created for its owner alone
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _require_room(out: Path, names: Sequence[str]) -> None:
+    """Other weights count too: transformers might load them in place of these."""
+    taken = [out / name for name in names if (out / name).exists() or (out / name).is_symlink()]
+    taken += sorted(out.glob("model*.safetensors*"))
+    if taken:
+        raise tg.UsageError(f"{taken[0]} exists, and nothing is overwritten; give another --out")
+
+
+def _write_folder(trained: Trained, out: Path) -> None:
+    """All of the files or none: they are moved into `out` only once all are written."""
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as name:
+        staging = Path(name)
+        try:
+            _write_configs(trained, staging)
+            for file, text in _source_files(trained._trainer.own_source()).items():
+                (staging / file).write_text(text, encoding="utf-8")
+            if trained._has_tokenizer():
+                _write_tokenizer(trained, staging)
+            _require_room(out, sorted(path.name for path in staging.iterdir()))  # before the slow part
+            _write_weights(trained, staging)
+        except OSError as error:
+            raise tg.UsageError(f"cannot write {out} ({error})") from error
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):  # that one marks it whole
+            path.rename(out / path.name)
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _model_parser(__doc__)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="no file in it is overwritten")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], help="unset: the one it was trained in")
+    parser.set_defaults(device="cpu")
+    return parser.parse_args(argv)
+
+
+def run(argv: Sequence[str]) -> None:
+    args = _parse(argv)
+    _need("safetensors", "tokenizers")
+    tg.require(args.out.is_dir() or not args.out.exists(), f"--out {args.out} is a file; give a folder")
+    _require_room(args.out, ["config.json"])
+    if args.precision is None:  # the run's setting may be "auto", which means another thing on this machine
+        head = tg.read_checkpoint(tg.find_checkpoint(args.checkpoint))["weights"].get("head")
+        args.precision = "bf16" if head is not None and head.dtype == torch.bfloat16 else "fp32"
+
+    trained = Trained(args)
+    _write_folder(trained, args.out)
+    if not trained._has_tokenizer():
+        note("no tokenizer was written: this model was trained on bare token ids")
+    print(f"Wrote {args.out}. Load it with: AutoModelForCausalLM.from_pretrained(DIR, trust_remote_code=True)")
+
+
+def main() -> int:
+    return tg.guarded(run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
