@@ -61,14 +61,18 @@ def _write_configs(trained: Trained, folder: Path) -> None:
 
 
 def _gpt2_tokenizer(folder: str | None) -> Any:
-    from huggingface_hub import hf_hub_download
+    """The trainer's tiktoken encoding, as a tokenizers.Tokenizer."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    def find(name: str) -> str:
-        return str(Path(folder, name)) if folder else hf_hub_download("openai-community/gpt2", name)
+    # That library writes each byte as a printable character. In their order, those are GPT-2's first 256 tokens.
+    tokens = tg.load_tokenizer(folder).decode_tokens_bytes(range(tg.GPT2_VOCAB))
+    characters = dict(zip(b"".join(tokens[:256]), sorted(pre_tokenizers.ByteLevel.alphabet()), strict=True))
+    vocabulary = {token.decode("latin-1").translate(characters): index for index, token in enumerate(tokens)}
 
-    tg.load_tokenizer(folder)  # checks both files
-    tokenizer = Tokenizer(models.BPE.from_file(find("vocab.json"), find("merges.txt")))
+    # tiktoken merges any two neighbours that make a token, the lowest id first.
+    halves = ((token[:cut], token[cut:]) for token in vocabulary for cut in range(1, len(token)))
+    merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer

@@ -138,7 +138,7 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
 
     @functools.cached_property
     def _cache_works(self) -> bool:
-        problem = _cache_problem(self.gpt, self._inputs(), self.settings)
+        problem = _cache_problem(_Decoder(self.gpt, self._inputs()), self.settings)
         if problem:
             warnings.warn(f"not using the KV cache ({problem})", stacklevel=2)
         return problem is None

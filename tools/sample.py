@@ -16,20 +16,39 @@ if __spec__ is None:  # started by path
 import train_gpt as tg
 
 from .cli import note
+from .inputs import _Inputs, _Runs
 from .kv_cache import _cache_problem, _Decoder
 from .text import _stream
+from .traced_decoder import _TracedDecoder
 from .trained import Trained, checkpoint_parser
+
+
+def _checked_decoder(trained: Trained) -> _Decoder | None:
+    """The fastest way to use the KV cache that agrees with the model's plain forward pass, if any does."""
+    if trained.loop_until is None:  # a trace cannot decide when to stop looping
+        traced = _TracedDecoder(trained.model, trained.inputs)
+        if _cache_problem(traced, trained.config) is None:
+            return traced
+
+    def with_two_passes(runs: _Runs) -> _Inputs:
+        batch, plan, fetched = trained.inputs(runs)
+        return batch, plan._replace(loop_passes=2), fetched
+
+    tried = trained.inputs if trained.loop_until is None else with_two_passes
+    problem = _cache_problem(_Decoder(trained.model, tried), trained.config)
+    if problem:
+        note(f"not using the KV cache ({problem}), so each token takes a pass over the whole text")
+        return None
+    return _Decoder(trained.model, trained.inputs, trained.loop_until)
 
 
 def _growing_logits(trained: Trained, tokens: list[int]) -> Iterator[torch.Tensor]:
     """The logits of the token after these, (V,). The caller appends one token each time."""
-    problem = _cache_problem(trained.model, trained.inputs, trained.config)
-    if problem:
-        note(f"not using the KV cache ({problem}), so each token takes a pass over the whole text")
-        while True:
-            yield trained.next_logits(tokens)
+    yield trained.next_logits(tokens)  # the first token need not wait for the cache's check
+    decoder = _checked_decoder(trained)
+    while decoder is None:
+        yield trained.next_logits(tokens)
 
-    decoder = _Decoder(trained.model, trained.inputs, trained.loop_until)
     past = None
     while True:
         with torch.inference_mode():  # less overhead for each small operation than no_grad

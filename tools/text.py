@@ -1,12 +1,12 @@
 """Between text and token ids, with GPT-2's tokenizer or with the one that a checkpoint holds."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tiktoken
+from huggingface_hub import hf_hub_download
 
 import train_gpt as tg
 
@@ -35,22 +35,25 @@ def _parse_tokenizer(text: str | bytes, origin: object) -> Any:
 
 
 def _is_same_tokenizer(text: str, path: Path) -> bool:
-    """Whether a file gives every text the same ids as this tokenizer.json does, however it is laid out."""
-    one = json.loads(_parse_tokenizer(text, "the checkpoint's tokenizer").to_str())
-    other = json.loads(_parse_tokenizer(path.read_bytes(), path).to_str())
-    return all(one[part] == other[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model"))
+    """Whether each id stands for the same token in a file as in this tokenizer.json."""
+    own = _parse_tokenizer(text, "the checkpoint's tokenizer")
+    return own.get_vocab() == _parse_tokenizer(path.read_bytes(), path).get_vocab()
 
 
 def _check_tokenizer_flag(given: str, own: str | None) -> None:
     """`own` is the checkpoint's tokenizer.json, if it has one."""
-    path = Path(given)
-    file = path / "tokenizer.json" if path.is_dir() else path
-    if own:
-        matches = file.is_file() and _is_same_tokenizer(own, file)
-    else:  # tg.load_tokenizer checks a folder's merges.txt
-        matches = not file.is_file() or (path / "merges.txt").is_file()
-    remedy = "leave the flag out" if own else "leave the flag out, or name a folder with GPT-2's merges.txt"
-    tg.require(matches, f"--tokenizer {given} is not the tokenizer that this checkpoint was trained with; {remedy}")
+    if not own:
+        tg.load_tokenizer(given)  # takes only GPT-2's
+        return
+    remedy = "leave the flag out, since the checkpoint holds its tokenizer"
+    path = Path(given, "tokenizer.json") if Path(given).is_dir() else Path(given)
+    if not Path(given).exists():
+        try:
+            path = Path(hf_hub_download(given, "tokenizer.json"))
+        except Exception as error:  # the hub's client has many
+            raise tg.UsageError(f"--tokenizer {given} is no file, nor was it found on the hub; {remedy}") from error
+    matches = path.is_file() and _is_same_tokenizer(own, path)
+    tg.require(matches, f"--tokenizer {given} is not the one that this checkpoint was trained with; {remedy}")
 
 
 class _OwnTokenizer:

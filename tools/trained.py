@@ -1,6 +1,7 @@
 """A checkpoint's model, run by the trainer's own forward pass in one process."""
 
 import argparse
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +27,7 @@ def _model_parser(description: str | None) -> tg.Parser:
     parser = tg.Parser(description=description, allow_abbrev=False)
     parser.add_argument("checkpoint", type=Path, help="a step_*.pt file, or its folder for the newest")
     parser.add_argument("--script", type=Path, metavar="FORK.py", help="the fork of train_gpt.py that trained it")
-    parser.add_argument("--tokenizer", metavar="DIR", help="GPT-2's merges.txt and vocab.json, in place of the hub's")
+    parser.add_argument("--tokenizer", metavar="DIR", help="a copy of GPT-2's, where the hub cannot be reached")
     return parser
 
 
@@ -41,7 +42,10 @@ def checkpoint_parser(description: str | None) -> tg.Parser:
 def _trainer_for(path: Path, script: Path | None) -> Any:
     """The module whose model runs this checkpoint. With a `script`, the user has the last word."""
     trainer = _load_script(script) if script else tg
-    difference = _model_difference(tg.read_checkpoint(path)["source"], trainer.own_source())
+    saved_source = tg.read_checkpoint(path)["source"]
+    if saved_source == trainer.own_source():  # the usual case, and parsing both takes a while
+        return trainer
+    difference = _model_difference(saved_source, trainer.own_source())
     if difference:
         problem = f"the model that wrote {path} differs from that of {script or 'train_gpt.py'} (in {difference})"
         tg.require(
@@ -83,7 +87,7 @@ class Trained:
 
         saved = trainer.Config(**trainer.saved_settings(path))
         precision = args.precision or saved.precision.replace("fp8", "bf16")  # FP8 is for training alone
-        tokenizer = args.tokenizer or (saved.tokenizer if saved.tokenizer and Path(saved.tokenizer).is_dir() else None)
+        tokenizer = args.tokenizer or (saved.tokenizer if saved.tokenizer and Path(saved.tokenizer).exists() else None)
         self.config: tg.Config = replace(saved, precision=precision, tokenizer=tokenizer, compile=False, fuse=2**20)
         if hasattr(saved, "loop_min_passes"):  # as in validation
             self.config = replace(self.config, loop_min_passes=None)
@@ -92,7 +96,6 @@ class Trained:
         self.model = _load_model(trainer, self.config, world.device, path)
         self.plan: tg.Plan = trainer.plan_step(self.config, checkpoint["progress"]["step"])
         self.loader: tg.Loader = trainer.Loader(self.config, world)
-        self._head = trainer._Head(self.model) if hasattr(trainer, "_Head") else None  # older forks lack it
 
         self.passes_used: list[Tensor] = []  # with --loop-until: by each position that has been scored or sampled
         self.loop_until: float | None = getattr(args, "loop_until", None)
@@ -100,6 +103,10 @@ class Trained:
             tg.require(self.loop_until > 0, f"--loop-until {self.loop_until}: must be above 0")
             tg.require(hasattr(self.model, "run_loop"), "--loop-until needs a --script that has GPT.run_loop")
             self.plan = self.plan._replace(loop_passes=_MOST_PASSES)
+
+    @functools.cached_property
+    def _head(self) -> Any:
+        return self._trainer._Head(self.model) if hasattr(self._trainer, "_Head") else None  # older forks lack it
 
     def states(self, batch: tg.Batch, plan: tg.Plan, fetched: Tensor | None, wanted: Any) -> Tensor:
         """The final hidden states at the positions that `wanted` indexes."""

@@ -1,5 +1,6 @@
 """Sampling from a checkpoint, and scoring it."""
 
+import gzip
 import itertools
 import json
 import math
@@ -7,15 +8,15 @@ import math
 import numpy as np
 import pytest
 import torch
+from checkpoints import (
+    load,
+    random_checkpoint,
+    with_entries,
+)
 from support import learnable_tokens, opened_trainer, refusal, run, toy_config, val_losses, write_shard
 
 import train_gpt as tg
 from tools import evaluate, sample
-from tools.trained import Trained, checkpoint_parser
-
-
-def load(path):
-    return Trained(checkpoint_parser("").parse_args([str(path)]))
 
 
 def saved(trainer):
@@ -85,3 +86,38 @@ def test_hellaswag_picks_the_likeliest_ending(text_run, tmp_path, capsys, monkey
     assert "hellaswag:0.7500 hellaswag_by_total:0.7500 items:4" in capsys.readouterr().out
     path.write_text("\n" + json.dumps(rows[0] | {"label": ""}))
     assert "line 2: the label ''" in refusal(evaluate.main, monkeypatch, capsys, text_run, "--hellaswag", path)
+    for contents, advice in ((gzip.compress(b"{}"), "is a binary file"), ("{}".encode("utf-16"), "save it as UTF-8")):
+        path.write_bytes(contents)
+        message = refusal(evaluate.main, monkeypatch, capsys, text_run, "--hellaswag", path)
+        assert advice in message and ("UTF-8" in message) == ("UTF-8" in advice)
+
+
+def test_a_replaced_validation_shard_is_noticed(tmp_path, monkeypatch, capsys):
+    shard = write_shard(tmp_path / "val_1.bin", learnable_tokens(0, 50))
+    path, trainer = random_checkpoint(tmp_path, depth=2, data=str(tmp_path))
+    with_entries(path, shards={shard.name: tg.scan_shard(trainer.config, shard)})
+    evaluate.run([str(path)])
+    assert capsys.readouterr().err == ""
+
+    earlier = write_shard(tmp_path / "val_0.bin", learnable_tokens(1, 50))  # the trainer would now take this one
+    assert "val_0.bin has changed" in refusal(evaluate.main, monkeypatch, capsys, path)
+    earlier.replace(shard)
+    assert "val_1.bin has changed" in refusal(evaluate.main, monkeypatch, capsys, path)
+    evaluate.run([str(path), "--data", str(tmp_path)])
+    output = capsys.readouterr()
+    assert "val_loss" in output.out and output.err.startswith("warning: ")
+
+
+def test_record92s_matrices_are_truncated_and_its_table_is_not_copied(tmp_path, monkeypatch):
+    path, _ = random_checkpoint(tmp_path, preset=["record92"], depth=3, precision="bf16")
+    checkpoint = tg.read_checkpoint(path)
+    monkeypatch.setattr(tg, "read_checkpoint", lambda *args, **kwargs: checkpoint)
+    model = load(path).model
+    master = checkpoint["weights"]["blocks.0.mlp.up"]
+    upper_bits = (master.view(torch.int32) >> 16).short()
+    assert torch.equal(model.blocks[0].mlp.up.view(torch.int16), upper_bits)
+    assert not torch.equal(model.blocks[0].mlp.up, master.bfloat16())
+
+    widened = load(path, "--precision", "fp32")
+    assert widened.model.ngram.table.data_ptr() == checkpoint["weights"]["ngram.table"].data_ptr()
+    assert widened.next_logits([1, 2, 3]).isfinite().all()

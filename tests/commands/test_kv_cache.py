@@ -1,0 +1,104 @@
+"""Sampling with a KV cache gives the logits of the plain forward pass, or says that it goes without."""
+
+import pytest
+import torch
+from checkpoints import load, random_checkpoint
+from forks import load_fork
+from support import VOCAB, learnable_tokens
+
+from tools import sample
+from tools.kv_cache import _Decoder
+from tools.traced_decoder import _TracedDecoder
+
+START = VOCAB - 1
+TEXT = [token % START for token in learnable_tokens(1, 26).tolist()]
+TEXT[3] = TEXT[18] = TEXT[19] = START
+WINDOWS = dict(windows=(3, 9))  # the text's second document outgrows both
+
+
+def largest_error(trained, prompt_length):
+    """Between the sampler's logits and the plain forward pass's, over the text after the prompt."""
+    with torch.no_grad():
+        states = trained.states(*trained.inputs([[*TEXT, 0]]), wanted=slice(prompt_length - 1, None))
+        expected = trained.model.logits(states)
+    tokens = TEXT[:prompt_length]
+    got = []
+    for following, logits in zip([*TEXT[prompt_length:], 0], sample._growing_logits(trained, tokens), strict=False):
+        got.append(logits)
+        tokens.append(following)
+    return (torch.stack(got) - expected).abs().max()
+
+
+def forbid_plain_passes(trained, monkeypatch):
+    """After the first token's."""
+    first = iter([trained.next_logits])
+    monkeypatch.setattr(trained, "next_logits", lambda tokens: next(first, pytest.fail)(tokens))
+
+
+@pytest.mark.parametrize(
+    ("settings", "prompt_length"),
+    [
+        (dict(preset=["record88"], **WINDOWS), 1),
+        (dict(preset=["record92"]), 6),
+        (dict(preset=["recurrent"], depth=4, loop_layers="1-2", **WINDOWS), 14),
+        (dict(preset=["fast"], ngram=True, **WINDOWS), 2),
+        (dict(depth=4, loop_layers="0-2", loop_gate="blend", smear=False, windows=(0, 1)), 5),
+        (dict(depth=3, loop_layers="1", loop_gate="token", loop_carry="restart", bigram=False), 5),
+        (dict(depth=3, loop_layers="0-1", loop_gate="gru", **WINDOWS), 19),
+    ],
+)
+def test_the_cache_gives_the_plain_logits(settings, prompt_length, tmp_path, monkeypatch):
+    trained = load(random_checkpoint(tmp_path, **settings)[0])
+    forbid_plain_passes(trained, monkeypatch)
+    replays = []
+    replay = _TracedDecoder.run_tail
+    monkeypatch.setattr(_TracedDecoder, "run_tail", lambda *args: replays.append(1) or replay(*args))
+    assert largest_error(trained, prompt_length) < 1e-4
+    assert len(replays) > 6  # more than the start-up check makes
+
+
+@pytest.mark.parametrize("preset", ["record88", "record92"])
+def test_the_cache_follows_loop_until(preset, tmp_path, monkeypatch):
+    """The span holds a partial key offset, which crosses documents, and in record 92 the input of a LayerMixer."""
+    loop = dict(loop_layers="2-3", loop_gate="add", loop_carry="restart", loop_gate_init=1.0)
+    path, _ = random_checkpoint(tmp_path, spread=0.5, preset=[preset], **loop, **WINDOWS)
+    trained = load(path, "--loop-until", "0.003")
+    forbid_plain_passes(trained, monkeypatch)
+    assert largest_error(trained, 1) < 1e-4
+    plain, *cached = trained.passes_used
+    assert torch.equal(torch.cat(cached), plain)
+    most_so_far = plain.cummax(0).values
+    assert most_so_far[4] < most_so_far[-1]  # a cached token needs more passes than any before it
+    assert (plain < most_so_far).any()  # and one needs fewer
+
+
+def test_the_cache_is_used_in_bfloat16(tmp_path, monkeypatch):
+    trained = load(random_checkpoint(tmp_path, depth=3, precision="bf16")[0])
+    forbid_plain_passes(trained, monkeypatch)
+    assert largest_error(trained, 5) < 0.2
+
+
+def test_a_token_costs_the_same_however_long_the_text(tmp_path):
+    trained = load(random_checkpoint(tmp_path, depth=2, **WINDOWS)[0])
+    decoder = _Decoder(trained.model, trained.inputs)
+    past = decoder.advance(TEXT * 4, None)
+    lengths = []
+    trained.model.blocks[0].register_forward_hook(lambda block, args, x: lengths.append(len(x)))
+    past = decoder.advance([*TEXT * 4, 1], past)
+    assert set(lengths) == {4} and max(entry.shape[2] for entry in past.entries) <= 9 + 4
+
+
+@pytest.mark.parametrize(
+    ("change", "cached"),
+    [
+        ("hidden + 0.1 * hidden.cumsum(0)", False),  # looks back over the whole text
+        ("torch.stack([row if row[0].item() < 2 else -row for row in hidden])", True),  # a rare choice: no trace
+    ],
+)
+def test_a_fork_gets_its_own_logits(change, cached, tmp_path, capsys):
+    edit = [("        return hidden @ self.down\n", f"        return ({change}) @ self.down\n")]
+    path, _ = random_checkpoint(tmp_path, trainer=load_fork(tmp_path, edit), depth=2)
+    trained = load(path, "--script", tmp_path / "fork.py")
+    assert largest_error(trained, 5) < 1e-4
+    assert ("not using the KV cache (it differs" in capsys.readouterr().err) != cached
+    assert type(sample._checked_decoder(trained)) is (_Decoder if cached else type(None))
