@@ -57,8 +57,9 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
 
         # transformers builds models on the meta device, where a fork's constants would have no values.
         # So only the n-gram table is left to it: split over as many ranks as it has rows, it starts with one.
-        with torch.device("cpu"):
-            self.gpt = tg.GPT(settings, tg.Kernels(torch.device("cpu")), settings.ngram_rows)
+        kernels = tg.Kernels(torch.device("cpu"), torch.get_default_dtype())  # from_pretrained sets that dtype
+        with kernels.device:
+            self.gpt = tg.GPT(settings, kernels, settings.ngram_rows)
         if self.gpt.ngram:
             self.gpt.ngram.table = nn.Parameter(torch.zeros(settings.ngram_rows, self.gpt.ngram.table.shape[1]))
         for module in self.gpt.modules():

@@ -40,7 +40,11 @@ for folder in sys.argv[1:]:
 
 HARNESS = """
 del sys.modules["tiktoken"]  # the datasets library takes an entry there for the package itself
+import functools
 from lm_eval.__main__ import cli_evaluate
+from lm_eval.tasks import TaskManager
+# Listing the thousands of built-in tasks would take longer than all the rest.
+TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
 sys.argv = {argv!r}
 cli_evaluate()
 """
@@ -196,7 +200,7 @@ def test_generate_is_the_same_with_the_cache(how, looped, from_pretrained):
 
 
 def test_bfloat16_and_shards_keep_the_trainers_weights(tmp_path, from_pretrained, monkeypatch):
-    path, run = random_checkpoint(tmp_path, preset=["record92"], depth=4, precision="bf16", loop_gate="token")
+    path, _ = random_checkpoint(tmp_path, preset=["record92"], depth=4, precision="bf16", loop_gate="token")
     monkeypatch.setattr(export, "_SHARD_BYTES", 10_000)  # less than the n-gram table
     folder = exported(path, tmp_path / "model")
     files = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
@@ -205,7 +209,6 @@ def test_bfloat16_and_shards_keep_the_trainers_weights(tmp_path, from_pretrained
     ids = torch.tensor(TOKENS[None, :-1])
     with torch.no_grad():
         expected = load(path).model
-        expected.ngram.table.data = expected.ngram.table.bfloat16()
         for model in (from_pretrained(folder), from_pretrained(folder, dtype=torch.float32).bfloat16()):
             torch.testing.assert_close(model.gpt.state_dict(), expected.state_dict(), atol=0, rtol=0)
             assert model(ids).logits.isfinite().all()

@@ -57,19 +57,29 @@ def test_the_cache_gives_the_plain_logits(settings, prompt_length, tmp_path, mon
     assert len(replays) > 6  # more than the start-up check makes
 
 
+@torch.no_grad()
+def passes_vary(trained):
+    """Whether a cached token of the text needs more passes than any before it, and one needs fewer."""
+    trained.states(*trained.inputs([[*TEXT, 0]]), wanted=slice(None))
+    used = trained.passes_used.pop()
+    most_so_far = used.cummax(0).values
+    return most_so_far[4] < most_so_far[-1] and (used < most_so_far)[5:].any()
+
+
 @pytest.mark.parametrize("preset", ["record88", "record92"])
 def test_the_cache_follows_loop_until(preset, tmp_path, monkeypatch):
     """The span holds a partial key offset, which crosses documents, and in record 92 the input of a LayerMixer."""
     loop = dict(loop_layers="2-3", loop_gate="add", loop_carry="restart", loop_gate_init=1.0)
-    path, _ = random_checkpoint(tmp_path, spread=0.5, preset=[preset], **loop, **WINDOWS)
-    trained = load(path, "--loop-until", "0.003")
+    path, _ = random_checkpoint(tmp_path, spread=0.4, preset=[preset], **loop, **WINDOWS)
+    trained = load(path, "--loop-until", "0.1")
+    while not passes_vary(trained):
+        trained.loop_until *= 0.8
+        assert trained.loop_until > 1e-5
+
     forbid_plain_passes(trained, monkeypatch)
     assert largest_error(trained, 1) < 1e-4
     plain, *cached = trained.passes_used
     assert torch.equal(torch.cat(cached), plain)
-    most_so_far = plain.cummax(0).values
-    assert most_so_far[4] < most_so_far[-1]  # a cached token needs more passes than any before it
-    assert (plain < most_so_far).any()  # and one needs fewer
 
 
 def test_the_cache_is_used_in_bfloat16(tmp_path, monkeypatch):
