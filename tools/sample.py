@@ -1,5 +1,6 @@
 """Stream text from a checkpoint."""
 
+import gc
 import importlib
 import itertools
 import math
@@ -99,6 +100,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def main() -> int:
+    gc.freeze()  # torch's own objects live to the end, and each full collection would walk through them all
     return tg.guarded(run)
 
 

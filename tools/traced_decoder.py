@@ -40,6 +40,14 @@ def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return value
 
 
+def _drop_idle_casts(graph: Any) -> None:
+    """In float32, each `.float()` and `.to(x.dtype)` of the model returns its input."""
+    for node in graph.findAllNodes("aten::to"):
+        source = node.inputsAt(0)
+        if source.type() == node.output().type():  # in dtype, device and shape
+            node.output().replaceAllUsesWith(source)
+
+
 class _TracedDecoder(_Decoder):
     """It raises on a model that cannot be traced, so _cache_problem has to pass it before it is used."""
 
@@ -68,6 +76,9 @@ class _TracedDecoder(_Decoder):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that shapes are fixed, and that torch.jit is deprecated
             traced = torch.jit.trace(run, example, check_trace=False)
-        torch._C._jit_pass_constant_propagation(traced.graph)  # what depends on the weights alone is computed now
+        _drop_idle_casts(traced.graph)
+        torch._C._jit_pass_peephole(traced.graph, False)  # the sizes that the model reads become constants
+        torch._C._jit_pass_constant_propagation(traced.graph)  # what depends on those and the weights is computed now
         torch._C._jit_pass_cse(traced.graph)
+        torch._C._jit_pass_dce(traced.graph)
         return traced
