@@ -30,7 +30,7 @@ set_up() { # EXTRAS MODULE...: sets $python to the current one if it has the mod
 
 case "${1:-}" in
   test)
-    set_up tools,dev scipy matplotlib pyarrow transformers pytest xdist ruff mypy
+    set_up tools,dev scipy matplotlib pyarrow xopen transformers lm_eval accelerate tensorboard wandb pytest xdist ruff mypy
     cd "$root"
     "$python" -m ruff check .
     "$python" -m ruff format --check .

@@ -23,7 +23,8 @@ from .portable_source import _WRAPPER, _source_files
 from .text import _need, _parse_tokenizer
 from .trained import Trained, _model_parser
 
-_PRIVATE_SETTINGS = ("data", "out", "tokenizer", "run_id")  # paths and names, which should not be published by accident
+# Paths and names, which should not be published by accident
+_PRIVATE_SETTINGS = ("data", "out", "tokenizer", "run_id", "init_from")
 _SHARD_BYTES = 5 * 10**9  # a larger tensor gets a file to itself
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import train_gpt as tg
 
 # The model is what these names refer to, directly or not...
-_ROOTS = ("GPT", "plan_step", "hash_tokens")
+_ROOTS = ("GPT", "plan_step", "_validation_plan", "hash_tokens")
 # ...short of these: the settings come with the checkpoint, and the rest serves only training, speed or messages.
 _BESIDE_THE_MODEL = {
     "Config", "Kernels", "UsageError", "require", "lookup", "GROUPS", "Group", "RECIPES", "recipe_of", "lm_loss",
@@ -25,7 +25,7 @@ _TRAINING_METHODS = {"loss", "losses", "train_losses"}
 _STOCK_MODELS = {
     "1e98cbf210e87a93",  # release d7d8e98
     "ad99a9f2fe920218",  # before record 92
-    "b1913714f4ae4ac0",  # this train_gpt.py
+    "f77abea376d52367",  # this train_gpt.py
 }
 
 

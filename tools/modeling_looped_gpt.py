@@ -53,7 +53,7 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: LoopedGPTConfig) -> None:
         super().__init__(config)
         self.settings = settings = tg.Config(**tg.restore_settings(config.settings))
-        self.plan = tg.plan_step(settings, config.step)
+        self.plan = getattr(tg, "_validation_plan", tg.plan_step)(settings, config.step)  # older forks lack it
 
         # transformers builds models on the meta device, where a fork's constants would have no values.
         # So only the n-gram table is left to it: split over as many ranks as it has rows, it starts with one.

@@ -94,7 +94,8 @@ class Trained:
 
         world = trainer.World(torch.device("cuda" if tg.wants_gpu(args.device) else "cpu"))
         self.model = _load_model(trainer, self.config, world.device, path)
-        self.plan: tg.Plan = trainer.plan_step(self.config, checkpoint["progress"]["step"])
+        validation_plan = getattr(trainer, "_validation_plan", trainer.plan_step)  # older forks lack it
+        self.plan: tg.Plan = validation_plan(self.config, checkpoint["progress"]["step"])
         self.loader: tg.Loader = trainer.Loader(self.config, world)
 
         self.passes_used: list[Tensor] = []  # with --loop-until: by each position that has been scored or sampled

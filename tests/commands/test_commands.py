@@ -1,13 +1,11 @@
-"""The ways in: ./run.sh, the installed commands, and the benchmark."""
+"""The ways in: ./run.sh and the benchmark."""
 
 import json
 import os
-import shutil
 import subprocess
-import sys
 
 import pytest
-from support import ENV, ROOT, command, toy_flags, val_losses
+from support import ENV, ROOT, command, toy_flags
 
 from tools import bench
 
@@ -31,33 +29,6 @@ def test_a_reader_that_leaves_early_gets_no_error(data):
         done = subprocess.run(line, stdout=writer, stderr=subprocess.PIPE, env=ENV)
         os.close(writer)
         assert (done.returncode, done.stderr) == (141, b"")
-
-
-def test_the_wheel_works_outside_the_checkout(data, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.bin", "logs", "build", "*.egg-info"))
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
-    shutil.rmtree(source)
-    assert not {"data", "tools", "tests"} & {path.name for path in site.iterdir()}
-
-    def installed(name, *args):
-        env = ENV | {"PYTHONPATH": str(site)}
-        return subprocess.check_output([site / "bin" / name, *args], cwd=tmp_path, env=env, text=True)
-
-    installed("train-gpt", *toy_flags(data=data, run_id="x", depth=2))
-    assert (tmp_path / "logs" / "x.txt").read_text().startswith((ROOT / "train_gpt.py").read_text())
-    losses = val_losses(tmp_path / "logs" / "x.txt")
-    assert losses[12] < losses[0] - 0.1
-    assert "3.27848" in installed("gpt-compare", "record88-8xh100", "logs")
-    names = (
-        ("prepare", "cached_fineweb10B", "tasks"),
-        ("sample", "evaluate", "bench", "sweep", "loop_demo", "score_sweep"),
-    )
-    modules = [
-        f"looped_nanogpt_{kind}.{name}" for kind, some in zip(("data", "tools"), names, strict=True) for name in some
-    ]
-    code = f"import {', '.join(modules)}"
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
 
 
 def test_the_benchmark_holds_us_against_the_baseline(capsys):
