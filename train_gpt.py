@@ -2009,15 +2009,17 @@ class _TracedTakeRows(torch.autograd.Function):
         return None, None, None
 
 
+def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
+    if not table.is_leaf or table.grad is None:
+        return table.index_select(0, rows)
+    if torch.compiler.is_compiling():
+        return _TracedTakeRows.apply(table, table.grad, rows)
+    return TakeRows.apply(table, rows)
+
+
 def lookup(table: Tensor, rows: Rows) -> Tensor:
     """F.embedding. Gradients are summed for each distinct row first, so a frequent token loses none to rounding."""
-    if not table.is_leaf or table.grad is None:
-        distinct = table.index_select(0, rows.distinct)
-    elif torch.compiler.is_compiling():
-        distinct = _TracedTakeRows.apply(table, table.grad, rows.distinct)
-    else:
-        distinct = TakeRows.apply(table, rows.distinct)
-    return F.embedding(rows.inverse, distinct)
+    return F.embedding(rows.inverse, _take_rows(table, rows.distinct))
 
 
 def _widened(x: Tensor, width: int) -> Tensor:
@@ -2802,7 +2804,7 @@ class _Head:
             losses = self.plain_train(self.model, states, targets)
             require(_leaves(losses) == set(inputs), "the loss in Part I has parameters beside the LM head")
             expected = losses, *torch.autograd.grad(losses.sum(), inputs)
-            errors.append(_relative_error(self.fused(states, targets), expected))
+            errors.append(_relative_error(self.fused(states, targets, self.model.head), expected))
         return max(errors)
 
     @torch.no_grad()
@@ -2827,9 +2829,9 @@ class _Head:
         used = _leaves(self.plain_train(self.model, head.new_ones(16, head.shape[1]), targets))
         return [parameter for parameter in self.model.parameters() if parameter in used]
 
-    def fused(self, states: Tensor, targets: Targets) -> list[Tensor]:
+    def fused(self, states: Tensor, targets: Targets, head: Tensor) -> list[Tensor]:
         """The losses, then the gradients of their sum: that of the states, and that of the LM head."""
-        head = self.model.head.detach()
+        head = head.detach()
         head.grad = torch.zeros_like(head)
         results = self.kernels.learn(states.detach(), head, targets, self.model.softcap)
         losses, state_grads = (torch.cat(parts) if parts[1:] else parts[0] for parts in zip(*results, strict=True))
@@ -2851,7 +2853,10 @@ class _Head:
         return [torch.cat(losses), torch.cat(state_grads), *totals]
 
     def train_losses(self, states: Tensor, targets: Targets) -> Tensor:
-        return _HeadLoss.apply(self, targets, states, *self.parameters)
+        if not self.train_fused or targets.candidates is None:
+            return _HeadLoss.apply(self, targets, states, *self.parameters)
+        # Only the candidates' rows have a gradient. One of the head's size would cost more than the softmax does.
+        return _HeadLoss.apply(self, targets, states, _take_rows(self.model.head, targets.candidates))
 
     @torch.no_grad()
     def val_losses(self, states: Tensor, targets: Targets) -> Tensor:
@@ -2866,7 +2871,10 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, head: _Head, targets: Targets, states: Tensor, *parameters: Tensor) -> Tensor:
-        losses, *grads = head.fused(states, targets) if head.train_fused else head.by_autograd(states, targets)
+        if head.train_fused:  # then the one parameter is the LM head, or its candidates' rows
+            losses, *grads = head.fused(states, targets._replace(candidates=None), *parameters)
+        else:
+            losses, *grads = head.by_autograd(states, targets)
         ctx.head = head
         ctx.targets = targets
         ctx.save_for_backward(states, *grads)
@@ -2878,7 +2886,10 @@ class _HeadLoss(torch.autograd.Function):
         if upstream.stride(0) == 0:  # the losses were summed, so all share one factor
             factor = upstream[0].to(states.dtype)
             return None, None, *(grad * factor for grad in grads)
-        return None, None, *ctx.head.by_autograd(states, ctx.targets, upstream)[1:]
+        _, *grads = ctx.head.by_autograd(states, ctx.targets, upstream)
+        if ctx.head.train_fused and ctx.targets.candidates is not None:
+            grads[1] = grads[1][ctx.targets.candidates]
+        return None, None, *grads
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -5846,7 +5857,10 @@ def check_weights(model: GPT, path: Path, may_add_loop: bool = False) -> None:
     saved = read_checkpoint(path)["weights"]
     own = {name: p for name, p in model.named_parameters() if name in saved or not (may_add_loop and "loop." in name)}
     odd = sorted(set(saved) ^ set(own))
-    odd += [name for name in own if name in saved and name != "ngram.table" and saved[name].shape != own[name].shape]
+    shapes = {name: parameter.shape for name, parameter in own.items()}
+    if model.ngram:  # each rank has only a part of that table
+        shapes["ngram.table"] = torch.Size((model.config.ngram_rows, model.config.table_dim))
+    odd += [name for name in own if name in saved and saved[name].shape != shapes[name]]
     require(not odd, f"{path} is from another model ({', '.join(odd[:3])}); use the source in its log")
 
 

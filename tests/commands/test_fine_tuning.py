@@ -67,3 +67,10 @@ def test_a_preset_leaves_the_model_alone_and_a_flag_that_changes_it_is_refused(t
     assert (config.dim, config.bigram_rows, config.step_tokens) == (16, 251, 32_768)
     flags = "--init-from", text_run, "--out", tmp_path, "--heads", 4
     assert "is from another model" in refusal(tg.main, monkeypatch, capsys, *flags)
+
+
+def test_a_table_of_another_size_is_refused(data, tmp_path, monkeypatch, capsys):
+    flags = toy_flags(data=data, out=tmp_path, run_id="0", depth=2, steps=4, ngram=True, checkpoint_at_end=True)
+    assert tg.run(flags) == 0
+    flags = "--init-from", tmp_path / "0", "--out", tmp_path, "--ngram-rows", 2000  # each hash would find another row
+    assert "is from another model (ngram.table)" in refusal(tg.main, monkeypatch, capsys, *flags)

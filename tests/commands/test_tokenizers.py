@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 from preparing import LINES, TEXTS, documented_commands, prepared, saved, tokens_in
-from support import refusal
+from support import refusal, toy_flags
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
+import train_gpt as tg
 from data import _encode, _vocabulary, prepare
 
 GPT2_RECORD = {"tokenizer": "gpt2", "vocab_size": 50257, "document_start": 50256}
@@ -191,3 +192,20 @@ def test_shards_as_input_keep_their_tokenizer(text, tmp_path, monkeypatch, capsy
         assert "another tokenizer" in message
     again = prepared(tmp_path, first, "--tokenizer", first, out="again")
     assert sorted(decoded(again, "train") + decoded(again, "val")) == sorted(TEXTS)
+
+
+def test_training_takes_the_shards_tokenizer_and_refuses_another(text, tmp_path, monkeypatch, capsys):
+    ours, other = (prepared(tmp_path, text, "--train-tokenizer", size, out=str(size)) for size in (300, 290))
+    flags = toy_flags(out=tmp_path, depth=2, steps=4, repeat_data=True, checkpoint_at_end=True)[2:]  # no --vocab-size
+    assert tg.run([*flags, "--data", str(ours), "--run-id", "x"]) == 0
+    checkpoint = tg.read_checkpoint(tg.find_checkpoint(tmp_path / "x"))
+    assert (checkpoint["settings"]["vocab_size"], checkpoint["settings"]["document_start"]) == (300, 299)
+    assert checkpoint["tokenizer"] == (ours / "tokenizer.json").read_text()
+
+    for wrong, words in (
+        (["--data", ours, "--tokenizer", other], "have different tokenizers"),
+        (["--data", other, "--init-from", tmp_path / "x"], "have different tokenizers"),
+        (["--data", prepared(tmp_path, text, out="gpt2"), "--init-from", tmp_path / "x"], "have different tokenizers"),
+        (["--data", ours, "--vocab-size", 50257], "does not suit the data's tokenizer"),
+    ):
+        assert words in refusal(tg.main, monkeypatch, capsys, *flags, *wrong)

@@ -81,6 +81,17 @@ def test_the_stand_in_for_the_loss_has_autograds_gradients(change, reduce, monke
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("reduce", [torch.sum, lambda x: x[::2].mean()], ids="ab")
+def test_the_sampled_loss_has_autograds_gradients(reduce):
+    model = opened_trainer(toy_config(depth=2, vocab_size=1000)).model
+    torch.manual_seed(0)
+    targets = tg.Targets(torch.randint(48, (64, 4)), torch.rand(64, 4), candidates=torch.arange(5, 965, 20))
+    states = (5 * torch.randn(64, 16)).requires_grad_()
+    expected = torch.autograd.grad(reduce(tg.GPT.train_losses(model, states, targets)), (states, model.head))
+    reduce(model.train_losses(states, targets)).backward()
+    torch.testing.assert_close((states.grad, model.head.grad), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_softcap_too_large_for_the_fused_loss_runs_without_it():
     trainer = opened_trainer(toy_config(depth=2, softcap=400.0), tg.Kernels(CPU), spread=3)
     plan = tg.plan_step(trainer.config, 0)
