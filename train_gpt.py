@@ -552,7 +552,11 @@ RECIPES = {
         by_size={  # the table has a row for every four tokens of the run, or what memory allows
             "full": dict(steps=1194, ngram_rows=84_602_880),
             "small": dict(steps=1194, ngram_rows=4_000_000),
-            "tiny": dict(steps=200, ngram_rows=110_000, candidates=(640, 896, 1536)),
+            "tiny": dict(  # so short a run is still falling fast at its end: little cooldown, momentum or averaging
+                steps=185, ngram_rows=110_000, candidates=(2560, 3584, 6144),
+                final_lr_frac=0.8, momentum=0.7, momentum_floor=0.7, long_average_steps=8, short_average_steps=8,
+                lr_mul=("head=5", "ngram=150", "value_embed=150"),
+            ),
         },
     ),
 }  # fmt: skip

@@ -61,7 +61,7 @@ def test_smaller_models_follow_the_rules_in_either_order(size, mlp, groups):
 
 
 def test_step_numbers_scale_with_the_run():
-    config = toy_config(**TOY, steps=597)
+    config = tg.make_config({"preset": ["small", "record92"], "steps": 597})
     assert tg.stage_starts(config) == [0, 160, 340, 554, 587]
     plans = [tg.plan_step(config, step) for step in range(597)]
     assert next(plan.step for plan in plans if plan.slowdown == 2) == 168
