@@ -1994,7 +1994,8 @@ class TakeRows(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
         if ctx.table.grad is None:  # zero_grad() came between forward and backward
             ctx.table.grad = torch.zeros_like(ctx.table)
-        ctx.table.grad.index_add_(0, ctx.rows, grad)
+        # Through .data, because the compiled model may have saved this gradient, to add to it too: the tied LM head's.
+        ctx.table.grad.data.index_add_(0, ctx.rows, grad)
         return None, None
 
 
