@@ -4676,8 +4676,8 @@ class Loader:
         else:
             hash_rows = self.rows(slots, slots.size if padded else None)
 
-        def frequencies(values: Any) -> Tensor:
-            return self._upload_once(values.tobytes(), values.astype(np.float32), padded)
+        def frequencies(values: Any, heads: str) -> Tensor:  # one tensor for both kinds would be compiled in as such
+            return self._upload_once((heads, values.tobytes()), values.astype(np.float32), padded)
 
         usually_distinct = length // 2 if length >= 8192 else length  # long text repeats its tokens more
         sampled = any(micro.candidates is not None for micro in micros)
@@ -4689,9 +4689,9 @@ class Loader:
             longest=longest,
             hash_rows=hash_rows,
             hash_signs=self.upload(np.concatenate([sign_rows for _, sign_rows in hashes])),
-            frequencies=frequencies(plan.frequencies),
+            frequencies=frequencies(plan.frequencies, "wide"),
             targets=[self.targets(sharing, plan if training else None) for sharing in softmaxes],
-            narrow_frequencies=frequencies(plan.narrow_frequencies) if self._narrow else None,
+            narrow_frequencies=frequencies(plan.narrow_frequencies, "narrow") if self._narrow else None,
         )
 
     def work(self, micros: Sequence[MicroBatch], plan: Plan, training: bool = False) -> Work:
@@ -6024,6 +6024,8 @@ def _stacked_presets(presets: Sequence[str], device: str, saved: dict[str, Any] 
             settings |= PRESETS[name]
     if recipe and recipe not in _YIELDS_TO_A_LATER_SIZE:
         settings |= PRESETS[recipe] | _by_size(recipe).get(size or "", {})
+    if saved and recipe and recipe == saved.get("recipe") and not size:  # its size's values outrank the recipe's
+        settings |= {name: saved[name] for changes in _by_size(recipe).values() for name in changes}
     for name in presets:
         if name in ADD_ONS:
             settings = _laid_over(settings, PRESETS[name])

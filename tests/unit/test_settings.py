@@ -28,6 +28,14 @@ def test_presets_stack_left_to_right_and_flags_come_last():
     assert config_of("--preset fast --preset tiny") == replace(fast, steps=tiny.steps)  # the later preset wins
 
 
+@pytest.mark.parametrize("size", [None, *tg.SIZES])
+@pytest.mark.parametrize("recipe", tg.RECIPES)
+def test_the_same_presets_give_a_resumed_run_the_same_settings(size, recipe):
+    given = {"device": "cpu", "preset": [name for name in (size, recipe, "recurrent") if name]}
+    config = tg.make_config(given)
+    assert tg.make_config(given, saved=asdict(config)) == config
+
+
 @pytest.mark.parametrize("size", tg.SIZES)
 @pytest.mark.parametrize("extra", ["", "--preset record88", "--preset fast"])
 def test_every_preset_accepts_a_run_of_six_steps(size, extra):
