@@ -507,6 +507,7 @@ class Recipe(NamedTuple):
     by_size: dict[str, dict[str, Any]]  # more of them, for each key of SIZES that needs any
     blends: Sequence[Blend] = BLENDS
     fp8_head_scale: float | None = None  # unset: FP8_HEAD_SCALE
+    fp8_grad_scale: float | None = None  # unset: FP8_GRAD_SCALE
     untie_stage: int = -2  # the embedding parts from the LM head at the start of this stage
     # The settings that count steps, as the record ran them. Any that is unset is this number, scaled to --steps.
     step_counts: dict[str, int] = dict(steps=1375, extension_steps=10, momentum_warmup=300, momentum_cooldown=50)
@@ -537,6 +538,7 @@ RECIPES = {
         groups=GROUPS_92,
         blends=BLENDS_92,
         fp8_head_scale=2 / 448,
+        fp8_grad_scale=0.75 / (8 * 448),
         untie_stage=-1,
         step_counts=dict(
             steps=1194, extension_steps=20, momentum_warmup=240, momentum_cooldown=50,
@@ -2618,6 +2620,7 @@ class Kernels:
     cuda_graphs: bool = False
     clip_fp8_head: bool = False  # as the records do
     fp8_head_scale: float | None = None  # if it is not record 88's
+    fp8_grad_scale: float | None = None  # likewise
     fp8_layers: bool = False
 
     def summary(self) -> str:
@@ -2720,17 +2723,18 @@ class Kernels:
     ) -> tuple[Tensor, Tensor]:
         head, head_transposed, head_scale = fp8_head
         x, ids, weights = chunk
+        grad_scale = self.fp8_grad_scale or FP8_GRAD_SCALE
         x, x_transposed = self.run(_states_to_fp8, x)
         logits = fp8_matmul(x, head, FP8_STATE_SCALE, head_scale, fast=True)
         if self.triton:
-            losses, grad = triton_loss(logits, ids, weights, torch.float8_e5m2, FP8_GRAD_SCALE, softcap)
+            losses, grad = triton_loss(logits, ids, weights, torch.float8_e5m2, grad_scale, softcap)
         else:
             losses, factor = plain_loss(logits, ids, weights, self, softcap)
-            grad = self.run(to_fp8, logits, FP8_GRAD_SCALE / factor, torch.float8_e5m2)
+            grad = self.run(to_fp8, logits, grad_scale / factor, torch.float8_e5m2)
         del logits  # the transposed gradient takes its memory
         grad_transposed = _triton_transpose(grad) if self.triton_transpose else self.run(_transpose, grad)
-        head_grad += fp8_matmul(grad_transposed, x_transposed, FP8_GRAD_SCALE, FP8_STATE_SCALE)
-        return losses, fp8_matmul(grad, head_transposed, FP8_GRAD_SCALE, head_scale)
+        head_grad += fp8_matmul(grad_transposed, x_transposed, grad_scale, FP8_STATE_SCALE)
+        return losses, fp8_matmul(grad, head_transposed, grad_scale, head_scale)
 
 
 def _leaves(output: Tensor) -> set[Tensor]:
@@ -3062,6 +3066,7 @@ def select_kernels(config: Config, device: torch.device) -> Kernels:
     kernels = Kernels(device, torch.float32 if precision == "fp32" else torch.bfloat16)
     kernels.clip_fp8_head = _trains_the_records_head(config)
     kernels.fp8_head_scale = recipe_of(config).fp8_head_scale
+    kernels.fp8_grad_scale = recipe_of(config).fp8_grad_scale
     if capability:
         built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
         require(

@@ -139,6 +139,18 @@ def test_only_the_records_own_head_is_clipped_in_fp8(settings, clipped):
     assert ("clipped at 1.6" in kernels.summary()) == clipped
 
 
+@pytest.mark.parametrize(("recipe", "kept"), [("record88", False), ("record92", True)])
+def test_record_92_keeps_smaller_logit_gradients_in_fp8(recipe, kept):
+    """e5m2 rounds to zero what is under 2^-17 of the scale: 1.3e-8 in record 88, and 1.6e-9 in record 92."""
+    config = tg.make_config({"preset": ["full", recipe], "precision": "fp8", "compile": False})
+    head = torch.zeros(16, 16).bfloat16()
+    head.grad = torch.zeros_like(head)
+    weights = torch.full((16, 1), 1e-8)  # the target's logit then has a gradient of 15/16 * 0.687 times this
+    targets = tg.Targets(torch.zeros(16, 1, dtype=torch.int64), weights, None)
+    tg.select_kernels(config, CPU).learn(torch.ones(16, 16).bfloat16(), head, targets)
+    assert head.grad[0, 0].item() == pytest.approx(-16 * 6.44e-9 if kept else 0, rel=0.15, abs=0)
+
+
 def test_the_fp8_loss_holds_with_a_large_head():
     torch.manual_seed(0)
     x, head = torch.randn(64, 32).bfloat16(), (2 * torch.randn(256, 32)).bfloat16()
