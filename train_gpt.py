@@ -1164,8 +1164,11 @@ class Attention(nn.Module):
             attn_input = recall.gate(attn_input, recall.candidate)
 
         qkv = self.kernels.linear_qkv(attn_input, self.qkv_scale * torch.cat((self.q, self.k, self.v)))
-        parts = qkv.split([len(self.q), len(self.k), len(self.v)], 1)
-        q, k, v = (part.unflatten(1, (self.heads, -1)) for part in parts)  # each (T, H, D), or D/2 if narrow
+        if len(self.q) == len(self.v):  # this form compiles to a faster backward pass than the general one
+            q, k, v = qkv.unflatten(1, (3, self.heads, -1)).unbind(1)  # each (T, H, D), or D/2 if narrow
+        else:
+            parts = qkv.split([len(self.q), len(self.k), len(self.v)], 1)
+            q, k, v = (part.unflatten(1, (self.heads, -1)) for part in parts)
 
         # Value embeddings, through a gate for each head that sees both the input and the embedding.
         if extra is not None:

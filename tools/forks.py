@@ -25,7 +25,7 @@ _TRAINING_METHODS = {"loss", "losses", "train_losses"}
 _STOCK_MODELS = {
     "1e98cbf210e87a93",  # release d7d8e98
     "ad99a9f2fe920218",  # before record 92
-    "f77abea376d52367",  # this train_gpt.py
+    "9f9e1caa88d88900",  # this train_gpt.py
 }
 
 
