@@ -6025,6 +6025,8 @@ def _stacked_presets(presets: Sequence[str], device: str, saved: dict[str, Any] 
         settings = dict(PRESETS[size])
     else:
         settings = dict(saved)  # it already holds whatever depends on its size
+        if saved.get("init_from") and recipe and recipe != saved["recipe"]:  # a later recipe undoes an earlier one
+            settings |= {name: getattr(Config, name) for name in PRESETS.get(saved["recipe"], ())}
     for name in presets:
         if name == recipe:  # a later recipe undoes an earlier one
             settings |= PRESETS[name] | _by_size(name).get(size or "", {})

@@ -69,6 +69,21 @@ def test_a_preset_leaves_the_model_alone_and_a_flag_that_changes_it_is_refused(t
     assert "is from another model" in refusal(tg.main, monkeypatch, capsys, *flags)
 
 
+@pytest.mark.parametrize(("old", "new"), [("record92", "record88"), ("record88", "record92")])
+def test_another_recipe_brings_its_own_schedule_to_the_same_model(old, new, data, tmp_path):
+    flags = toy_flags(data=data, out=tmp_path, run_id="old", depth=3, steps=6, preset=old, candidates=(32, 48, 96))
+    assert tg.run(flags) == 0
+    assert (
+        tg.run(["--init-from", str(tmp_path / "old"), "--out", str(tmp_path), "--run-id", "new", "--preset", new]) == 0
+    )
+    assert val_losses(tmp_path / "new.txt")[0] == val_losses(tmp_path / "old.txt")[6]
+    settings = tg.saved_settings(tmp_path / "new" / "step_000006.pt")
+    assert (settings["cooldown_frac"], settings["sampled_softmax"]) == {
+        "record88": (0.6, False),
+        "record92": (0.8, True),
+    }[new]
+
+
 def test_a_table_of_another_size_is_refused(data, tmp_path, monkeypatch, capsys):
     flags = toy_flags(data=data, out=tmp_path, run_id="0", depth=2, steps=4, ngram=True, checkpoint_at_end=True)
     assert tg.run(flags) == 0
