@@ -181,7 +181,7 @@ def test_what_a_person_wrote_in_the_readme_stays():
 def test_a_released_sweeps_folder_goes_on(capsys, monkeypatch):
     """It has every log, so nothing runs. Its README has no checksums."""
     monkeypatch.setattr(sweep_runs, "launch", None)
-    shutil.copytree(ROOT / "records" / "2026-12-25_fast" / "record88", "s/record88")
+    shutil.copytree(ROOT / "tests" / "compat" / "d7d8e98_sweep_variant", "s/record88")
     old = (
         "# s\n\n    python tools/sweep.py --out s --variant record88=\n\nA remark.\n\n"
         "| group | runs | steps | final loss | p < 7.0 | time, s | ms/step | MiB | hardware |\n" + "| --- " * 9 + "|\n"
