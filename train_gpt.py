@@ -555,9 +555,9 @@ RECIPES = {
             "full": dict(steps=1194, ngram_rows=84_602_880),
             "small": dict(steps=1194, ngram_rows=4_000_000),
             "tiny": dict(  # so short a run is still falling fast at its end: little cooldown, momentum or averaging
-                steps=185, ngram_rows=110_000, candidates=(2560, 3584, 6144),
-                final_lr_frac=0.8, momentum=0.7, momentum_floor=0.7, long_average_steps=8, short_average_steps=8,
-                lr_mul=("head=5", "ngram=150", "value_embed=150"),
+                steps=174, ngram_rows=110_000, candidates=(2560, 3584, 6144),
+                final_lr_frac=0.8, momentum=0.5, momentum_floor=0.5, long_average_steps=8, short_average_steps=8,
+                lr_mul=("head=5", "ngram=150", "value_embed=150"), beta1=("head=0.2", "value_embed=0.3"),
             ),
         },
     ),
