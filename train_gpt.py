@@ -2369,7 +2369,7 @@ def _fp8_mlp(mlp: MLP, hidden_scale: Tensor, pre_scale: Tensor, x: Tensor) -> Te
 
 
 class _DelayedScales:
-    """The FP8 scales of each MLP's hidden activations and of their gradient, from the amaxes of the step before.
+    """FP8 delayed scaling: each MLP's hidden activations and their gradient are scaled by the last step's amaxes.
 
     A kernel can then cast each tile as it finishes it. The ranks share their amaxes, so no scale depends on how many
     there are. An MLP that runs several times in one pass reports the sum of its amaxes, which only wastes some range.
@@ -6255,12 +6255,8 @@ def _checked_start(
     return shards, data_lines, progress, position, prefix_table(config)
 
 
-def run(argv: Sequence[str]) -> int:
-    """A whole run, from its flags to its exit status."""
-    given = vars(training_parser().parse_args(argv))
-    resume = given.pop("resume", None)
-    dry_run = given.pop("dry_run", False)
-    own_source()  # read now: the file may be edited while the run goes on
+def _resolve_or_tell_all(given: dict[str, Any], resume: str | None) -> tuple[Config, Path | None, str | None]:
+    """As `_resolve`, but an error reaches every node."""
     try:
         config, checkpoint, tokenizer = _resolve(given, resume)
         _require_enough_micro_batches(config)
@@ -6269,6 +6265,60 @@ def run(argv: Sequence[str]) -> int:
         with join_world(Config(device=given.get("device", "auto"), micro_batches=2**20)) as world:
             world._on_each(functools.partial(require, False, str(error)))
         raise
+    return config, checkpoint, tokenizer
+
+
+def _build_trainer(config: Config, world: World, prefixes: np.ndarray, checkpoint: Path | None) -> Trainer:
+    """A fine-tuning run gets its weights here. A resumed run's are only checked: they are loaded after warm-up."""
+    torch.manual_seed(config.seed)  # the stock model draws nothing as it trains, but a fork's dropout would
+    kernels = world._on_each(lambda: select_kernels(config, world.device))
+    _agree_on_kernels(kernels, world)
+    world._on_each(lambda: _require_room_for_table(config, world, kernels))
+    trainer = Trainer(config, world, kernels, prefixes)
+    if checkpoint:
+        check_weights(trainer.model, checkpoint)
+    elif config.init_from:
+        check_weights(trainer.model, Path(config.init_from), may_add_loop=True)
+        _restore(trainer, Path(config.init_from), only_weights=True)
+    return trainer
+
+
+def _open_output(
+    trainer: Trainer,
+    log: Log,
+    locks: contextlib.ExitStack,
+    argv: Sequence[str],
+    data_lines: list[str],
+    step: int,
+    resuming: bool,
+) -> None:
+    """On rank 0: take the run's folder, and begin or continue its log at this step."""
+    config = trainer.config
+    _lock_run(config, locks)
+    log.check(resuming=resuming)  # again, now that no other run can come between
+    _require_room_for_checkpoints(trainer, step)
+    log.open(describe_run(config, trainer.world, trainer.model.kernels, argv) + data_lines, step, resuming)
+    for line in _set_aside_later(run_folder(config), step):
+        log.line(line)
+
+
+def _log_warnings(trainer: Trainer, log: Log, checkpoint: Path | None) -> None:
+    config, world = trainer.config, trainer.world
+    if checkpoint and read_checkpoint(checkpoint)["source"] != own_source():
+        log.line("warning: the source has changed since the checkpoint was written")
+    if world.size > config.micro_batches:
+        log.line(f"warning: {world.size - config.micro_batches} ranks get no micro-batch, and only share the weights")
+    for warning in _idle_overrides(config, trainer.model):
+        log.line(warning)
+
+
+def run(argv: Sequence[str]) -> int:
+    """A whole run, from its flags to its exit status."""
+    given = vars(training_parser().parse_args(argv))
+    resume = given.pop("resume", None)
+    dry_run = given.pop("dry_run", False)
+    own_source()  # read now: the file may be edited while the run goes on
+    config, checkpoint, tokenizer = _resolve_or_tell_all(given, resume)
 
     with join_world(config) as world, contextlib.ExitStack() as locks:
         world._on_each(lambda: None)  # hears of any such error
@@ -6284,36 +6334,12 @@ def run(argv: Sequence[str]) -> int:
             print(*data_lines, sep="\n")
             return 0
 
-        torch.manual_seed(config.seed)  # the stock model draws nothing as it trains, but a fork's dropout would
-        kernels = world._on_each(lambda: select_kernels(config, world.device))
-        _agree_on_kernels(kernels, world)
-        world._on_each(lambda: _require_room_for_table(config, world, kernels))
-        trainer = Trainer(config, world, kernels, prefixes)
+        trainer = _build_trainer(config, world, prefixes, checkpoint)
         trainer._tokenizer = tokenizer
         trainer.loader._shards = shards
-        if checkpoint:
-            check_weights(trainer.model, checkpoint)
-        elif config.init_from:
-            check_weights(trainer.model, Path(config.init_from), may_add_loop=True)
-            _restore(trainer, Path(config.init_from), only_weights=True)
 
-        def open_output() -> None:
-            _lock_run(config, locks)
-            log.check(resuming=resume is not None)  # again, now that no other run can come between
-            _require_room_for_checkpoints(trainer, progress.step)
-            log.open(describe_run(config, world, kernels, argv) + data_lines, progress.step, resume is not None)
-            for line in _set_aside_later(run_folder(config), progress.step):
-                log.line(line)
-
-        world.on_first(open_output)
-        if checkpoint and read_checkpoint(checkpoint)["source"] != own_source():
-            log.line("warning: the source has changed since the checkpoint was written")
-        if world.size > config.micro_batches:
-            log.line(
-                f"warning: {world.size - config.micro_batches} ranks get no micro-batch, and only share the weights"
-            )
-        for warning in _idle_overrides(config, trainer.model):
-            log.line(warning)
+        world.on_first(lambda: _open_output(trainer, log, locks, argv, data_lines, progress.step, resume is not None))
+        _log_warnings(trainer, log, checkpoint)
 
         first_loss = _logged_warm_up(trainer, log)
         if checkpoint:
