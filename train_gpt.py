@@ -29,6 +29,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import datetime
 import errno
 import fcntl
 import fnmatch
@@ -225,7 +226,7 @@ class Config:
     flash_attention: bool = setting(True, "on a GPU, use FlashAttention", free=True, was=True)
     triton_loss: bool = setting(True, "on a GPU, find the loss and its gradient together", free=True, was=True)
     triton_mlp: bool = setting(True, "on an H100, fuse relu squared into the MLP's products", free=True, was=True)
-    triton_transpose: bool = setting(True, "with FP8, transpose the logits' gradient by tiles", free=True, was=True)
+    triton_transpose: bool = setting(True, "with FP8, transpose operands by tiles", free=True, was=True)
 
     # Output
     out: str = setting("logs", "folder for the log and the checkpoints", free=True)
@@ -1873,15 +1874,11 @@ class Trainer:
         return loss.detach()
 
     def loss(self, work: Work, plan: Plan) -> Tensor:
-        """This rank's summed loss. With gradients enabled it is the training loss, and gradients are accumulated."""
+        """This rank's summed training loss. Its gradients are added to those that wait."""
         fetched = self.optimizer.fetch_rows(work)
         total = torch.zeros((), device=self.world.device)
         for batch in work.batches:
-            if torch.is_grad_enabled():
-                total += self._fast_forward_backward(batch, plan, fetched)
-            else:
-                states = self.model(batch, plan, fetched)
-                total += self.model.val_losses(states, batch.targets[0]).sum()
+            total += self._fast_forward_backward(batch, plan, fetched)
         return total
 
     def step(self, work: Work, plan: Plan) -> Tensor:
@@ -1893,12 +1890,18 @@ class Trainer:
         return loss / sum(plan.micro_tokens)
 
     @torch.no_grad()
-    def validate(self, plan: Plan, rehearsal: bool = False) -> float:
-        """The mean validation loss over all ranks. A `rehearsal`, for warm-up, scores only a few micro-batches."""
+    def validate(self, plan: Plan, rehearsal: bool = False, clock: _Clock | None = None) -> float:
+        """The mean validation loss over all ranks. A `rehearsal`, for warm-up, scores only a few micro-batches.
+
+        A `clock` is charged with loading the batches and fetching their rows, but not with the forward passes.
+        """
         total = torch.zeros((), dtype=torch.float64, device=self.world.device)
+        inputs = ((work, self.optimizer.fetch_rows(work)) for work in self.loader._validation_work(plan, rehearsal))
         self.model.eval()
-        for work in self.loader._validation_work(plan, rehearsal):
-            total += self.loss(work, plan)
+        for work, fetched in clock.timing(inputs) if clock else inputs:
+            for batch in work.batches:
+                states = self.model(batch, plan, fetched)
+                total += self.model.val_losses(states, batch.targets[0]).sum()
         self.model.train()
         return self.world.sum(total).item() / (len(self.loader._validation_tokens()) - 1)
 
@@ -1922,7 +1925,7 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
     """The training loop: from `progress` to the end, or to a signal. Returns the exit status."""
     config = trainer.config
     monitor = Monitor(trainer.world, log, progress)  # watches for a loss that is not finite, and for signals
-    clock = _Clock(trainer.world, progress)  # as in the speedrun, validation and checkpoints are not timed
+    clock = _Clock(trainer.world, progress)  # as in the speedrun, it stops for validations and checkpoints
     metrics = _Metrics(trainer, progress)  # writes metrics.jsonl
     plans = [plan_step(config, step) for step in range(progress.step, config.steps)]
     checkpoint = None
@@ -1930,9 +1933,9 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
     def due(every: int) -> bool:
         return every > 0 and progress.step % every == 0
 
-    def validate() -> None:
+    def validate(timed: bool = False) -> None:
         plan = _validation_plan(config, progress.step)
-        loss = trainer.validate(plan)
+        loss = trainer.validate(plan, clock=clock if timed else None)
         metrics.validated(progress, loss)
         log.step(progress.step, progress.seconds, loss)
         log.line(f"  train_loss:{progress.train_loss:.4f} {trainer.gauges()}")
@@ -1945,6 +1948,8 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
         if progress.step in (0, config.steps):
             validate()
         clock.start()
+        if progress.step == 0:  # the records build this table on the clock, so warm-up's copy does not count
+            trainer.loader.prefixes = prefix_table(config)
         for plan, work, data_position in trainer.loader.training(plans, position):
             with metrics.measuring(plan, clock) as report:
                 loss = report["train_loss"] = trainer.step(work, plan)
@@ -1959,9 +1964,10 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
                 clock.stop()
                 monitor.read(leave=0)
                 if last or due(config.val_every):
-                    validate()
+                    validate(timed=last and config.ngram)  # as record 92 is charged for its one validation's rows
                 metrics.write()
                 if monitor.stop_signal or due(config.checkpoint_every) or (last and config.checkpoint_at_end):
+                    log.announce_checkpoint(trainer.optimizer)
                     checkpoint = trainer.save(progress, data_position, shards)
                     log.line(f"checkpoint: {checkpoint}")
                 if monitor.stop_signal and not last:
@@ -1984,6 +1990,19 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
 
 # ----------------------------------------------------------------------------------------------------------------------
 # 8. Kernels: lookups, attention, FP8, the MLP and the LM head
+
+
+def _as_operator(function: Any, arguments: str) -> Callable[..., Tensor]:
+    """An autograd.Function's `apply`, as an operator of torch.
+
+    AOTAutograd caches no graph in which Dynamo has met an autograd.Function, so each start would trace it all anew.
+    Dynamo does not look into the operator, but Inductor does. The cache sees only its name, which follows the source.
+    """
+    name = f"{function.__name__.lstrip('_')}_{zlib.crc32(Path(__file__).read_bytes()):x}"
+    if not hasattr(torch.ops.looped_nanogpt, name):
+        torch.library.define(f"looped_nanogpt::{name}", f"({arguments}) -> Tensor")
+        torch.library.impl(f"looped_nanogpt::{name}", "CompositeImplicitAutograd", function.apply)
+    return getattr(torch.ops.looped_nanogpt, name).default
 
 
 class TakeRows(torch.autograd.Function):
@@ -2019,11 +2038,14 @@ class _TracedTakeRows(torch.autograd.Function):
         return None, None, None
 
 
+_traced_take_rows = _as_operator(_TracedTakeRows, "Tensor table, Tensor table_grad, Tensor rows")
+
+
 def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
     if not table.is_leaf or table.grad is None:
         return table.index_select(0, rows)
     if torch.compiler.is_compiling():
-        return _TracedTakeRows.apply(table, table.grad, rows)
+        return _traced_take_rows(table, table.grad, rows)
     return TakeRows.apply(table, rows)
 
 
@@ -2069,21 +2091,38 @@ def blocked_attention(documents: Tensor, length: int, longest: int, window: int,
     return attend
 
 
-def flash_attention(documents: Tensor, length: int, longest: int, window: int, scale: float) -> Attend:
-    """The same through torch's variable-length FlashAttention, which needs a GPU and bfloat16."""
+def flash_attention(
+    documents: Tensor, length: int, longest: int, window: int, scale: float, version: int = 2
+) -> Attend:
+    """The same through variable-length FlashAttention, which needs a GPU and bfloat16."""
     from torch.nn.attention.varlen import varlen_attn  # not at the top: it would double every command's start-up
 
     assert documents.dtype == torch.int32  # the kernel would misread anything else
+
+    # Left to itself, version 3 takes a batch for one long sequence, and splits its keys: an extra kernel for nothing.
+    kernel: Any = varlen_attn
+    options: dict[str, Any] = {"num_splits": 1} if version == 3 else {}
+    if version == 3 and not _VARLEN_TAKES_SPLITS:
+        from flash_attn_interface import flash_attn_varlen_func
+
+        kernel = flash_attn_varlen_func
+    scale_name = "scale" if kernel is varlen_attn else "softmax_scale"
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # The kernel takes its scale as a number. Compiled code passes a tensor, which is folded into q.
         q, number = (q * scale, 1.0) if isinstance(scale, Tensor) else (q, scale)
         v_dim = v.shape[-1]
         q, k, v = (_widened(x, round_up(max(q.shape[-1], v_dim), 8)) for x in (q, k, v))
-        y: Any = varlen_attn(q, k, v, documents, documents, longest, longest, scale=number, window_size=(window, 0))
+        y = kernel(
+            q, k, v, documents, documents, longest, longest, window_size=(window, 0), **{scale_name: number}, **options
+        )
         return y[..., :v_dim]
 
     return attend
+
+
+_VARLEN_TAKES_SPLITS = torch.__version__ >= "2.13"
+_flash_attention_3 = functools.partial(flash_attention, version=3)
 
 
 # A scale s means that x / s is what FP8 stores. These three are record 88's, for the LM head.
@@ -2124,6 +2163,9 @@ class Fp8Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
         return grad @ weight, grad.T @ x
+
+
+_fp8_linear_op = _as_operator(Fp8Linear, "Tensor x, Tensor weight")
 
 
 def _triton_jit(function: Callable[..., Any]) -> Any:
@@ -2188,6 +2230,7 @@ def _register_operators() -> None:
     operators: list[tuple[str, Any, Any]] = [
         ("relu_squared", _relu_squared, _relu_squared_output),
         ("fp8_hidden", _triton_fp8_hidden, _fp8_hidden_outputs),
+        ("transpose", _triton_transpose, _transpose_output),
     ]
     for name, launch, outputs in operators:
         torch.library.custom_op(f"looped_nanogpt::{name}", launch, mutates_args=()).register_fake(outputs)
@@ -2215,6 +2258,9 @@ class _FusedMLP(torch.autograd.Function):
         return pre_activation_grad @ up, pre_activation_grad.T @ x, hidden.T @ grad, None
 
 
+_fused_mlp_op = _as_operator(_FusedMLP, "Tensor x, Tensor up, Tensor down, bool fp8")
+
+
 def _stock_mlp(mlp: MLP, x: Tensor) -> Tensor:
     """What _FusedMLP computes. An MLP is fused only while its own forward makes these very calls."""
     return F.relu(mlp.kernels.linear(rms(x), mlp.up)).square() @ mlp.down
@@ -2223,7 +2269,7 @@ def _stock_mlp(mlp: MLP, x: Tensor) -> Tensor:
 def _fused_mlp(mlp: MLP, x: Tensor) -> Tensor:
     if not torch.is_grad_enabled():  # validation is off the clock
         return type(mlp).forward(mlp, x)
-    return _FusedMLP.apply(rms(x), mlp.up, mlp.down, mlp.kernels.fp8)
+    return _fused_mlp_op(rms(x), mlp.up, mlp.down, mlp.kernels.fp8)
 
 
 # --fp8-layers: record 92's FP8 for q k v and the whole MLP, forward and backward. The tensor cores want both operands
@@ -2236,31 +2282,44 @@ _MLP_INPUT_SCALE = 2**-4
 _MLP_GRAD_SCALE = 2**-6
 
 
-def _both_layouts(x: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:
+def _transposed(x: Tensor, tiled: bool) -> Tensor:
+    """x.T.contiguous(). Inductor would fuse that into the norm before it, which then writes single bytes, T apart."""
+    return torch.ops.looped_nanogpt.transpose(x) if tiled else x.T.contiguous()
+
+
+def _both_layouts(
+    x: Tensor, scale: Tensor | float, tiled: bool, dtype: torch.dtype = torch.float8_e4m3fn
+) -> tuple[Tensor, Tensor]:
     x = to_fp8(x, scale, dtype)
-    return x, _transpose(x)
+    return x, _transposed(x, tiled)
 
 
 class _Fp8QKV(torch.autograd.Function):
     """F.linear, with all three products in FP8."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, tiled: bool) -> Tensor:
         weight_scale = _amax_scale(weight)
-        x, x_transposed = _both_layouts(x, _QKV_INPUT_SCALE)
-        weight, weight_transposed = _both_layouts(weight, weight_scale)
+        x, x_transposed = _both_layouts(x, _QKV_INPUT_SCALE, tiled)
+        weight, weight_transposed = _both_layouts(weight, weight_scale, tiled)
+        ctx.tiled = tiled
         ctx.save_for_backward(x_transposed, weight_transposed, weight_scale)
         return fp8_matmul(x, weight, _QKV_INPUT_SCALE, weight_scale, fast=True)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x_transposed, weight_transposed, weight_scale = ctx.saved_tensors
-        grad, grad_transposed = _both_layouts(grad, _QKV_GRAD_SCALE)
+        grad, grad_transposed = _both_layouts(grad, _QKV_GRAD_SCALE, ctx.tiled)
         x_grad = fp8_matmul(grad, weight_transposed, _QKV_GRAD_SCALE, weight_scale)
-        return x_grad, fp8_matmul(grad_transposed, x_transposed, _QKV_GRAD_SCALE, _QKV_INPUT_SCALE)
+        return x_grad, fp8_matmul(grad_transposed, x_transposed, _QKV_GRAD_SCALE, _QKV_INPUT_SCALE), None
 
 
-def _fp8_hidden(a: Tensor, b: Tensor, factors: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+_fp8_qkv_op = _as_operator(_Fp8QKV, "Tensor x, Tensor weight, bool tiled")
+
+
+def _fp8_hidden(
+    a: Tensor, b: Tensor, factors: Tensor, hidden: Tensor | None, tiled: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """The MLP's (T, hidden) activations or, given those, their gradient: in FP8 in both layouts, and the amax.
 
     Forward:   relu(factors[0] * a @ b.T)^2
@@ -2271,7 +2330,7 @@ def _fp8_hidden(a: Tensor, b: Tensor, factors: Tensor, hidden: Tensor | None) ->
     product = fp8_matmul(a, b, factors[0], 1.0, fast=hidden is None).float()
     result = product.relu().square() if hidden is None else product * hidden.float().sqrt()
     dtype = torch.float8_e4m3fn if hidden is None else _E5M2
-    return *_both_layouts(result, factors[1], dtype), result.abs().amax()
+    return *_both_layouts(result, factors[1], tiled, dtype), result.abs().amax()
 
 
 @_triton_jit
@@ -2330,18 +2389,19 @@ class _Fp8MLP(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, up: Tensor, down: Tensor, hidden_scale: Tensor, pre_scale: Tensor, fused: bool
+        ctx: Any, x: Tensor, up: Tensor, down: Tensor, hidden_scale: Tensor, pre_scale: Tensor, fused: bool, tiled: bool
     ) -> Tensor:
         up_scale = _amax_scale(up)
         down_scale = _amax_scale(down)
-        x, x_transposed = _both_layouts(x, _MLP_INPUT_SCALE)
-        up, up_transposed = _both_layouts(up, up_scale)
-        down, down_transposed = _both_layouts(down, down_scale)
+        x, x_transposed = _both_layouts(x, _MLP_INPUT_SCALE, tiled)
+        up, up_transposed = _both_layouts(up, up_scale, tiled)
+        down, down_transposed = _both_layouts(down, down_scale, tiled)
 
-        hidden_of = torch.ops.looped_nanogpt.fp8_hidden if fused else _fp8_hidden
+        hidden_of = torch.ops.looped_nanogpt.fp8_hidden if fused else functools.partial(_fp8_hidden, tiled=tiled)
         factors = torch.stack((_MLP_INPUT_SCALE * up_scale, hidden_scale))
         hidden, hidden_transposed, amax = hidden_of(x, up, factors, None)
         ctx.fused = fused
+        ctx.tiled = tiled
         scales = up_scale, down_scale, hidden_scale, pre_scale
         ctx.save_for_backward(x_transposed, up_transposed, down, hidden, hidden_transposed, amax, *scales)
         return fp8_matmul(hidden, down_transposed, hidden_scale, down_scale, fast=True)
@@ -2350,22 +2410,30 @@ class _Fp8MLP(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x_transposed, up_transposed, down, hidden, hidden_transposed, amax, *scales = ctx.saved_tensors
         up_scale, down_scale, hidden_scale, pre_scale = scales
-        grad, grad_transposed = _both_layouts(grad, _MLP_GRAD_SCALE, _E5M2)
+        grad, grad_transposed = _both_layouts(grad, _MLP_GRAD_SCALE, ctx.tiled, _E5M2)
         down_grad = fp8_matmul(hidden_transposed, grad_transposed, hidden_scale, _MLP_GRAD_SCALE)
 
         # The slope of relu^2 is 2 relu, and relu is the square root of the stored activation.
         factor = 2 * hidden_scale.sqrt() * _MLP_GRAD_SCALE * down_scale
-        hidden_of = torch.ops.looped_nanogpt.fp8_hidden if ctx.fused else _fp8_hidden
+        hidden_of = (
+            torch.ops.looped_nanogpt.fp8_hidden if ctx.fused else functools.partial(_fp8_hidden, tiled=ctx.tiled)
+        )
         pre, pre_transposed, pre_amax = hidden_of(grad, down, torch.stack((factor, pre_scale)), hidden)
         x_grad = fp8_matmul(pre, up_transposed, pre_scale, up_scale)
         up_grad = fp8_matmul(pre_transposed, x_transposed, pre_scale, _MLP_INPUT_SCALE)
-        return x_grad, up_grad, down_grad, amax.amax(), pre_amax.amax(), None
+        return x_grad, up_grad, down_grad, amax.amax(), pre_amax.amax(), None, None
+
+
+_fp8_mlp_op = _as_operator(
+    _Fp8MLP, "Tensor x, Tensor up, Tensor down, Tensor hidden_scale, Tensor pre_scale, bool fused, bool tiled"
+)
 
 
 def _fp8_mlp(mlp: MLP, hidden_scale: Tensor, pre_scale: Tensor, x: Tensor) -> Tensor:
     if not torch.is_grad_enabled():  # validation is in bfloat16
         return type(mlp).forward(mlp, x)
-    return _Fp8MLP.apply(rms(x), mlp.up, mlp.down, hidden_scale, pre_scale, mlp.kernels.triton_mlp)
+    fused, tiled = mlp.kernels.triton_mlp, mlp.kernels.triton_transpose
+    return _fp8_mlp_op(rms(x), mlp.up, mlp.down, hidden_scale, pre_scale, fused, tiled)
 
 
 class _DelayedScales:
@@ -2552,49 +2620,45 @@ _TRANSPOSE_LAUNCH = {"TILE": 128, "num_warps": 8}
 
 
 @_triton_jit
-def _transpose_kernel(
-    x: tl.tensor, out: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr
-) -> None:
+def _transpose_kernel(x: tl.tensor, out: tl.tensor, height: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> None:
     """One tile of out = x.T, so that both the reads and the writes are whole cache lines."""
     rows = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     columns = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
-    inside = (rows < ROWS) & (columns < COLUMNS)
-    tl.store(out + columns * ROWS + rows, tl.load(x + rows * COLUMNS + columns, inside), inside)
+    inside = (rows < height) & (columns < width)
+    tl.store(out + columns * height + rows, tl.load(x + rows * width + columns, inside), inside)
 
 
 def _triton_transpose(x: Tensor) -> Tensor:
     """x.T.contiguous(), for FP8."""
-    rows, columns = x.shape
-    out = x.new_empty(columns, rows)
-    if not x.is_meta:
-        grid = tuple(math.ceil(size / _TRANSPOSE_LAUNCH["TILE"]) for size in x.shape)
-        _transpose_kernel[grid](x.view(torch.uint8), out.view(torch.uint8), rows, columns, **_TRANSPOSE_LAUNCH)
+    out = _transpose_output(x)
+    grid = tuple(math.ceil(size / _TRANSPOSE_LAUNCH["TILE"]) for size in x.shape)
+    _transpose_kernel[grid](x.contiguous().view(torch.uint8), out.view(torch.uint8), *x.shape, **_TRANSPOSE_LAUNCH)
     return out
 
 
-def _transpose(x: Tensor) -> Tensor:
-    return x.T.contiguous()
+def _transpose_output(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[1], x.shape[0])
 
 
-def _head_to_fp8(head: Tensor, clip: bool, least: float | None = None) -> tuple[Tensor, Tensor, Tensor]:
+def _head_to_fp8(
+    head: Tensor, clip: bool, least: float | None = None, tiled: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """The LM head in FP8, in both layouts, and its scale. That is the record's, or larger where the weights need it."""
     least = least or FP8_HEAD_SCALE
     scale = torch.full((), least, device=head.device) if clip else _amax_scale(head, least)
-    return *_both_layouts(head, scale), scale
+    return *_both_layouts(head, scale, tiled), scale
 
 
-def _states_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+def _states_to_fp8(x: Tensor, tiled: bool) -> tuple[Tensor, Tensor]:
     """In both layouts. The states have rms 1, so the fixed scale holds them up to a width of 10,000."""
-    return _both_layouts(x, FP8_STATE_SCALE)
+    return _both_layouts(x, FP8_STATE_SCALE, tiled)
 
 
 @functools.cache
 def compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
     limits: Any = importlib.import_module("torch._dynamo").config
     limits.recompile_limit = max(limits.recompile_limit, 64)  # one function has a graph for each kind of argument
-    # By default Inductor recomputes a sum such as x0 from its terms wherever it is used, which reads more memory.
-    options: Any = {"realize_reads_threshold": 2} if backend == "inductor" and torch.cuda.is_available() else None
-    return torch.compile(function, backend=backend, dynamic=False, options=options)
+    return torch.compile(function, backend=backend, dynamic=False)  # the speedrun's rules allow no further options
 
 
 def _mark_lengths_dynamic(arguments: Any) -> None:
@@ -2629,7 +2693,7 @@ class Kernels:
     def summary(self) -> str:
         chosen = (
             f"precision={'fp8' if self.fp8 else str(self.dtype).removeprefix('torch.')} "
-            f"attention={self.attention.__name__.removesuffix('_attention')} "
+            f"attention={'blocked' if self.attention is blocked_attention else 'flash'} "
             f"loss={'triton' if self.triton else 'plain'} compile={self.backend or 'off'}"
         )
         options = ("flash_attention_3", "fp8_layers", "triton_mlp", "triton_transpose", "cuda_graphs")
@@ -2652,13 +2716,13 @@ class Kernels:
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         """F.linear on (T, in). In training it uses FP8, if that is on and the sizes allow it."""
         if self.fp8 and torch.is_grad_enabled() and weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0:
-            return Fp8Linear.apply(x, weight)
+            return _fp8_linear_op(x, weight)
         return F.linear(x, weight)
 
     def linear_qkv(self, x: Tensor, weight: Tensor) -> Tensor:
         """F.linear on a normalised x. With --fp8-layers, training uses FP8 for the backward products too."""
         if self.fp8_layers and torch.is_grad_enabled() and weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0:
-            return _Fp8QKV.apply(x, weight)
+            return _fp8_qkv_op(x, weight, self.triton_transpose)
         return F.linear(x, weight)
 
     def _chunk_rows(self, vocab: int, fused: bool = True) -> int:
@@ -2698,7 +2762,9 @@ class Kernels:
         weight = head.detach() if sampled is None else head.detach().index_select(0, sampled)
         weight_grad = head.grad if sampled is None else torch.zeros_like(weight)
         if self.fp8:
-            fp8_weight = self.fused(_head_to_fp8)(weight, self.clip_fp8_head, self.fp8_head_scale)
+            fp8_weight = self.fused(_head_to_fp8)(
+                weight, self.clip_fp8_head, self.fp8_head_scale, self.triton_transpose
+            )
             chunks = zip(*(t.split(self._chunk_rows(len(weight))) for t in (x, *targets[:2])), strict=True)
             results = [self._learn_in_fp8(fp8_weight, weight_grad, chunk, softcap) for chunk in chunks]
         else:
@@ -2727,7 +2793,7 @@ class Kernels:
         head, head_transposed, head_scale = fp8_head
         x, ids, weights = chunk
         grad_scale = self.fp8_grad_scale or FP8_GRAD_SCALE
-        x, x_transposed = self.run(_states_to_fp8, x)
+        x, x_transposed = self.run(_states_to_fp8, x, self.triton_transpose)
         logits = fp8_matmul(x, head, FP8_STATE_SCALE, head_scale, fast=True)
         if self.triton:
             losses, grad = triton_loss(logits, ids, weights, torch.float8_e5m2, grad_scale, softcap)
@@ -2735,7 +2801,7 @@ class Kernels:
             losses, factor = plain_loss(logits, ids, weights, self, softcap)
             grad = self.run(to_fp8, logits, grad_scale / factor, torch.float8_e5m2)
         del logits  # the transposed gradient takes its memory
-        grad_transposed = _triton_transpose(grad) if self.triton_transpose else self.run(_transpose, grad)
+        grad_transposed = _transposed(grad, True) if self.triton_transpose else self.run(_transposed, grad, False)
         head_grad += fp8_matmul(grad_transposed, x_transposed, grad_scale, FP8_STATE_SCALE)
         return losses, fp8_matmul(grad, head_transposed, grad_scale, head_scale)
 
@@ -2967,7 +3033,6 @@ def exercise_fp8(kernels: Kernels) -> Sequence[Tensor]:
 
 
 def _exercise_mlp(kernels: Kernels) -> Sequence[Tensor]:
-    _register_operators()
     mlp = MLP.__new__(MLP)  # whatever a fork's constructor asks for, only these three are needed
     vars(mlp).update(kernels=kernels, up=0.1 * _random(kernels, 400, 272), down=0.1 * _random(kernels, 400, 272))
     x, grad = _random(kernels, 2, 208, 272)
@@ -2992,9 +3057,10 @@ def adopt(
     """Set the fields in `fast` if the kernels then launch, and agree with the current ones on a small input."""
 
     def outputs(trial: Kernels) -> Sequence[Tensor]:
-        with _seeded(0):
+        with _seeded(0), torch.inference_mode(False), torch.enable_grad():  # a trial runs the backward pass too
             return exercise(trial)
 
+    _register_operators()
     current = replace(kernels, backend=None)
     broken = None
     try:
@@ -3029,9 +3095,8 @@ def adopt_flash_attention(kernels: Kernels, head_dim: int, hopper: bool) -> None
         return exercise(trial)
 
     if hopper and importlib.util.find_spec("flash_attn_interface"):
-        if adopt(
-            kernels, "FlashAttention-3", exercise_version_3, 0.03, attention=flash_attention, flash_attention_3=True
-        ):
+        fast = dict(attention=_flash_attention_3, flash_attention_3=True)
+        if adopt(kernels, "FlashAttention-3", exercise_version_3, 0.03, **fast):
             return
         torch.nn.attention.restore_flash_attention_impl()
     adopt(kernels, _OPTIONS["attention"], exercise, 0.03, attention=flash_attention)
@@ -3125,6 +3190,8 @@ def _agree_on_kernels(kernels: Kernels, world: World) -> None:
             kernels.notes.append(f"not using {_OPTIONS[option]} (rank {int(ranks.argmax())} cannot, and says why)")
             if option == "flash_attention_3":
                 torch.nn.attention.restore_flash_attention_impl()
+                if kernels.attention is _flash_attention_3:
+                    kernels.attention = flash_attention
         elif world.rank and ranks.any() and not ranks.all():
             print(f"rank {world.rank} lacks {_OPTIONS[option]}: {kernels.summary()}", file=sys.stderr, flush=True)
 
@@ -3204,11 +3271,15 @@ class _Replays:
     """Runs a function as a CUDA graph: one launch in place of hundreds.
 
     A graph holds addresses and numbers as they were at its capture. So inputs are copied into buffers that stay, and
-    each `key` and each set of shapes gets a graph of its own.
+    each `key` and each set of shapes gets a graph of its own. The first call of each runs without one: it may compile
+    or tune a kernel, which a capture forbids.
     """
 
-    def __init__(self) -> None:
-        self.graphs: dict[Any, tuple[list[Tensor], Callable[[], None], Tensor]] = {}
+    def __init__(self, give_up: Callable[[str], None]) -> None:
+        self.give_up = give_up  # is told why a capture has failed
+        self.capturing = False  # until warm-up has compiled what it can
+        self.buffers: dict[Any, list[Any]] = {}
+        self.graphs: dict[Any, tuple[Callable[[], None], Tensor]] = {}
         self.pool: Any = None  # the graphs never overlap, so they share their memory
 
     def capture(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
@@ -3226,14 +3297,26 @@ class _Replays:
         """The result is the graph's own tensor, which the next replay may overwrite."""
         leaves, layout = torch.utils._pytree.tree_flatten(inputs)
         key = key, *(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-        if key not in self.graphs:
-            kept = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            replay, result = self.capture(lambda: function(*torch.utils._pytree.tree_unflatten(kept, layout)))
-            self.graphs[key] = kept, replay, result
-        kept, replay, result = self.graphs[key]
+        met_before = key in self.buffers
+        if not met_before:
+            self.buffers[key] = [torch.empty_like(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        kept = self.buffers[key]
         _for_each(
             torch._foreach_copy_, [pair for pair in zip(kept, leaves, strict=True) if isinstance(pair[0], Tensor)]
         )
+
+        def work() -> Tensor:
+            return function(*torch.utils._pytree.tree_unflatten(kept, layout))
+
+        if self.capturing and met_before and key not in self.graphs:
+            try:
+                self.graphs[key] = self.capture(work)
+            except Exception as problem:  # whatever the driver raises, or a fork's code. None of the work has run
+                # On older versions of torch, a capture that fails may leave the allocator unsound.
+                self.give_up(f"{_one_line(problem)}; if the run then fails, restart it with --no-cuda-graphs")
+        if key not in self.graphs:
+            return work()
+        replay, result = self.graphs[key]
         replay()
         return result
 
@@ -3278,13 +3361,14 @@ class _Accelerator:
     """Computes Trainer.forward_backward, as fast as the kernels allow."""
 
     def __init__(self, trainer: Trainer) -> None:
+        _register_operators()
         self.trainer = trainer
         self.model = model = trainer.model
         self.kernels = kernels = model.kernels
         self.on_gpu = kernels.device.type != "cpu"
         # Blocked attention's shapes follow the window, which one graph for all stages cannot express.
         self.compile_whole = self.on_gpu and bool(kernels.backend) and kernels.attention is not blocked_attention
-        self.replays: _Replays | None = None  # until warm-up has captured them
+        self.replays = _Replays(self.stop_replaying) if kernels.cuda_graphs else None
         self.captured_state: list[Any] = []
         self.upload_scalars = functools.lru_cache(1)(lambda *x: _upload(np.array(x, np.float32), kernels.device))
         self.tying_only_embeds = False  # until warm-up has seen so
@@ -3305,7 +3389,6 @@ class _Accelerator:
             setattr(module, name, method)
 
     def fuse_mlps(self) -> None:
-        _register_operators()
         kernels = self.kernels
         mlps = {name: module for name, module in self.model.named_modules() if isinstance(module, MLP)}
         fit = {name: mlp for name, mlp in mlps.items() if _is_stock_mlp(mlp) and len(mlp.up) % 16 == 0}
@@ -3366,7 +3449,7 @@ class _Accelerator:
         if not (self.on_gpu or self.kernels.cuda_graphs):
             return self.trainer.forward_backward(batch, plan, fetched)
         scalars = self.upload_scalars(*_per_step_scalars(plan).values(), *plan.future_weights)
-        if self.replays is not None and _python_state(self.model) != self.captured_state:
+        if self.replays is not None and self.replays.capturing and _python_state(self.model) != self.captured_state:
             self.stop_replaying("an attribute of the model changes as it trains; make that a float field of Plan")
         if self.replays is None:
             return self.forward_backward(plan, fetched, batch, scalars)
@@ -3393,38 +3476,44 @@ class _Accelerator:
                 raise
             self.trainer.notes.append(f"not compiling the model ({_one_line(problem)})")
             self.compile_whole = False
+            if self.replays:
+                self.replays.buffers.clear()  # what has run so far ran other kernels
         return self.warm_up(work, plan, fetched)
 
     def fingerprint(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Tensor:
-        """One pass's loss, and the norm of each large gradient. Small ones are sums that rounding moves too much."""
-        grads: list[Any] = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        """One pass's loss, and the norms of its gradients. The small ones count as one: each is too noisy."""
+        grads: list[Any] = [x.grad for x in (*self.model.parameters(), fetched) if x is not None and x.grad is not None]
         torch._foreach_zero_(grads)
-        loss = self(batch, plan, fetched)
-        norms = [grad.norm(dtype=torch.float32) for grad in grads if grad.numel() >= 1000]
+        loss = self(batch, plan, fetched).clone()
+        large = [grad for grad in grads if grad.numel() >= 1000]
+        small = torch.cat([grad.flatten().float() for grad in grads if grad.numel() < 1000])
+        norms = [grad.norm(dtype=torch.float32) for grad in (*large, small)]
         torch._foreach_zero_(grads)
         return torch.stack([loss, *norms])
 
     def capture(self, jobs: Sequence[tuple[Work, Plan, Tensor | None]]) -> None:
         """Capture a graph for each job, and hold the first one's replay against a pass without."""
+        assert self.replays is not None
         work, plan, fetched = jobs[0]
         try:
             _require_room_for_graphs(self.kernels.device)
             # Waiting for the GPU is what spoils most captures, and it is easier to recover from outside one.
             with _forbidding_syncs(self.kernels.device):
                 expected = self.fingerprint(work.batches[0], plan, fetched)
-            self.replays = _Replays()
-            self.captured_state = _python_state(self.model)
-            largest_first = sorted(jobs, key=lambda job: (-job[1].micro_tokens[0], -job[1].loop_passes))
-            for its_work, its_plan, its_rows in largest_first:  # so that the later ones fit into its memory
-                for batch in its_work.batches:
-                    self(batch, its_plan, its_rows)
-            replayed = self.fingerprint(work.batches[0], plan, fetched)
-            error = ((replayed - expected).abs() / expected.abs().clamp(min=1e-20)).max().item()
-            failure = None if error <= 0.05 else f"a replay differs from a plain pass by {error:.2g}"
-        except Exception as problem:  # whatever the driver raises, or a fork's code within the capture
-            failure = _one_line(problem)
-        if failure:
-            self.stop_replaying(failure)
+        except (MemoryError, RuntimeError) as problem:
+            self.stop_replaying(_one_line(problem))
+            return
+
+        self.replays.capturing = True
+        self.captured_state = _python_state(self.model)
+        largest_first = sorted(jobs, key=lambda job: (-job[1].micro_tokens[0], -job[1].loop_passes))
+        for its_work, its_plan, its_rows in largest_first:  # so that the later ones fit into its memory
+            for batch in its_work.batches:
+                self(batch, its_plan, its_rows)
+        replayed = self.fingerprint(work.batches[0], plan, fetched)
+        error = ((replayed - expected).abs() / expected.abs().clamp(min=1e-20)).max().item()
+        if self.replays and not error <= 0.05:
+            self.stop_replaying(f"a replay differs from a plain pass by {error:.2g}")
 
     def stop_replaying(self, reason: str) -> None:
         self.replays = None
@@ -3518,8 +3607,8 @@ def _warm_up(trainer: Trainer) -> float:
 
     if kernels.cuda_graphs and jobs[0][0].batches:  # a ninth rank of record 92 has none
         accelerator.capture(jobs)
-        if kernels.cuda_graphs and (failure := optimizer._capture(plans[0])):
-            trainer.notes.append(f"not using CUDA graphs for the optimizer ({failure})")
+        if kernels.cuda_graphs:
+            optimizer._capture(plans[0], trainer.notes)
         for bank in optimizer.banks:
             bank._clear_grads()
     if accelerator.fp8_scales:
@@ -3613,6 +3702,11 @@ class World:
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def barrier(self) -> None:
+        """Wait until every rank is here, and its device has caught up."""
+        self.sum(torch.zeros(1, device=self.device))
+        self.synchronize()
 
 
 def wait(transfers: Iterable[Any]) -> None:
@@ -4127,8 +4221,8 @@ class Optimizer:
             bank.stale = True  # so that the next fetch is rehearsed too
 
     @torch.no_grad()
-    def _capture(self, plan: Plan) -> str | None:
-        """Make a CUDA graph of each update of matrices, which is dozens of small kernels. Returns why not, if not."""
+    def _capture(self, plan: Plan, notes: list[str]) -> None:
+        """Make a CUDA graph of each update of matrices, which is dozens of small kernels, or note why not."""
         banks = [bank for bank in self.banks if isinstance(bank, MuonBank)]
 
         def change(bank: Bank) -> Tensor:
@@ -4140,18 +4234,26 @@ class Optimizer:
                 bank.update(plan)
                 return bank.master - before
 
-        replays = _Replays()
-        try:
-            for bank in banks:
-                with _forbidding_syncs(bank.world.device):
-                    expected = change(bank)
-                bank._replays = replays
-                error = ((change(bank) - expected).norm() / expected.norm().clamp(min=1e-20)).item()
-                require(error <= 0.05, f"a replay differs from a plain update by {error:.2g}")
-        except Exception as problem:  # whatever the driver raises, or a fork's rule within the capture
+        def give_up(reason: str) -> None:
+            notes.append(f"not using CUDA graphs for the optimizer ({reason})")
             for bank in banks:
                 bank._replays = None
-            return _one_line(problem)
+
+        replays = _Replays(give_up)
+        replays.capturing = True
+        for bank in banks:
+            bank._replays = replays
+        for bank in banks:
+            try:
+                with _forbidding_syncs(bank.world.device):
+                    expected = change(bank)  # the first call runs without a graph
+            except RuntimeError as problem:  # a fork's rule waits for the GPU
+                return give_up(_one_line(problem))
+            error = ((change(bank) - expected).norm() / expected.norm().clamp(min=1e-20)).item()
+            if bank._replays is None:
+                return None
+            if not error <= 0.05:
+                return give_up(f"a replay differs from a plain update by {error:.2g}")
         return None
 
     def copy_head_to_embed(self) -> None:
@@ -4296,10 +4398,13 @@ def prefix_table(config: Config) -> np.ndarray:
     table = np.full(config.padded_vocab, -1)
     if config.gpt2_vocab and config.prefix_loss is not False:
         tokenizer = load_tokenizer(config.tokenizer)
-        ids = {tokenizer.decode_single_token_bytes(token): token for token in range(GPT2_VOCAB - 1)}
-        for text, token in ids.items():
-            longest_first = (text[:length] for length in range(len(text) - 1, 0, -1))
-            table[token] = next((ids[prefix] for prefix in longest_first if prefix in ids), -1)
+        texts = tokenizer.decode_tokens_bytes(range(GPT2_VOCAB - 1))
+        chain: list[int] = []  # in sorted order, a token's prefixes are among the last token and its prefixes
+        for token in sorted(range(len(texts)), key=texts.__getitem__):
+            while chain and not texts[token].startswith(texts[chain[-1]]):
+                chain.pop()
+            table[token] = chain[-1] if chain else -1
+            chain.append(token)
     return table
 
 
@@ -4761,7 +4866,6 @@ class Loader:
         """
         paths = self._paths("train")
         packer = Packer(self.config, paths, position)
-        device = self.world.device
 
         def pack(cycle: list[Plan]) -> list[tuple[list[MicroBatch], Position]]:
             first = packer.at.shard
@@ -4774,15 +4878,14 @@ class Loader:
 
         def prepare(cycle: list[Plan], packed: Future[Any], carried: Any) -> list[tuple[Plan, Work, Position]]:
             steps, reached = zip(*packed.result(), strict=True)
-            with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-                return list(zip(cycle, self._cycle_work(steps, cycle, True, carried), reached, strict=True))
+            return list(zip(cycle, self._cycle_work(steps, cycle, True, carried), reached, strict=True))
 
         def submit(cycle: list[Plan]) -> Future[list[tuple[Plan, Work, Position]]]:
             carried, self._carried = self._carried, {}
             return preparing.submit(prepare, cycle, packing.submit(pack, cycle), carried)
 
-        threads = 1 if device.type == "cpu" else 4  # a CPU's cores are busy training
-        with ThreadPoolExecutor(1) as packing, ThreadPoolExecutor(threads) as preparing:
+        threads = 1 if self.world.device.type == "cpu" else 4  # a CPU's cores are busy training
+        with ThreadPoolExecutor(1) as packing, self._thread_pool(threads) as preparing:
             futures = map(submit, self._cycles(plans))
             ahead = deque(itertools.islice(futures, threads + 1))
             while ahead:
@@ -4799,8 +4902,21 @@ class Loader:
         rounds = self.validation(self._validation_tokens())
         if rehearsal and len(rounds) > 2:
             rounds = [rounds[0], rounds[-1]]  # the full shape, and the short last one
-        for runs in rounds:
-            yield self.work([unpacked(self.config, run) for run in runs], plan)
+
+        def prepare(runs: list[np.ndarray]) -> Work:
+            return self.work([unpacked(self.config, run) for run in runs], plan)
+
+        # Several at once, but none in the background: the clock may have to count all of this.
+        threads = 1 if self.world.device.type == "cpu" else 8
+        with self._thread_pool(threads) as pool:
+            for first in range(0, len(rounds), threads):
+                yield from list(pool.map(prepare, rounds[first : first + threads]))
+
+    def _thread_pool(self, threads: int) -> ThreadPoolExecutor:
+        """A new thread would start on GPU 0, whichever is this rank's."""
+        if self.world.device.type != "cuda":
+            return ThreadPoolExecutor(threads)
+        return ThreadPoolExecutor(threads, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),))
 
 
 ########################################################################################################################
@@ -5025,6 +5141,14 @@ def _require_room_for_table(config: Config, world: World, kernels: Kernels) -> N
     )
 
 
+def _checkpoint_bytes(optimizer: Optimizer) -> int:
+    size = 0
+    for bank in optimizer.banks:
+        copies = bank.world.size if bank.sharded else 1
+        size += copies * sum(tensor.nbytes for tensor in (bank.master, *bank.state.values()))
+    return size
+
+
 def _require_room_for_checkpoints(trainer: Trainer, step: int) -> None:
     """A new checkpoint is written before the oldest is removed."""
     config, folder = trainer.config, run_folder(trainer.config)
@@ -5034,10 +5158,7 @@ def _require_room_for_checkpoints(trainer: Trainer, step: int) -> None:
     planned += config.checkpoint_at_end and not (
         config.checkpoint_every and config.steps % config.checkpoint_every == 0
     )
-    size = 0
-    for bank in trainer.optimizer.banks:
-        copies = trainer.world.size if bank.sharded else 1
-        size += copies * sum(tensor.nbytes for tensor in (bank.master, *bank.state.values()))
+    size = _checkpoint_bytes(trainer.optimizer)
     more = min(planned, max(1, config.keep_checkpoints + 1 - len(list_checkpoints(folder))))
     free = shutil.disk_usage(folder).free
     require(
@@ -5269,6 +5390,12 @@ class Log:
         text = f"step:{step}/{self.config.steps}{loss} train_time:{ms:.0f}ms step_avg:{ms / max(step, 1):.2f}ms"
         self.line(text, routine=val_loss is None)
 
+    def announce_checkpoint(self, optimizer: Optimizer) -> None:
+        """A long silence would look like a hang, and invite a kill."""
+        size = _checkpoint_bytes(optimizer)
+        if size > 10e9:
+            self.line(f"writing {size / 2**30:.0f} GiB, which takes {size / 200e6 / 60:.0f} minutes at 200 MB/s")
+
     @contextlib.contextmanager
     def progress(self, plans: Sequence[Plan]) -> Iterator[Callable[[Plan], Any]]:
         """Show a progress bar. Yields a function that moves it on by one plan."""
@@ -5324,7 +5451,7 @@ class _Clock:
         self.progress = progress
 
     def start(self) -> None:
-        self.world.synchronize()
+        self.world.barrier()  # so that no rank has a head start, and none is charged for another's validation
         self.origin = time.perf_counter() - self.progress.seconds
 
     def read(self) -> float:
@@ -5333,6 +5460,14 @@ class _Clock:
     def stop(self) -> None:
         self.world.synchronize()
         self.progress.seconds = self.read()
+
+    def timing(self, items: Iterator[Any]) -> Iterator[Any]:
+        """The items. The clock runs while each is made, and stands while it is used."""
+        self.start()
+        for item in items:
+            self.stop()
+            yield item
+            self.start()
 
 
 @contextlib.contextmanager
@@ -5575,6 +5710,14 @@ class _Metrics:
 CHECKPOINT_VERSION = 1
 _STREAMED_VERSION = 2  # the same archive, but with the n-gram table in entries of its own, written piece by piece
 _PIECE_BYTES = 1 << 26
+_PARTIAL = "partial.tmp"  # a checkpoint's name until it is whole
+_SLOWEST_DISK = 25e6  # bytes per second
+
+
+def patience(config: Config) -> int:
+    """Seconds that a rank waits for the others: half an hour, and the time to write or read the n-gram table."""
+    table_bytes = 2 * config.ngram_rows * config.table_dim if config.ngram else 0
+    return 1800 + round(table_bytes / _SLOWEST_DISK)
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -5693,7 +5836,6 @@ def _append_table(path: Path, pieces: Iterable[tuple[str, Tensor]]) -> None:
             entry.extra = struct.pack("<2H", 0x4246, padding) + bytes(padding)
             with archive.open(entry, "w", force_zip64=True) as file:
                 for _, piece in its_pieces:
-                    require(piece.isfinite().all(), "the n-gram table is not finite; nothing was saved")
                     file.write(piece.view(torch.uint8).numpy().data.cast("B"))
 
 
@@ -5752,9 +5894,7 @@ def write_checkpoint(
     checkpoint: dict[str, Any], path: Path, keep: int, table: Iterable[tuple[str, Tensor]] | None = None
 ) -> None:
     """The file gets its name only once it is whole and on the disk. Older ones go only after that."""
-    finite = all(weight.isfinite().all() for weight in checkpoint["weights"].values())
-    require(finite, f"the weights are not finite after step {checkpoint['progress']['step']}; nothing was saved")
-    partial = path.with_name("partial.tmp")
+    partial = path.with_name(_PARTIAL)
     with _writing(path, "; earlier checkpoints are untouched"):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -5877,8 +6017,16 @@ def check_weights(model: GPT, path: Path, may_add_loop: bool = False) -> None:
     require(not odd, f"{path} is from another model ({', '.join(odd[:3])}); use the source in its log")
 
 
+def _require_finite(optimizer: Optimizer, world: World, step: int) -> None:
+    """Each rank looks at its own shards, on its device: rank 0's CPU would take minutes over an n-gram table."""
+    extremes = torch.stack([x.float() for bank in optimizer.banks for x in bank.master.aminmax()])  # NaN if any is
+    faults = world.sum((~extremes.isfinite()).sum())
+    require(faults.item() == 0, f"the weights are not finite after step {step}; nothing was saved")
+
+
 def _save(trainer: Trainer, progress: Progress, position: Position, shards: dict[str, list[int]]) -> Path:
     config = trainer.config
+    _require_finite(trainer.optimizer, trainer.world, progress.step)
     if plan_step(config, progress.step).tied:
         trainer.optimizer.copy_head_to_embed()
     # A tokenizer other than GPT-2's is kept whole, so its place no longer matters.
@@ -6161,15 +6309,15 @@ def join_world(config: Config) -> Iterator[World]:
     if not launched:
         yield World(device)
         return
+    timeout = datetime.timedelta(seconds=patience(config))
     try:
-        store, rank, _ = next(dist.rendezvous("env://"))
+        store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
     except ValueError as error:
         raise UsageError(f"RANK and WORLD_SIZE are set, but not by torchrun ({error}); unset them") from error
     # torchrun's store outlives a restart, so each attempt takes keys of its own.
     store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    dist.init_process_group(
-        "nccl" if gpu else "gloo", store=store, rank=rank, world_size=size, device_id=device if gpu else None
-    )
+    backend, device_id = ("nccl", device) if gpu else ("gloo", None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device_id)
     yield World(device, rank, size, connected=gpu or size > 1)
     dist.destroy_process_group()  # not after an error: it would wait for ranks that may never come
 
@@ -6296,6 +6444,8 @@ def _open_output(
     config = trainer.config
     _lock_run(config, locks)
     log.check(resuming=resuming)  # again, now that no other run can come between
+    if (partial := run_folder(config) / _PARTIAL).is_file():  # of a write that was killed, and perhaps huge
+        partial.unlink()
     _require_room_for_checkpoints(trainer, step)
     log.open(describe_run(config, trainer.world, trainer.model.kernels, argv) + data_lines, step, resuming)
     for line in _set_aside_later(run_folder(config), step):

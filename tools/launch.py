@@ -58,7 +58,7 @@ def run(argv: Sequence[str]) -> None:
             _try_flash_attention_3()
         ranks = min(torch.cuda.device_count(), config.micro_batches) if gpu else 1
         torchrun = [sys.executable, str(ROOT / "tools" / "torchrun.py"), "--standalone", "--local-addr=127.0.0.1"]
-        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # time for a last checkpoint
+        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(tg.patience(config)))  # time for a last checkpoint
         os.execv(sys.executable, [*torchrun, f"--nproc-per-node={ranks}", tg.__file__, *argv])
 
 

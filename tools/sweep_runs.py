@@ -71,7 +71,7 @@ def launch(
         env.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // (args.jobs * args.nproc))))
     torchrun = []
     if args.nproc > 1:
-        env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # time for a last checkpoint
+        env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "7200")  # for a last checkpoint, with the largest table
         torchrun = [
             str(Path(__file__).with_name("torchrun.py")),
             "--standalone",
