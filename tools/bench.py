@@ -28,6 +28,7 @@ import numpy as np
 import torch
 
 from .baseline import Baseline
+from .files import _write
 from .logs import PUBLISHED
 from .report import render_table
 
@@ -46,17 +47,16 @@ def write_random_data(config: tg.Config, folder: Path) -> None:
 
 
 def matmul_rate(kernels: tg.Kernels, world: tg.World) -> float:
-    """The best FLOP/s of a large square product in the run's dtype."""
-    size = 8192 if world.device.type == "cuda" else 1024
-    a, best = torch.randn(size, size, device=world.device).to(kernels.dtype), 0.0
-    for _ in range(8):
-        world.synchronize()
-        started = time.perf_counter()
-        for _ in range(4):
-            torch.mm(a, a)
-        world.synchronize()
-        best = max(best, 8 * size**3 / (time.perf_counter() - started))
-    return best
+    """The FLOP/s of a square product in the run's dtype. It grows until it takes 5 ms, or is 8192 wide."""
+
+    def seconds(size: int) -> float:
+        a = torch.randn(size, size, device=world.device).to(kernels.dtype)
+        return time_steps(lambda: torch.mm(a, a), world, pairs=3)
+
+    size = 128
+    while (taken := seconds(size)) < 0.005 and size < 8192:
+        size *= 2
+    return 2 * size**3 / taken
 
 
 def flops_per_token(config: tg.Config, plan: tg.Plan) -> float:
@@ -156,7 +156,13 @@ def profile(step: Callable[[], Any], world: tg.World, trace: Path) -> list[dict[
 def _save(args: argparse.Namespace, world: tg.World, figures: dict[str, Any]) -> None:
     """Keep the figures so far, in case what follows fails."""
     if getattr(args, "save", None) and world.rank == 0:
-        args.save.write_text(json.dumps(figures, indent=1) + "\n")
+        _write(args.save, json.dumps(figures, indent=1).encode() + b"\n")
+
+
+def _tell(world: tg.World, text: str) -> None:
+    """Say how far it has come, in case it is stopped."""
+    if world.rank == 0:
+        print(text, flush=True)
 
 
 def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dict[str, Any]:
@@ -166,9 +172,10 @@ def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dic
     tg._agree_on_kernels(kernels, world)
     tg._require_room_for_table(config, world, kernels)
     trainer = tg.Trainer(config, world, kernels, prefixes)
+    _tell(world, f"kernels chosen after {time.perf_counter() - started:.0f} s: {kernels.summary()}")
     trainer.warm_up()
-    kernels.notes += trainer.notes
     compile_s, start_memory = time.perf_counter() - started, tg.peak_memory_mib(world.device)[0]
+    _tell(world, f"warmed up after {compile_s:.0f} s")
     rate, stages = matmul_rate(kernels, world), []
     for plan, steps in phases(config):
         if world.device.type == "cuda":
@@ -176,6 +183,8 @@ def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dic
         step = stepper(trainer, plan)
         seconds, tokens = time_steps(step, world, args.pairs, 2 * int(plan.slowdown)), sum(plan.micro_tokens)
         loss = world.sum(step()).item()
+        kernels.notes += trainer.notes  # of any fallback so far
+        trainer.notes.clear()
         tg.require(math.isfinite(loss), f"the training loss is {loss} in stage {plan.stage}, so its time means nothing")
         stages.append({
             "stage": plan.stage, "steps": steps, "tokens_per_step": tokens, "softmax": plan.candidates,
@@ -183,7 +192,8 @@ def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dic
             "matmul_share": flops_per_token(config, plan) * tokens / seconds / rate / world.size,
             "peak_memory_mib": tg.peak_memory_mib(world.device)[0], "train_loss": loss,
         })  # fmt: skip
-        _save(args, world, {"kernels": kernels.summary(), "stages": stages})
+        _save(args, world, {"kernels": kernels.summary(), "compile_s": compile_s, "stages": stages})
+        _tell(world, f"stage {plan.stage}, softmax {plan.candidates}: {1000 * seconds:.1f} ms per step")
     projected = sum(stage["steps"] * stage["ms_per_step"] for stage in stages) / 1000
     hardware, record = tg.describe_hardware(world), json.loads((PUBLISHED / "record88-1xh100.json").read_text())
     comparable = (

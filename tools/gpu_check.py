@@ -1,10 +1,12 @@
 """Check and time the CUDA path on one GPU, with no network, and write a folder for records/.
 
-Flags after -- go to the trainer. Without a GPU it rehearses the same steps on the CPU, at a small size.
+The parts run in the order of their worth, so that a deadline cuts the least. Flags after -- go to the trainer.
+Without a GPU it rehearses the same steps on the CPU, at a small size.
 """
 
 import argparse
 import contextlib
+import ctypes
 import gzip
 import importlib
 import json
@@ -33,15 +35,26 @@ if __spec__ is None:  # started by path
 import train_gpt as tg
 
 from . import bench
+from .files import _write
 from .nvidia import _require_usable_gpu
 
 ROOT = Path(__file__).resolve().parents[1]
 PART_SECONDS = 530
-REHEARSAL = "--preset tiny --no-compile --step-tokens 128 --depth 3 --head-dim 8 --val-micro-tokens 128"
-_REHEARSAL_VOCAB = "--vocab-size 1024 --candidates 128 256 512"
-# A part that fails is tried again with less that can go wrong, so that it still yields figures.
-_RETRIES = (["--precision", "bf16"], ["--precision", "bf16", "--no-compile"])
+_UNCOMPILED_SECONDS = 90  # kept back from a first attempt, so that an uncompiled one can follow it
+_SMALL = (
+    "--preset tiny --depth 3 --vocab-size 1000 --bigram-rows 4096 --sign-rows 256 --candidates 384 512 768 "
+    "--step-tokens 384 --micro-batches 2 --negatives shuffled --fuse 1 --window-unit 8 --val-micro-tokens 256"
+)
+_EIGHTH_OF_THE_TABLE = tg.RECIPES["record92"].by_size["full"]["ngram_rows"] // 8
 _RECORD88 = "--preset", "record88"
+_LOOP = "--loop-passes", "2", "--loop-gate", "add"
+# A part that fails is tried again with less that can go wrong, so that it still yields figures.
+_UNCOMPILED = ["--no-compile"]
+_SAFEST = ["--no-compile", "--no-cuda-graphs", "--precision", "bf16"]
+
+
+class _PassedOver(tg.UsageError):
+    """The part has its figures, but not from the path that it should check. Trying again would add nothing."""
 
 
 class Check:
@@ -50,10 +63,15 @@ class Check:
     def __init__(self, args: argparse.Namespace) -> None:
         self.out = args.out
         self.gpu = torch.cuda.is_available()
-        self.tokenizer = ["--tokenizer", str(Path(args.tokenizer).resolve())] if args.tokenizer else []
-        self.size = ["--preset", "full"] if self.gpu else f"{REHEARSAL} {_REHEARSAL_VOCAB}".split()
-        self.flags: list[str] = list(getattr(args, "flags", []))  # the user's, then those of a retry
+        self.small = args.small or not self.gpu
+        self.size = _SMALL.split() if self.small else ["--preset", "full"]
+        self.size += [] if self.gpu else ["--no-compile"]
+        self.flags: list[str] = list(args.flags)  # the user's, then those of a retry
         self.deadline = 0.0
+
+    def _record92(self, rows: int) -> list[str]:
+        """That recipe's flags, with a table of this many rows at full size."""
+        return ["--preset", "record92", "--ngram-rows", str(8192 if self.small else rows)]
 
     def _say(self, text: str) -> None:
         print(text, end="", flush=True)
@@ -66,7 +84,7 @@ class Check:
         self._say(f"$ python {shlex.join(os.path.relpath(x) if x.startswith(str(ROOT)) else x for x in command[1:])}\n")
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace",
-            env=os.environ | env | {"PYTHONUNBUFFERED": "1"}, start_new_session=True,
+            env=os.environ | env | {"PYTHONUNBUFFERED": "1"}, start_new_session=True, preexec_fn=_die_with_parent,
         ) as child:  # fmt: skip
             timer = threading.Timer(self.deadline - time.monotonic(), _end, [child])
             timer.start()
@@ -86,109 +104,99 @@ class Check:
 
     def _device_checks(self, *args: str) -> str:
         path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
-        return self.python(ROOT / "tests" / "gpu" / "device_checks.py", *args, PYTHONPATH=path)
+        script = ROOT / "tests" / "gpu" / "device_checks.py"
+        return self.python(script, *args, PYTHONPATH=path, SMALL_CHECKS="1" * self.small)
 
     def kernels(self) -> str:
         """Each fast kernel against the plain one, in value and in time, and the reference files in bfloat16."""
         return self._device_checks("kernels")
 
     def gradients(self) -> str:
-        """One step's gradients: compiled against eager, and replayed against not."""
-        return self._device_checks("gradients", *self.size, *_RECORD88, *self.flags)
+        """One step's gradients of record92 with the loop, by value: fast against plain, compiled, and replayed."""
+        return self._device_checks("gradients", *self.size, *self._record92(200_000), *_LOOP, *self.flags)
 
-    def benchmark(self, name: str, *flags: str) -> dict[str, Any]:
-        """Its figures go to the file `name`, if that is not empty."""
-        pairs = [] if self.gpu else ["--pairs", "1"]
+    def _timed(self, name: str, *flags: str, profile: bool = False) -> tuple[dict[str, Any], str]:
+        """The benchmark. It writes `name`.json after each stage, so that a cut loses none that were timed."""
+        figures = self.out / f"{name}.json"
         with tempfile.TemporaryDirectory() as folder:
             trace = Path(folder, "trace.json")
-            figures = self.out / name if name else Path(folder, "figures.json")
-            own = ["--trace", trace, "--save", figures]
-            try:
-                self.python(ROOT / "tools" / "bench.py", *own, *self.size, *self.flags, *flags, *pairs)
-            finally:
-                if trace.exists():
-                    (self.out / "trace.json.gz").write_bytes(gzip.compress(trace.read_bytes()))
-            return json.loads(figures.read_text())
-
-    def _timed(self, name: str, *flags: str) -> tuple[dict[str, Any], str]:
-        result = self.benchmark(name, *flags)
+            own = ["--save", figures, *(["--profile", "--trace", trace] if profile else [])]
+            own += ["--pairs", "1"] if self.small else []
+            self.python(ROOT / "tools" / "bench.py", *own, *self.size, *flags, *self.flags)
+            if profile:
+                (self.out / f"{name}_trace.json.gz").write_bytes(gzip.compress(trace.read_bytes()))
+        result = json.loads(figures.read_text())
         result.pop("trace", None)
         summary = bench.render(result)
         if "; not " in result["kernels"]:
             raise _PassedOver(f"{summary}\nA fast path was passed over.")
         return result, summary
 
-    def bench(self) -> str:
-        """The benchmark of record88, with its top kernels."""
-        return self._timed("bench.json", *_RECORD88, "--profile")[1]
+    def record92(self) -> str:
+        """The benchmark of record92, with as much of its n-gram table as each of 8 GPUs holds, and its top kernels."""
+        return self._timed("record92", *self._record92(_EIGHTH_OF_THE_TABLE), profile=True)[1]
 
     def share(self) -> str:
-        """One rank's part of a step on 8 GPUs, with CUDA graphs and without. It updates all the weights, though."""
-        one_rank = "--step-tokens", "16384" if self.gpu else "128", "--micro-batches", "1"
-        return "\n\n".join(self._timed("", *_RECORD88, *one_rank, *more)[1] for more in ([], ["--no-cuda-graphs"]))
+        """One rank's part of record92's step on 8 GPUs, with CUDA graphs and without. It updates all the weights."""
+        flags = self._record92(_EIGHTH_OF_THE_TABLE)
+        flags += ["--step-tokens", "256" if self.small else "16384", "--micro-batches", "1", "--negatives", "shuffled"]
+        with_graphs = self._timed("share", *flags)[1]
+        return f"{with_graphs}\n\n{self._timed('share_no_graphs', *flags, '--no-cuda-graphs')[1]}"
 
     def loop(self) -> str:
-        """The benchmark with the default loop."""
-        result, summary = self._timed("bench_loop.json")
-        base = self.out / "bench.json"
+        """The benchmark of record92 with the loop."""
+        result, summary = self._timed("loop", *self._record92(_EIGHTH_OF_THE_TABLE), *_LOOP)
+        base = self.out / "record92.json"
         base_seconds = json.loads(base.read_text()).get("projected_s") if base.exists() else None
         if base_seconds:
-            summary += f"\nstep time against record88: {result['projected_s'] / base_seconds:.2f}"
+            summary += f"\nstep time against record92: {result['projected_s'] / base_seconds:.2f}"
         return summary
+
+    def bench(self) -> str:
+        """The benchmark of record88, with its top kernels."""
+        return self._timed("bench", *_RECORD88, profile=True)[1]
 
     def fast(self) -> str:
         """The benchmark of the fast preset."""
-        return self._timed("bench_fast.json", "--preset", "fast")[1]
-
-    def record92(self) -> str:
-        """The benchmark of record92, with as much of its n-gram table as each of 8 GPUs holds, and its top kernels."""
-        rows = tg.RECIPES["record92"].by_size["full"]["ngram_rows"] // 8 if self.gpu else 10_000
-        with tempfile.TemporaryDirectory() as folder:  # the profile that is kept is record88's
-            own = "--profile", "--trace", str(Path(folder, "trace.json"))
-            return self._timed("", "--preset", "record92", "--ngram-rows", str(rows), *own)[1]
+        return self._timed("fast", "--preset", "fast")[1]
 
     def train(self) -> str:
-        """A short run under torchrun, and so over NCCL, whose loss must fall; and its second half again, resumed."""
-        steps, middle = (30, 17) if self.gpu else (10, 7)  # an odd step, so that Adam has gradients waiting
-        torchrun = [ROOT / "tools" / "torchrun.py", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=1"]
+        """A short run of record92 with the loop, over NCCL, whose loss must fall; and its end again, resumed."""
+        steps, middle = (10, 7) if self.small else (30, 17)  # an odd step, so that the tables have gradients waiting
+        # What torchrun would set. Its own ranks would outlive a kill of this command.
+        one_rank = dict(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
         with tempfile.TemporaryDirectory() as folder:
-            flags = [
-                *self.size,
-                *_RECORD88,
-                "--steps",
-                str(steps),
-                "--val-every",
-                "10",
-                "--no-prefix-loss",
-                *self.flags,
-            ]
+            flags = [*self.size, *self._record92(200_000), *_LOOP, "--steps", str(steps), "--val-every", "10"]
+            flags += ["--no-prefix-loss", *self.flags]
             bench.write_random_data(_config(flags), Path(folder))
             flags += ["--data", folder, "--repeat-data", "--out", folder, "--no-checkpoint-at-end"]
             try:
-                self.python(*torchrun, tg.__file__, *flags, "--run-id", "train", "--checkpoint-every", middle)
+                printed = self.python(
+                    tg.__file__, *flags, "--run-id", "train", "--checkpoint-every", middle, **one_rank
+                )
             finally:
                 with contextlib.suppress(FileNotFoundError):
                     shutil.copy(Path(folder, "train.txt"), self.out / "train.txt")
-            self.python(tg.__file__, "--resume", Path(folder, "train"), "--run-id", "resumed", "--checkpoint-every", 0)
+            again = "--resume", Path(folder, "train"), "--run-id", "resumed", "--checkpoint-every", 0
+            printed += self.python(tg.__file__, *again, **one_rank)
             whole, resumed = (_val_losses(Path(folder, f"{name}.txt")) for name in ("train", "resumed"))
 
         summary = f"validation loss: {' -> '.join(map(str, whole))}; resumed from step {middle}: {resumed[-1]}"
         tg.require(all(map(math.isfinite, whole + resumed)), f"{summary}\nA loss is not finite.")
         tg.require(whole[-1] < whole[0] - 0.1, f"{summary}\nThe loss did not fall.")
         tg.require(abs(resumed[-1] - whole[-1]) < 0.02, f"{summary}\nThe resumed run ended elsewhere.")
+        if re.search("not (using|compiling) ", printed):
+            raise _PassedOver(f"{summary}\nA fast path was passed over.")
         return summary
 
 
-PARTS: dict[str, Callable[[Check], str]] = {  # the most telling first, in case time runs out
+# The most valuable first. Only record92, gradients, bench and fast compile a model: the others find theirs cached.
+PARTS: dict[str, Callable[[Check], str]] = {
     part.__name__: part
     for part in (
-        Check.kernels, Check.bench, Check.record92, Check.gradients, Check.share, Check.train, Check.loop, Check.fast
+        Check.record92, Check.gradients, Check.kernels, Check.share, Check.train, Check.loop, Check.bench, Check.fast
     )
 }  # fmt: skip
-
-
-class _PassedOver(tg.UsageError):
-    """The part has its figures, but not from the path that it should check. Trying again would add nothing."""
 
 
 def _config(flags: Sequence[str]) -> tg.Config:
@@ -200,29 +208,34 @@ def _val_losses(log: Path) -> list[float]:
     return [float(loss) for loss in re.findall(r"^step:\d+/\d+ val_loss:(\S+)", log.read_text("utf-8"), re.MULTILINE)]
 
 
+def _die_with_parent() -> None:
+    """A child that outlived a SIGKILL would keep the GPU's memory, and spoil the next timings."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
 def _end(child: subprocess.Popen[str]) -> None:
-    """Stop a command and all that it started. Gently at first, so that torchrun can pass that on to its ranks."""
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(child.pid, number)
-            child.wait(5)
+    """Stop a command and its compilers. Not gently: a run would first write a checkpoint."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
 
 
 def _attempt(check: Check, name: str, final_deadline: float) -> tuple[bool, str]:
     """Run a part, and its retries if it fails. It has passed only if the first attempt did."""
     own_flags = check.flags
-    retries: list[list[str]] = [[]] if name == "kernels" else [[], *_RETRIES]  # the kernels take no flags
+    is_benchmark = name not in ("kernels", "gradients")  # those two have nothing to tell with less switched on
     reports = []
-    for retry in retries:
-        if time.monotonic() >= final_deadline:
-            reports.append(
-                "Not tried again: the deadline has passed." if retry else "Not run: the deadline has passed."
-            )
+    for retry in [[], _UNCOMPILED, _SAFEST] if is_benchmark else [[]]:
+        left = final_deadline - time.monotonic()
+        if left <= 0:
+            reports.append(f"Not {'tried again' if retry else 'run'}: the deadline has passed.")
             break
         if retry:
             reports.append(f"Again with {shlex.join(retry)}:")
+        elif is_benchmark:
+            left -= min(_UNCOMPILED_SECONDS, left / 4)
         check.flags = [*own_flags, *retry]
-        check.deadline = min(time.monotonic() + PART_SECONDS, final_deadline)
+        check.deadline = time.monotonic() + min(PART_SECONDS, left)
         try:
             reports.append(PARTS[name](check))
         except tg.UsageError as error:
@@ -247,7 +260,7 @@ def write_readme(out: Path, results: dict[str, dict[str, Any]]) -> None:
             f"{PARTS[name].__doc__} It took {result['seconds']:.0f} s on {result['hardware']}.",
             textwrap.indent(f"$ {command}\n{result['output'].rstrip()}", "    "),
         ]
-    (out / "README.md").write_text("\n\n".join(text) + "\n", encoding="utf-8")
+    _write(out / "README.md", "\n\n".join(text).encode() + b"\n")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -255,6 +268,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; unset: all")
     parser.add_argument("--out", type=Path, default=Path(f"gpu-check-{time.strftime('%Y-%m-%d')}"), metavar="DIR")
     parser.add_argument("--deadline", type=float, default=math.inf, metavar="SECONDS", help="for all parts together")
+    parser.add_argument("--small", action="store_true", help="a tiny model, as for the emulator; so without a GPU")
     parser.add_argument("--tokenizer", metavar="DIR", help="accepted, but no part needs one")
     cut = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:cut])
@@ -278,20 +292,28 @@ def run(argv: Sequence[str]) -> int:
     hardware = torch.cuda.get_device_name() if check.gpu else "a CPU: a rehearsal, which says nothing about a GPU"
     results = json.loads(index.read_text()) if index.exists() else {}
     parts = args.parts or list(PARTS)
+
+    def record(name: str, passed: bool, seconds: float, output: str) -> None:
+        results[name] = dict(passed=passed, seconds=seconds, hardware=hardware, flags=args.flags, output=output)
+        _write(index, json.dumps(results, indent=1).encode() + b"\n")
+        write_readme(args.out, results)
+
     for name in parts:
         check._say(f"== {name}, on {hardware}\n")
+        record(name, False, 0, "Stopped before its end; output.txt has how far it came.")  # in case of a kill
         started = time.monotonic()
         passed, output = _attempt(check, name, final_deadline)
         seconds = time.monotonic() - started
-        results[name] = dict(passed=passed, seconds=seconds, hardware=hardware, flags=args.flags, output=output)
+        record(name, passed, seconds, output)
         check._say(f"== {name} {'passed' if passed else 'FAILED: ' + output.splitlines()[-1]} ({seconds:.0f} s)\n")
-        index.write_text(json.dumps(results, indent=1) + "\n")
-        write_readme(args.out, results)
     print(f"The results are in {args.out}")
     return int(not all(results[name]["passed"] for name in parts))
 
 
 def main() -> int:
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the command that is running is ended too
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     return tg.guarded(run)
 
 

@@ -7,13 +7,16 @@ On a CPU the fast paths are those that a CPU has, which rehearses the checks the
 """
 
 import functools
+import gc
 import json
+import os
 import sys
 import tempfile
 import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tape
@@ -25,6 +28,7 @@ from tools import bench
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
+FULL = GPU and not os.environ.get("SMALL_CHECKS")  # the recipes' own sizes
 PLAIN = tg.Kernels(DEVICE)
 
 
@@ -58,7 +62,7 @@ def check_no_kernel_was_passed_over():
 
 def attention(kernels, window, qk_narrower=1, v_narrower=1):
     torch.manual_seed(0)
-    length, width = (8192, 128) if GPU else (256, 16)
+    length, width = (8192, 128) if FULL else (256, 16)
     q, k, v, grad = random(kernels, 4, length, 6, width)
     q, k = (x[..., : width // qk_narrower].contiguous() for x in (q, k))
     v, grad = (x[..., : width // v_narrower].contiguous() for x in (v, grad))
@@ -76,7 +80,7 @@ def check_attention():
 def head_job(kernels, rows=2048):
     """A function that gives the head's losses and gradients."""
     torch.manual_seed(0)
-    rows, width, vocab = (rows, 768, 50304) if GPU else (32, 64, 1024)
+    rows, width, vocab = (rows, 768, 50304) if FULL else (32, 64, 1024)
     x, weight = random(kernels, rows, width), random(kernels, vocab, width, scale=0.125)
     weight.grad = torch.zeros_like(weight)
     targets = tg.Targets(torch.randint(vocab, (rows, 4)).to(DEVICE), torch.rand(rows, 4).to(DEVICE), None)
@@ -103,11 +107,13 @@ def check_fp8():
 def mlp_job(kernels, forward=None, more_inputs=()):
     """A function that gives the MLP's output and gradients."""
     torch.manual_seed(0)
-    rows, width = (16_384, 768) if GPU else (32, 64)
+    rows, width = (16_384, 768) if FULL else (32, 64)
     mlp = tg.MLP(width, kernels)
     mlp.up.data, mlp.down.data = random(kernels, 2, 4 * width, width, scale=0.03)
     x, grad = random(kernels, 2, rows, width)
     forward = kernels.fused(forward or (tg._fused_mlp if kernels.triton_mlp else tg._stock_mlp))
+
+    tg._mark_lengths_dynamic((x, grad))  # as in training, where that changes what Inductor fuses
 
     def job():
         y = forward(mlp, x.requires_grad_())
@@ -123,17 +129,22 @@ def check_mlp():
     return results
 
 
-def check_fp8_layers():
-    """Record 92's FP8 MLP, compiled, with the scales of a second step; and narrow heads, which are padded."""
-    if not has_fp8():
-        return "this GPU has no FP8"
-    kernels = tg.select_kernels(tg.Config(precision="fp8", fp8_layers=True, compile=GPU, cuda_graphs=False), DEVICE)
-    assert "not using" not in kernels.summary(), kernels.summary()
+def fp8_mlp_job(kernels):
+    """Record 92's, with the scales of a second step."""
     scales = tg._DelayedScales(["mlp"], tg.World(DEVICE))
     job = mlp_job(kernels, lambda mlp, x: tg._fp8_mlp(mlp, *scales.leaves, x), scales.leaves)
     scales.amaxes[0] = torch.stack(job()[4:])
     scales.end_step()
-    results = [assert_near(job()[:4], mlp_job(PLAIN)(), 0.12)]
+    return job
+
+
+def check_fp8_layers():
+    """Record 92's FP8 MLP, compiled; and narrow heads, which are padded."""
+    if not has_fp8():
+        return "this GPU has no FP8"
+    kernels = tg.select_kernels(tg.Config(precision="fp8", fp8_layers=True, compile=GPU, cuda_graphs=False), DEVICE)
+    assert "not using" not in kernels.summary(), kernels.summary()
+    results = [assert_near(fp8_mlp_job(kernels)()[:4], mlp_job(PLAIN)(), 0.12)]
     for widths in ((2, 1), (2, 2)):
         results.append(assert_near(attention(kernels, 128, *widths), attention(PLAIN, 128, *widths), 0.02))
     return results
@@ -179,13 +190,14 @@ def check_reference_files_in_bfloat16():
 
 def milliseconds(job):
     world, times = tg.World(DEVICE), []
-    for _ in range(6 if GPU else 1):
+    repeats = 10 if FULL else 1
+    for _ in range(6 if FULL else 1):
         world.synchronize()
         started = time.perf_counter()
-        for _ in range(10):
+        for _ in range(repeats):
             job()
         world.synchronize()
-        times.append(100 * (time.perf_counter() - started))
+        times.append(1000 * (time.perf_counter() - started) / repeats)
     return min(times)
 
 
@@ -193,57 +205,120 @@ def time_each_triton_kernel():
     """Forward and backward for 16,384 tokens, compiled either way. A kernel that loses should be turned off."""
     kernels = replace(fastest("fp8" if has_fp8() else "bf16"), backend="inductor" if GPU else None)
     head = functools.partial(head_job, rows=16_384)
+    jobs = [
+        ("triton", "--no-triton-loss", "the head", head),
+        ("triton_transpose", "--no-triton-transpose", "the head", head),
+        ("triton_mlp", "--no-triton-mlp", "record 88's MLP", mlp_job),
+    ]
+    if has_fp8():
+        jobs.append(("triton_transpose", "--no-triton-transpose", "record 92's MLP", fp8_mlp_job))
+        jobs.append(("triton_mlp", "--no-triton-mlp", "record 92's MLP", fp8_mlp_job))
     results = []
-    for option, flag, make_job in (
-        ("triton", "--no-triton-loss", head),
-        ("triton_transpose", "--no-triton-transpose", head),
-        ("triton_mlp", "--no-triton-mlp", mlp_job),
-    ):
+    for option, flag, where, make_job in jobs:
         without = milliseconds(make_job(replace(kernels, **{option: False})))
         with_it = f"{milliseconds(make_job(kernels)):.3f} ms" if getattr(kernels, option) else "not in use"
-        results.append(f"{tg._OPTIONS[option]}: {with_it}, and {without:.3f} ms with {flag}")
+        results.append(f"{tg._OPTIONS[option]} in {where}: {with_it}, and {without:.3f} ms with {flag}")
         print(results[-1], flush=True)
     return results
 
 
-def step_gradients(config, kernels):
-    """The loss and the large gradients of the second step of the second stage, with every gate and table opened."""
-    trainer = tg.Trainer(config, tg.World(DEVICE), kernels, np.arange(config.padded_vocab) // 2 - 1)
-    torch.manual_seed(0)
-    for parameter in trainer.model.parameters():
-        parameter.data += 0.02 * torch.randn(parameter.shape[-2:], device=DEVICE).to(parameter)
+def masked_attention(documents, length, longest, window, scale):
+    """Attention that can be traced for any length and window, as FlashAttention can."""
+    position = torch.arange(length, device=documents.device)
+    document = (position[:, None] >= documents).sum(1)
+    distance = position[:, None] - position
+    visible = (distance >= 0) & (distance <= window) & (document[:, None] == document)
+
+    def attend(q, k, v):
+        scores = torch.einsum("thd,shd->hts", q, k) * scale
+        return torch.einsum("hts,shd->thd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
+
+    return attend
+
+
+def keep_gradient(p, config, now):
+    p.state["grad"].copy_(p.grad)
+
+
+def step_gradients(config, kernels, world):
+    """On rank 0: one step's loss and every gradient, as the update rules get them from all ranks.
+
+    It is a second step, so that FP8's scales have moved and a graph sees other inputs than at its capture.
+    """
+    gc.collect()  # an earlier trainer refers to itself
+    keeping = {
+        name: rule._replace(step=keep_gradient, state=lambda zeros: {"grad": zeros}, every=1)
+        for name, rule in tg.UPDATE_RULES.items()
+    }
+    with mock.patch.dict(tg.UPDATE_RULES, keeping):
+        trainer = tg.Trainer(config, world, kernels, np.arange(config.padded_vocab) // 2 - 1)
+        open_every_gate(trainer)
+        if kernels.cuda_graphs:
+            trainer.warm_up()
+        plans = [tg.plan_step(config, step) for step in range(2)]
+        losses = [trainer.step(work, plan) for plan, work, _ in trainer.loader.training(plans, tg.Position())]
+        state = tg.export_state(trainer.optimizer, world)["optimizer"]
+    assert not trainer.notes, trainer.notes
+    loss = world.sum(losses[-1]).cpu()
+    if world.rank:
+        return {}
+    shapes = {name: shape for bank in trainer.optimizer.banks for name, shape in bank.shapes.items()}
+    del shapes["embed"]  # still tied to the head
+    return {"loss": loss} | {name: state[name]["grad"].flatten()[: np.prod(shapes[name], dtype=int)] for name in shapes}
+
+
+@torch.no_grad()
+def open_every_gate(trainer):
+    """Many weights start at zero, and would let no gradient through. All get values that bfloat16 holds exactly."""
+    random = torch.Generator().manual_seed(0)
+    for name, parameter in trainer.model.named_parameters():
+        if name == "ngram.table":  # each rank has only its own rows
+            noise = 0.02 * torch.randn(trainer.config.ngram_rows, parameter.shape[1], generator=random)
+            noise = torch.cat((noise, torch.zeros(trainer.world.size, noise.shape[1])))[trainer.optimizer.rows.own]
+        else:
+            noise = 0.02 * torch.randn(parameter.shape, generator=random)
+        parameter.copy_((parameter.bfloat16().float() + noise.to(parameter.device)).bfloat16())
     for bank in trainer.optimizer.banks:
         bank.master.copy_(bank.weight)
-    if kernels.cuda_graphs:
-        trainer.warm_up()
-    assert not trainer.notes, trainer.notes
-
-    # Not the batch that warm-up captured, nor its step.
-    plans = [tg.plan_step(config, tg.stage_starts(config)[1] + i) for i in range(2)]
-    *_, (plan, work, _) = trainer.loader.training(plans, tg.Position())
-    results = {"loss": trainer.loss(work, plan)}
-    for name, parameter in trainer.model.named_parameters():
-        if parameter.numel() >= 1000 and parameter.grad is not None and name != "embed":
-            results[name] = parameter.grad
-    return {name: tensor.cpu() for name, tensor in results.items()}
 
 
-def compare_gradients(config):
-    """Compiled against eager with the same kernels, and replayed against not."""
-    with tempfile.TemporaryDirectory() as folder:
+def with_small_ones_joined(gradients):
+    """In bfloat16 a single scalar's gradient may be mostly rounding. The loop's gate is long enough to stand alone."""
+    small = [name for name, x in gradients.items() if x.numel() < 1000 and name not in ("loss", "loop.gate")]
+    joined = torch.cat([gradients[name] for name in small])
+    return {name: x for name, x in gradients.items() if name not in small} | {"the small parameters": joined}
+
+
+def compare_gradients(config, **other_kernels):
+    """By value: the fast kernels against plain float32, compiled against eager, and replayed against not."""
+    with tempfile.TemporaryDirectory() as folder, tg.join_world(config) as world:
         bench.write_random_data(config, Path(folder))
         config = replace(config, data=folder, repeat_data=True)
-        kernels = tg.select_kernels(config, DEVICE)
+        kernels = replace(tg.select_kernels(config, world.device), **other_kernels)
         print(kernels.summary(), flush=True)
+        assert "not using" not in kernels.summary()
         if not GPU:
             tg._Replays.capture = tape.capture
-        eager = step_gradients(config, replace(kernels, backend=None, cuda_graphs=False))
-        compiled = step_gradients(config, replace(kernels, cuda_graphs=False))
-        # Compiled code rounds less often, and FP8 turns a small difference into a whole step. A replay should differ
-        # only in the order of atomic additions. A wrong or missing term is an error of about 1.
-        failures = report("compiled against eager", compiled, eager, 0.25 if kernels.fp8 else 0.1)
-        replayed = step_gradients(config, replace(kernels, cuda_graphs=config.cuda_graphs))
-        failures += report("replayed against not", replayed, compiled, 0.05)
+
+        # Rounding differs between any two of these, and FP8 turns a small difference into a whole step. A replay
+        # should differ only in the order of atomic additions. A wrong or missing term is an error of about 1.
+        exact = kernels.dtype == torch.float32
+        bound = 1e-3 if exact else 0.25 if kernels.fp8 else 0.1
+        variants = {"fast against plain": (replace(kernels, backend=None, cuda_graphs=False), bound)}
+        if kernels.backend:
+            variants["compiled against eager"] = replace(kernels, cuda_graphs=False), bound
+        if config.cuda_graphs:
+            variants["replayed against not"] = replace(kernels, cuda_graphs=True), min(bound, 0.05)
+
+        device = world.device if FULL else torch.device("cpu")
+        expected = step_gradients(config, tg.Kernels(device), tg.World(device))
+        failures = []
+        for title, (its_kernels, its_bound) in variants.items():
+            got = step_gradients(config, its_kernels, world)
+            if world.rank == 0:
+                pair = (got, expected) if exact else map(with_small_ones_joined, (got, expected))
+                failures += report(title, *pair, its_bound)
+            expected = got
     assert not failures, failures
     return "all within their bounds"
 
@@ -251,7 +326,9 @@ def compare_gradients(config):
 def report(title, got, expected, bound):
     errors = {name: tg._relative_error([got[name]], [expected[name]]) for name in expected}
     worst = sorted(errors, key=lambda name: -np.nan_to_num(errors[name], nan=np.inf))[:3]
-    print(f"{title}, bound {bound}:", ", ".join(f"{name} {errors[name]:.2g}" for name in worst), flush=True)
+    shown = dict.fromkeys([*worst, *(name for name in ("ngram.table", "loop.gate") if name in errors)])
+    listed = ", ".join(f"{name} {errors[name]:.2g}" for name in shown)
+    print(f"{title}, {len(errors)} tensors, bound {bound}: {listed}", flush=True)
     return [f"{title}: {name}" for name, error in errors.items() if not error < bound]
 
 

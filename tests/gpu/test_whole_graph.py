@@ -2,23 +2,10 @@
 
 import numpy as np
 import torch
+from device_checks import masked_attention
 from support import CPU, toy_config
 
 import train_gpt as tg
-
-
-def masked_attention(documents, length, longest, window, scale):
-    """Attention that can be traced for any length and window, as FlashAttention can."""
-    position = torch.arange(length)
-    document = (position[:, None] >= documents).sum(1)
-    distance = position[:, None] - position
-    visible = (distance >= 0) & (distance <= window) & (document[:, None] == document)
-
-    def attend(q, k, v):
-        scores = torch.einsum("thd,shd->hts", q, k) * scale
-        return torch.einsum("hts,shd->thd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
-
-    return attend
 
 
 def first_gradients(data, backend):
