@@ -2,6 +2,7 @@
 # ./run.sh [flags]             set up, get data and train; ./run.sh --help lists the flags
 # ./run.sh test [pytest args]  lint, check types and test
 # ./run.sh test quick          lint, and the unit tests: under a minute
+# ./run.sh test cuda           test the CUDA path on an emulated H100; installs 5 GB once
 # ./run.sh loop-demo           see the loop solve what an unlooped model cannot
 # ./run.sh gpu-check [PART]    check and time the CUDA path on one GPU
 set -euo pipefail
@@ -32,6 +33,7 @@ case "${1:-}" in
   test)
     set_up tools,dev scipy matplotlib pyarrow xopen transformers lm_eval accelerate tensorboard wandb pytest xdist ruff mypy
     cd "$root"
+    [ "${2:-}" != cuda ] || exec "$python" -m pytest -q -n 2 --dist worksteal tests/cuda "${@:3}"
     "$python" -m ruff check .
     "$python" -m ruff format --check .
     [ "${2:-}" != quick ] || exec "$python" -m pytest -q -n 2 --dist worksteal tests/unit "${@:3}"
