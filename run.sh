@@ -33,7 +33,7 @@ case "${1:-}" in
   test)
     set_up tools,dev scipy matplotlib pyarrow xopen transformers lm_eval accelerate tensorboard wandb pytest xdist ruff mypy
     cd "$root"
-    [ "${2:-}" != cuda ] || exec "$python" -m pytest -q -n 2 --dist worksteal tests/cuda "${@:3}"
+    [ "${2:-}" != cuda ] || exec "$python" -m pytest -q -n 2 --dist worksteal tests/emulated "${@:3}"
     "$python" -m ruff check .
     "$python" -m ruff format --check .
     [ "${2:-}" != quick ] || exec "$python" -m pytest -q -n 2 --dist worksteal tests/unit "${@:3}"
@@ -42,14 +42,14 @@ case "${1:-}" in
     ;;
   loop-demo)
     set_up plots matplotlib
-    exec "$python" "$root/tools/loop_demo.py" "${@:2}"
+    exec "$python" "$root/tools/node/loop_demo.py" "${@:2}"
     ;;
   gpu-check)
     set_up ""
-    exec "$python" "$root/tools/gpu_check.py" "${@:2}"
+    exec "$python" "$root/tools/node/gpu_check.py" "${@:2}"
     ;;
   *)
     set_up ""
-    exec "$python" "$root/tools/launch.py" "$@"
+    exec "$python" "$root/tools/node/launch.py" "$@"
     ;;
 esac

@@ -2,24 +2,25 @@
 
     torchrun --standalone --nproc-per-node 8 train_gpt.py      # 8 GPUs, FineWeb
     python train_gpt.py --preset tiny --data DIR               # one process, a laptop
-    python train_gpt.py --help                                 # every setting; --preset record92 is the fastest recipe
+    python train_gpt.py --help                                 # --preset record92 is the fastest recipe
 
 This one file is everything a run executes, and each log starts with a copy of it.
 
     Part I.   The experiment: settings, recipes, schedule, model, loss, update rules and training loop.
               It is plain PyTorch, and you can stop reading at its end.
-    Part II.  Speed: faster ways to compute Part I, applied from outside; several GPUs; the data loader.
-    Part III. Operation: the log, checkpoints, checks and the command line.
+    Part II.  Speed: faster ways to compute Part I; several GPUs; the data loader.
+    Part III. Operation: checks, the log, checkpoints and the command line.
 
     To change                       edit
     a hyperparameter                nothing: it is a flag. A new field of Config becomes one too
-    which layers there are          LAYERS
-    batch sizes and windows         STAGES; for record 92, STAGES_92
+    a cell of a recipe's tables     nothing: --set stages.1.lr=1.6
+    which layers there are          LAYERS_88 or LAYERS_92: each recipe has its own tables
+    batch sizes and windows         STAGES_88 or STAGES_92
+    how a parameter is trained      GROUPS_88 or GROUPS_92; GROUPS for both. A new parameter needs a row
     what a layer computes           Attention.forward, MLP.forward, Block.forward
-    the loss on the logits          lm_loss; for the softcap, squash
+    the loss on the logits          lm_loss, softcap
     any other loss term             GPT.loss
-    how a parameter is trained      GROUPS; a new parameter needs a row there
-    the optimizer                   UPDATE_RULES
+    the optimizer                   add to UPDATE_RULES, and name it in a group
 
 There is no batch axis: a micro-batch is one flat run of T tokens that holds several documents. Other shapes:
 d model width, H heads, D head width, V padded vocabulary, K loss targets per position, N hashes per position.
@@ -29,6 +30,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import datetime
 import errno
 import fcntl
@@ -52,6 +54,7 @@ import struct
 import sys
 import sysconfig
 import time
+import types
 import typing
 import uuid
 import warnings
@@ -60,9 +63,9 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
+from typing import Any, Literal, NamedTuple, NoReturn
 
 # OpenMP's idle threads spin. That is quickest on a quiet machine, but several times slower when other programs keep
 # the cores busy. The choice has to be made before torch is imported.
@@ -88,13 +91,11 @@ with contextlib.suppress(ImportError):  # only CUDA builds of torch install Trit
     import triton
     import triton.language as tl
 
-_IMPORTED = set(globals())
-
 ########################################################################################################################
 # PART I. THE EXPERIMENT
 #
-# It borrows a few helpers from further down: require(ok, message) stops with a one-line error, recipe_of(config) is
-# the run's Recipe, _checked_layers(name) is LAYERS[name], and _seeded(n) seeds torch for the length of a block.
+# It borrows two helpers from further down: require(ok, message) stops with a one-line error, and seeded(n) seeds torch
+# for the length of a block.
 ########################################################################################################################
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -108,108 +109,100 @@ def setting(default: Any, doc: str, *, least: float | None = None, free: bool = 
 
     least: the smallest value allowed.
     free:  it may change when a run is resumed.
-    was:   its value in checkpoints that were written before the setting existed.
+    was:   its value in checkpoints that were written before the setting existed, if that is not its default.
     """
     metadata = {"doc": doc, "least": least, "free": free, "was": default if was is MISSING else was}
-    return field(default=default, metadata=metadata, kw_only=was is not MISSING)
+    return field(default=default, metadata=metadata)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    """Every setting. The defaults are the `full` preset: GPT-2 small's width, on 8 H100s.
+    """Every setting. The defaults are record 88 with the loop on, at GPT-2 small's width, for 8 H100s.
 
     Skim these at first: section 2 defines stages and groups, 3 the schedule, 4 the model and 6 Muon.
     A rank is one process, with one GPU.
     """
 
+    # --preset chooses these two, and --set changes any cell of the recipe: --set stages.1.lr=1.6
+    recipe: Recipe = field(default_factory=lambda: RECORD_88)
+    size: str = "full"  # only a label: the settings below already hold what it means
+
     # Model
     heads: int = setting(6, "attention heads, an even number; the width is heads x head-dim", least=2)
     head_dim: int = setting(128, "channels per head, a multiple of 8", least=8)
-    mlp_dim: int | None = setting(None, "hidden units of each MLP; unset: as --mlp-ratio says", least=1, was=None)
-    mlp_ratio: float = setting(4.0, "hidden units over the width, rounded up to a multiple of 16", least=0.1, was=4.0)
-    layers: str = setting("record88", "the layer table: record88, record92, lean or uniform (see LAYERS)")
+    mlp_dim: int | None = setting(None, "hidden units of each MLP; unset: as --mlp-ratio says", least=1)
+    mlp_ratio: float = setting(4.0, "hidden units over the width, rounded up to a multiple of 16", least=0.1)
     depth: int | None = setting(None, "stretch or shrink the layer table to this many layers", least=2)
-    rope_base: float = setting(1024.0, "RoPE's slowest frequency is 1 over this", least=1, was=1024.0)
-    attention_scale: float = setting(0.1, "multiplies q . k before the softmax, until YaRN raises it", least=0, was=0.1)
-    narrow_attention_scale: float = setting(0.13, "the same in layers whose q and k are narrow", least=0, was=0.13)
-    windows: tuple[int, ...] = setting((), "SHORT LONG: fix the attention windows, in tokens", least=0, was=())
-    earlier_windows: tuple[int, ...] = setting(
-        (), "SHORT LONG ...: with those, what YaRN has followed", least=1, was=()
-    )
-    val_window: int | None = setting(None, "with those, the long window of validations", least=0, was=None)
-    untied: bool = setting(False, "the embedding and the LM head are apart from the start", was=False)
-    softcap: float = setting(23.0, "the logits lie between 0 and this", least=1, was=23.0)
+    rope_base: float = setting(1024.0, "RoPE's slowest frequency is 1 over this", least=1)
+    attention_scale: float = setting(0.1, "multiplies q . k before the softmax, until YaRN raises it", least=0)
+    narrow_attention_scale: float = setting(0.13, "the same in layers whose q and k are narrow", least=0)
+    windows: tuple[int, ...] = setting((), "SHORT LONG: fix the attention windows, in tokens", least=0)
+    earlier_windows: tuple[int, ...] = setting((), "SHORT LONG ...: with those, what YaRN has followed", least=1)
+    val_window: int | None = setting(None, "the long window of validations, in tokens", least=0)
+    untied: bool = setting(False, "the embedding and the LM head are apart from the start")
+    softcap: float = setting(23.0, "the logits lie between 0 and this", least=1)
     vocab_size: int = setting(GPT2_VOCAB, "token ids in the data; the model pads this to a multiple of 128", least=2)
     document_start: int | None = setting(None, "the token that starts a document; unset: 50256 or the last id", least=0)
     smear: bool = setting(True, "blend each embedding with the one before")
-    bigram: bool = setting(True, "add a vector chosen by a hash of the last two tokens")
-    bigram_rows: int = setting(754_560, "rows of the bigram table", least=2)
-    bigram_dim: int = setting(192, "channels of the bigram or n-gram table; 0: the model's width", least=0)
+    bigram: bool = setting(True, "add a vector chosen by hashes of the last tokens")
+    bigram_rows: int = setting(754_560, "rows of the table of those vectors, if it is a bigram table", least=2)
+    ngram_rows: int = setting(21_000_000, "the same if it is an n-gram table, which is split over the ranks", least=2)
+    bigram_dim: int = setting(192, "channels of either table; 0: the model's width", least=0)
     sign_rows: int = setting(8192, "rows of random signs, which tell colliding hashes apart", least=1)
-    ngram: bool = setting(False, "hash trigrams too, into a table that is split over the ranks and updated by row")
-    ngram_rows: int = setting(21_000_000, "rows of that table, which replaces the bigram table", least=2)
-    ngram_halves: bool = setting(False, "record 92's hashes: bigrams in one half of it, trigrams in one", was=False)
-    wide_output: bool = setting(False, "the output mixer reads more sources, and weighs groups of channels", was=False)
-    mix_groups: int | None = setting(None, "those groups; unset: the width's largest divisor to 12", least=1, was=None)
+    wide_output: bool = setting(False, "the output mixer reads more sources, and weighs groups of channels")
+    mix_groups: int | None = setting(None, "those groups; unset: the width's largest divisor to 12", least=1)
 
     # The loop: a span of layers that runs several times, with the same weights
     loop_layers: str | None = setting(None, "the looped span, both ends included; unset: 4-5, scaled to the depth")
     loop_passes: int = setting(2, "times the span runs", least=1)
-    loop_min_passes: int | None = setting(None, "draw each step's passes from this number up", least=1, was=None)
-    loop_backprop: int | None = setting(None, "backpropagate through only this many last passes", least=1, was=None)
+    loop_min_passes: int | None = setting(None, "draw each step's passes from this number up", least=1)
+    loop_backprop: int | None = setting(None, "backpropagate through only this many last passes", least=1)
     loop_gate: Literal["add", "blend", "token", "gru", "none"] = setting("add", "how attention reads the last pass")
-    loop_gate_init: float = setting(0.0, "the gate's first value, before its tanh; 0 is closed", least=-10, was=0.0)
-    loop_gate_rank: int = setting(8, "rank of the gru gate's matrix", least=1, was=8)
-    loop_norm: Literal["layer", "rms"] = setting("layer", "how the last pass is normalised", was="layer")
+    loop_gate_init: float = setting(0.0, "the gate's first value, before its tanh; 0 is closed", least=-10)
+    loop_gate_rank: int = setting(8, "rank of the gru gate's matrix", least=1)
+    loop_norm: Literal["layer", "rms"] = setting("layer", "how the last pass is normalised")
     loop_carry: Literal["continue", "restart"] = setting("continue", "where each later pass starts from")
     loop_start: float = setting(0.0, "fraction of the steps before the extra passes begin", least=0)
 
     # Schedule
-    recipe: str = setting("record88", "whose stages and optimizer groups to use; --preset sets it", was="record88")
     steps: int = setting(1375, "training steps in all; the schedule scales with it", least=4)
     extension_steps: int | None = setting(None, "steps in the last stage; unset: the recipe's, scaled", least=0)
-    cooldown_frac: float = setting(0.6, "fraction of the schedule over which the rate falls", least=0, was=0.6)
-    final_lr_frac: float = setting(0.15, "the fraction of the base rate that it falls to", least=0, was=0.15)
-    momentum_warmup: int | None = setting(None, "steps of rising Muon momentum; unset: likewise", least=1)
+    cooldown_frac: float = setting(0.6, "fraction of the schedule over which the rate falls", least=0)
+    final_lr_frac: float = setting(0.15, "the fraction of the base rate that it falls to", least=0)
+    momentum_warmup: int | None = setting(None, "steps of rising Muon momentum; unset: the recipe's, scaled", least=1)
     momentum_cooldown: int | None = setting(None, "steps of falling Muon momentum; unset: likewise", least=1)
-    slow_average_from: int | None = setting(None, "the step where ANVIL's slow average joins in", least=0, was=None)
-    slow_tables_from: int | None = setting(None, "the step where the tables' updates thin out", least=0, was=None)
+    slow_average_from: int | None = setting(None, "the step where ANVIL's slow average joins in", least=0)
+    slow_tables_from: int | None = setting(None, "the step where the tables' updates thin out", least=0)
     step_tokens: int = setting(131_072, "tokens per step in the first stage, a multiple of 128", least=128)
     micro_batches: int = setting(8, "parts a step is cut into; raise it for less memory or more ranks", least=1)
     window_unit: int = setting(128, "tokens per unit of attention window and document length", least=1)
 
     # Optimizers
-    muon_lr: float = setting(0.023, "base learning rate of the layers' matrices", least=0, was=0.023)
-    adam_lr: float = setting(0.008, "base learning rate of everything else", least=0, was=0.008)
-    muon_weight_decay: float = setting(1.2, "Muon's base weight decay", least=0, was=1.2)
-    adam_weight_decay: float = setting(0.005, "Adam's base weight decay", least=0, was=0.005)
-    momentum: float = setting(0.95, "Muon's momentum, between its warm-up and its cooldown", least=0, was=0.95)
-    momentum_floor: float = setting(0.85, "Muon's momentum at the start and at the end", least=0, was=0.85)
-    lr_mul: tuple[str, ...] = setting((), "GROUP=X replaces the lr_mul of an optimizer group; may be repeated")
-    wd_mul: tuple[str, ...] = setting((), "GROUP=X replaces its wd_mul", was=())
-    beta1: tuple[str, ...] = setting((), "GROUP=X replaces an Adam group's first beta", was=())
-    beta2: tuple[str, ...] = setting((), "GROUP=X replaces a group's second beta", was=())
+    muon_lr: float = setting(0.023, "base learning rate of the layers' matrices", least=0)
+    adam_lr: float = setting(0.008, "base learning rate of everything else", least=0)
+    muon_weight_decay: float = setting(1.2, "Muon's base weight decay", least=0)
+    adam_weight_decay: float = setting(0.005, "Adam's base weight decay", least=0)
+    momentum: float = setting(0.95, "Muon's momentum, between its warm-up and its cooldown", least=0)
+    momentum_floor: float = setting(0.85, "Muon's momentum at the start and at the end", least=0)
 
     # Loss
-    mtp: bool = setting(True, "multi-token prediction: early on, also predict the tokens after the next", was=True)
-    loss_below: int | None = setting(None, "score only targets below this id: a task's answers", least=1, was=None)
+    mtp: bool = setting(True, "multi-token prediction: early on, also predict the tokens after the next")
+    loss_below: int | None = setting(None, "score only targets below this id: a task's answers", least=1)
     prefix_loss: bool | None = setting(None, "also predict the next token's prefix; unset: on with GPT-2's vocabulary")
-    sampled_softmax: bool = setting(False, "train on a sample of the vocabulary until late in the run")
+    sampled_softmax: bool = setting(False, "train on a sample of the vocabulary, in the stages that say so")
     candidates: tuple[int, ...] = setting((10_240, 14_336, 24_576), "that sample's sizes, multiples of 16", least=16)
-    candidates_until: tuple[float, ...] = setting((0.57, 0.8, 0.92), "fraction of the steps where each ends", least=0)
-    negatives: Literal["shuffled", "strided"] = setting("shuffled", "how that sample is filled up", was="shuffled")
-    average_weights: bool = setting(False, "move the final weights toward their averages over the last steps")
-    long_average_steps: int | None = setting(None, "steps that record 92's long averages cover", least=4, was=None)
-    short_average_steps: int | None = setting(None, "steps that its short averages cover", least=4, was=None)
-    short_average_rate: float | None = setting(None, "their rate; unset: 4/53 at 250 steps", least=0, was=None)
+    average_weights: bool = setting(False, "blend the final weights with their averages, as the recipe says")
+    long_average_steps: int | None = setting(None, "steps that the long averages cover", least=4)
+    short_average_steps: int | None = setting(None, "steps that the short averages cover", least=4)
+    short_average_rate: float | None = setting(None, "their rate; unset: 4/53 at 250 steps", least=0)
 
     # Data and validation
     seed: int = setting(0, "seed of the initial weights and of the order of split documents", least=0)
-    init_from: str | None = setting(None, "a checkpoint whose weights start a new schedule", free=True, was=None)
+    init_from: str | None = setting(None, "a checkpoint whose weights start a new schedule", free=True)
     data: str = setting("data/fineweb10B", "folder of *train*.bin and *val*.bin shards", free=True)
     long_documents: Literal["cut", "split"] = setting("cut", "drop the rest of a long document, or train on all of it")
-    whole_steps: bool = setting(False, "with cut, a step never spans two shards", was=False)
-    attention_cut: float | None = setting(None, "in training, attention splits documents here", least=0, was=None)
+    whole_steps: bool = setting(False, "with cut, a step never spans two shards")
+    attention_cut: float | None = setting(None, "in training, attention splits documents here", least=0)
     repeat_data: bool = setting(False, "start the data again when it runs out")
     tokenizer: str | None = setting(None, "a tokenizer's file, folder or hub name; unset: the shards' own", free=True)
     val_every: int = setting(250, "steps between validations; 0: only first and last", least=0, free=True)
@@ -219,14 +212,14 @@ class Config:
     # Hardware. These change the speed and the rounding, and nothing else.
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto: a GPU if there is one", free=True)
     precision: Literal["auto", "fp32", "bf16", "fp8"] = setting("auto", "auto: the device's fastest", free=True)
-    fp8_layers: bool = setting(False, "with FP8, use it for q k v and the whole MLP, both ways", free=True, was=False)
+    fp8_layers: bool = setting(False, "with FP8, use it for q k v and the whole MLP, both ways", free=True)
     compile: bool = setting(True, "use torch.compile", free=True)
     fuse: int = setting(1, "micro-batches that share a forward pass: less overhead, more memory", least=1, free=True)
-    cuda_graphs: bool = setting(True, "on a GPU, replay the passes and Muon as CUDA graphs", free=True, was=True)
-    flash_attention: bool = setting(True, "on a GPU, use FlashAttention", free=True, was=True)
-    triton_loss: bool = setting(True, "on a GPU, find the loss and its gradient together", free=True, was=True)
-    triton_mlp: bool = setting(True, "on an H100, fuse relu squared into the MLP's products", free=True, was=True)
-    triton_transpose: bool = setting(True, "with FP8, transpose operands by tiles", free=True, was=True)
+    cuda_graphs: bool = setting(True, "on a GPU, replay the passes and Muon as CUDA graphs", free=True)
+    flash_attention: bool = setting(True, "on a GPU, use FlashAttention", free=True)
+    triton_loss: bool = setting(True, "on a GPU, find the loss and its gradient together", free=True)
+    triton_mlp: bool = setting(True, "on an H100, fuse relu squared into the MLP's products", free=True)
+    triton_transpose: bool = setting(True, "with FP8, transpose operands by tiles", free=True)
 
     # Output
     out: str = setting("logs", "folder for the log and the checkpoints", free=True)
@@ -234,14 +227,18 @@ class Config:
     checkpoint_every: int = setting(0, "steps between checkpoints; 0: none", least=0, free=True)
     checkpoint_at_end: bool = setting(False, "write a checkpoint after the last step", free=True)
     keep_checkpoints: int = setting(3, "newest checkpoints to keep", least=1, free=True)
-    metrics_every: int = setting(20, "steps between rows of metrics.jsonl, or 0", least=0, free=True, was=0)
-    tensorboard: bool = setting(False, "send those figures to TensorBoard too", free=True, was=False)
-    wandb: bool = setting(False, "and to Weights & Biases", free=True, was=False)
+    metrics_every: int = setting(20, "steps between rows of metrics.jsonl, or 0", least=0, free=True)
+    tensorboard: bool = setting(False, "send those figures to TensorBoard too", free=True)
+    wandb: bool = setting(False, "and to Weights & Biases", free=True)
 
     @property
     def dim(self) -> int:
         """The model's width, d: nanoGPT's n_embd."""
         return self.heads * self.head_dim
+
+    @property
+    def hidden_dim(self) -> int:
+        return self.mlp_dim or round_up(round(self.mlp_ratio * self.dim), 16)
 
     @property
     def padded_vocab(self) -> int:
@@ -259,16 +256,17 @@ class Config:
         return GPT2_VOCAB <= self.vocab_size <= round_up(GPT2_VOCAB, 128)
 
     @property
+    def ngram(self) -> bool:
+        """Does the model have an n-gram table?"""
+        return self.bigram and self.recipe.table == "ngram"
+
+    @property
     def table_rows(self) -> int:
         return self.ngram_rows if self.ngram else self.bigram_rows
 
     @property
     def table_dim(self) -> int:
         return self.bigram_dim or self.dim
-
-    @property
-    def hidden_dim(self) -> int:
-        return self.mlp_dim or round_up(round(self.mlp_ratio * self.dim), 16)
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -278,9 +276,9 @@ def round_up(value: int, multiple: int) -> int:
 # ----------------------------------------------------------------------------------------------------------------------
 # 2. Recipes
 #
-# A recipe is a few tables and some settings. "Record 88" is the 88th record of the NanoGPT speedrun, our baseline.
-# Record 92 reaches the same loss in half the time. On a first reading, skip whatever is marked as its own.
-# The techniques that the tables name are defined in section 4, and docs/model.md explains them.
+# A recipe is a few tables. There are two, each named after the record of the NanoGPT speedrun that it follows, and they
+# share only GROUPS: to change a recipe, edit its own tables. Logs and checkpoints store the one that ran.
+# The techniques that the tables name are defined in sections 3 to 6.
 
 
 @dataclass(frozen=True)
@@ -291,161 +289,124 @@ class Layer:
     window: Literal["short", "long"] = "short"  # each stage says how many tokens these are
     paired: bool = False  # paired heads: two heads see each other's keys
     key_shift: bool = False  # partial key offset: half of each key comes from the token before
-    value_embed: bool = False  # value embeddings: a learned vector for each token id is added to V
-    xsa: bool = False  # exclusive self-attention: the output loses its part along the token's own V
-    bigram: bool = True  # after attention, the bigram embedding is added to the residual stream again
-    reads: str | None = None  # attention reads this saved output, in place of the residual stream
-    skip_from: str | None = None  # U-Net skip: first of all, this saved output is added through a gate
-    save_as: tuple[str, ...] = ()  # names for this layer's output. The model itself reads "early", "middle" and "late"
-    mlp: bool = True
-    # The coefficients that weigh the residual stream against attention and the MLP are learned scalars or, in at most
-    # one layer, computed for each token by a small MLP: MUDD, multiway dynamic dense connections (GPT.enter_last).
-    # If no row of a table says which, its last row takes MUDD.
-    mixing: Literal["scalars", "mudd"] | None = None
-
-    x0: bool = True  # after attention, the model's input is added to the residual stream again
-    head_gate: bool = True  # gated attention: each head's output is scaled by a gate
     narrow_qk: bool = False  # the heads of q and k have D/2 channels, and a RoPE of their own
     narrow_v: bool = False  # so have those of v
+    value_embed: bool = False  # value embeddings: a learned vector for each token id is added to V
+    xsa: bool = False  # exclusive self-attention: the output loses its part along the token's own V
+    head_gate: bool = True  # gated attention: each head's output is scaled by a gate
+    reads: str | None = None  # attention reads this saved output, in place of the residual stream
+    x0: bool = True  # after attention, the first layer's input is added to the residual stream again
+    bigram: bool = True  # and so is the bigram embedding
+    mlp: bool = True
     second_mlp: bool = False  # two MLPs read the same input, and their outputs are summed
-    # A LayerMixer gives each token its own strength of xsa, head gate, skip gate and amounts of x0 and bigram.
-    # Such a layer adds x0 and the bigram embedding even if it has no attention.
-    mixed: bool = False
+    skip_from: str | None = None  # U-Net skip: first of all, this saved output is added through a gate
+    save_as: tuple[str, ...] = ()  # names for this layer's output. The model itself reads "early", "middle" and "late"
+    # A layer's gates and residual coefficients are its own parameters, unless a small MLP gives each token its own:
+    mixed: bool = False  # a LayerMixer gives the gates, and the amounts of x0 and bigram, even without attention
+    mudd: bool = False  # Mudd gives the residual coefficients, and rewires the input. At most one layer has it
 
 
-_mixed = functools.partial(Layer, mixed=True, x0=False, bigram=False, head_gate=False)  # a row names all that it has
+@dataclass(frozen=True)
+class Stage:
+    """A stretch of the run. Lengths count --window-unit tokens. Each loss weight is (at its start, at its end).
 
-LAYERS = {
-    "record88": (
-        Layer(paired=True, bigram=False),
-        Layer(value_embed=True, xsa=True),
-        Layer(paired=True, value_embed=True),
-        Layer(window="long", key_shift=True, xsa=True, save_as=("early",)),
-        Layer(xsa=True),
-        Layer(paired=True),
-        Layer(attention=False, skip_from="early"),
-        Layer(xsa=True, save_as=("middle",)),
-        Layer(value_embed=True, xsa=True, reads="middle"),
-        Layer(paired=True, value_embed=True, reads="middle", save_as=("late",)),
-        Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mixing="mudd"),
-    ),
-    "lean": (  # without layer 7, and without the attention of layers 4 and 9
-        Layer(paired=True, bigram=False),
-        Layer(value_embed=True, xsa=True),
-        Layer(paired=True, value_embed=True),
-        Layer(window="long", key_shift=True, xsa=True, save_as=("early",)),
-        Layer(attention=False),
-        Layer(paired=True),
-        Layer(attention=False, skip_from="early", save_as=("middle",)),
-        Layer(value_embed=True, xsa=True, reads="middle"),
-        Layer(attention=False, save_as=("late",)),
-        Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mixing="mudd"),
-    ),
-    "record92": (
-        _mixed(narrow_qk=True, paired=True, x0=True),
-        _mixed(narrow_qk=True, narrow_v=True, value_embed=True, xsa=True, x0=True, bigram=True),
-        _mixed(narrow_qk=True, paired=True, value_embed=True, x0=True),
-        _mixed(window="long", key_shift=True, xsa=True, head_gate=True, save_as=("early",)),
-        _mixed(attention=False, x0=True, bigram=True),
-        _mixed(narrow_qk=True, paired=True, x0=True, bigram=True),
-        _mixed(attention=False, skip_from="early"),
-        _mixed(attention=False, mlp=False, x0=True, save_as=("middle",)),
-        _mixed(narrow_qk=True, narrow_v=True, value_embed=True, reads="middle", second_mlp=True),
-        _mixed(attention=False, bigram=True, save_as=("late",)),
-        Layer(mixed=True, window="long", key_shift=True, value_embed=True, reads="middle", mixing="mudd"),
-    ),
-    "uniform": (  # --depth N repeats the first row: what a loop over it would be, if the passes did not share weights
-        Layer(paired=True, bigram=False, save_as=("early", "middle", "late")),
-        Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mixing="mudd"),
-    ),
-}
-
-
-class Stage(NamedTuple):
-    """A stretch of the run. Lengths count --window-unit tokens. Each loss weight is (at its start, at its end)."""
+    The last stage is the extension. It follows the cooldown, lasts --extension-steps, and scales the final rate.
+    """
 
     batch: float  # tokens per step, as a multiple of --step-tokens
     longest_document: float  # longer ones are cut
-    short_window: int
-    long_window: int
+    short_window: float
+    long_window: float
     lr: float  # multiplies the base learning rates
-    future_weights: tuple[tuple[float, float], ...]  # multi-token prediction (MTP): of token t + 1, t + 2, ...
-    prefix_weight: tuple[float, float]  # of the longest shorter token that begins token t + 1: " the" for " theory"
+    # Multi-token prediction (MTP): the weights of the losses on token t + 1, t + 2, ...
+    future_weights: tuple[tuple[float, float], ...] = ((1, 1),)
+    # The prefix loss: its target is the longest shorter token that begins token t + 1, " the" for " theory".
+    prefix_weight: tuple[float, float] = (0, 0)
+    prefix_stairs: int = 0  # if set, that weight takes this many values, in place of a straight line
     duration: float = 1  # relative to the other stages
-    prefix_stairs: int = 0  # if set, the prefix weight takes this many values, in place of a straight line
-    # Indices into --candidates, each for an equal part of the stage; none means the full softmax.
-    # They count if the recipe sets no --candidates-until.
+    # The sampled softmax: indices into --candidates, each for an equal part of the stage. None means the full softmax.
     candidates: tuple[int, ...] = ()
 
 
-STAGES = (
-    Stage(
-        batch=1, longest_document=7, short_window=1, long_window=3, lr=1.0,
-        future_weights=((1, 1), (0.5, 0.5), (0.25, 0)), prefix_weight=(0.25, 0.25),
-    ),
-    Stage(
-        batch=2, longest_document=16, short_window=3, long_window=7, lr=1.52,
-        future_weights=((1, 1), (0.5, 0)), prefix_weight=(0.25, 0),
-    ),
-    Stage(
-        batch=3, longest_document=16, short_window=5, long_window=11, lr=1.73,
-        future_weights=((1, 1),), prefix_weight=(0, 0),
-    ),
-    # The last stage is the extension. It follows the cooldown, lasts --extension-steps, and scales the final rate.
-    Stage(
-        batch=3, longest_document=16, short_window=6, long_window=13, lr=1.0,
-        future_weights=((1, 1),), prefix_weight=(0, 0),
-    ),
-)  # fmt: skip
+@dataclass(frozen=True)
+class Hash:
+    """A hash of the last tokens: token t times the first factor, xor token t - 1 times the second, and so on."""
 
-STAGES_92 = (
-    Stage(
-        batch=1, longest_document=7, short_window=1, long_window=3, lr=1, duration=320, candidates=(0,),
-        future_weights=((1, 1), (0.5, 0.5), (0.25, 0)), prefix_weight=(0.25, 0.25),
-    ),
-    Stage(
-        batch=2, longest_document=16, short_window=3, long_window=7, lr=1.52, duration=361, candidates=(0,),
-        future_weights=((1, 1), (0.5, 0)), prefix_weight=(0.2, 0.05), prefix_stairs=4,
-    ),
-    Stage(
-        batch=3, longest_document=24, short_window=5, long_window=11, lr=1.73, duration=426, candidates=(1, 1, 2),
-        future_weights=((1, 1),), prefix_weight=(0, 0),
-    ),
-    Stage(  # the taper
-        batch=2.5, longest_document=24, short_window=5, long_window=11, lr=1.73 * (2.5 / 3) ** 0.5, duration=67,
-        future_weights=((1, 1),), prefix_weight=(0, 0),
-    ),
-    Stage(
-        batch=1, longest_document=24, short_window=6, long_window=13, lr=1,
-        future_weights=((1, 1),), prefix_weight=(0, 0),
-    ),
-)  # fmt: skip
-FINAL_LONG_WINDOW = 20  # the last validation alone sees this far
+    row_factors: tuple[int, ...]  # this hash picks a row of the table
+    sign_factors: tuple[int, ...]  # and this one a row of random signs
+    region: tuple[float, float] = (0, 1)  # the part of the table that it uses
+    wraps: bool = False  # the row's hash overflows as a 32-bit integer would
 
 
-class Group(NamedTuple):
+@dataclass(frozen=True)
+class Group:
     """Parameters that are trained alike. Each parameter must match exactly one group."""
 
     members: str  # how their names end, with spaces between; * stands for anything
     optimizer: str  # a key of UPDATE_RULES
-    betas: tuple[float, float]  # only Adam uses the first
-    lr_mul: float = 1
-    wd_mul: float = 0
+    betas: tuple[float, float]  # Muon and ANVIL take their first from --momentum, and row_adam has none
+    lr_mul: float = 1  # multiplies --muon-lr or --adam-lr
+    wd_mul: float = 0  # multiplies --muon-weight-decay or --adam-weight-decay
     float32: bool = False  # stored in float32 even when the rest is in bfloat16
     slows: bool = False  # from --slow-tables-from on: half as many updates, with squared betas and twice the decay
     sparse: bool = False  # the model reads only the rows of the input's tokens, so only those travel between GPUs
+    blend: str | None = None  # how their final weights are averaged: a key of the recipe's blends
 
 
+@dataclass(frozen=True)
+class Average:
+    """An exponential moving average (EMA) of some weights, over the last steps of the run."""
+
+    span: Literal["long", "short"]  # --long-average-steps or --short-average-steps
+    every: int | None  # steps between its looks at the weights. None: after each update of the groups that slow
+
+
+@dataclass(frozen=True)
+class Blend:
+    """After the last step, some groups' weights become a blend of themselves and their averages."""
+
+    shares: dict[str, float]  # by key of the recipe's averages. The last weights make up the rest
+    # Averaging shrinks a matrix, and the rest of the model was fitted to its size. So the Frobenius norm is restored:
+    # that of each parameter, or that of all of them together.
+    norm: Literal["each", "joint"] | None
+
+
+@dataclass(frozen=True)
+class Fp8Head:
+    """How the LM head is trained in FP8, whose largest value is 448."""
+
+    limit: float  # the weight that is stored as 448
+    grad_scale: float  # the logits' gradient is stored over this
+    clip: bool = True  # larger weights count as the limit, as in the records. If not, the limit grows with them
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train, at any size. `--preset NAME` selects one."""
+
+    name: str
+    layers: tuple[Layer, ...]
+    stages: tuple[Stage, ...]
+    hashes: tuple[Hash, ...]
+    # What the hashes index. A bigram table is an ordinary parameter. An n-gram table may be too large for one GPU: it
+    # is split over the ranks, which fetch the rows that they need.
+    table: Literal["bigram", "ngram"]
+    groups: dict[str, Group]
+    step_counts: dict[str, int]  # settings that count steps. Any that is unset is this number, scaled to --steps
+    untie_stage: int  # the embedding parts from the LM head at the start of this stage
+    fp8_head: Fp8Head
+    final_long_window: float = 20  # the last validation alone sees this far
+    averages: dict[str, Average] = field(default_factory=dict)
+    blends: dict[str, Blend] = field(default_factory=dict)
+
+    # These two go into Config when the recipe is chosen. "set" holds changes to the cells above, as --set takes them.
+    settings: dict[str, Any] = field(default_factory=dict, compare=False)
+    by_size: dict[str, dict[str, Any]] = field(default_factory=dict, compare=False)  # by key of SIZES
+    edits: tuple[str, ...] = field(default=(), compare=False)  # the changes that have been made so far
+
+
+# The small parameters, which all recipes train alike.
 GROUPS = {
-    # The layers' matrices
-    "attention": Group("attention.q attention.k attention.v attention.o", "muon", betas=(0, 0.9), wd_mul=1),
-    "up": Group("mlp.up", "muon", betas=(0, 0.9), wd_mul=1),
-    "down": Group("mlp.down", "muon", betas=(0, 0.9), lr_mul=2, wd_mul=1),
-    # Tables
-    "head": Group("head embed", "adam", betas=(0.5, 0.95), wd_mul=150),
-    "value_embed": Group("attention.value_embed", "adam", betas=(0.75, 0.95), lr_mul=75, wd_mul=5),
-    "bigram": Group("bigram.table", "adam", betas=(0.75, 0.95), lr_mul=75, wd_mul=5),
-    "ngram": Group("ngram.table", "rows", betas=(0, 0.95), lr_mul=75, wd_mul=5),
     # Gates and mixers
     "smear_gate": Group("smear.gate", "adam", betas=(0.9, 0.99), lr_mul=0.01),
     "skip_gate": Group("skip.gate", "adam", betas=(0.9, 0.99), lr_mul=0.05),
@@ -464,150 +425,224 @@ GROUPS = {
     "loop_norm": Group("loop.norm_weight loop.norm_bias", "adam", betas=(0.9, 0.95), float32=True),
 }
 
-# Record 92 has ANVIL in place of Muon, and tables that slow down. Its other rows are those above.
-GROUPS_92 = {name: group for name, group in GROUPS.items() if name != "attention"} | {
-    "qk": Group("attention.q attention.k", "anvil_qk", betas=(0, 0.9), wd_mul=1),
-    "vo": Group("attention.v attention.o", "anvil_vo", betas=(0, 0.9), wd_mul=1),
-    "up": Group(GROUPS["up"].members, "anvil_mlp", betas=(0, 0.9), wd_mul=1),
-    "down": Group(GROUPS["down"].members, "anvil_mlp", betas=(0, 0.9), lr_mul=2, wd_mul=1),
-    "value_embed": GROUPS["value_embed"]._replace(lr_mul=70, slows=True, sparse=True),
-    "ngram": Group("ngram.table", "row_adam", betas=(0, 0.95), lr_mul=70, wd_mul=5, slows=True),
-}
+# Record 88, the default: Muon, a bigram table, and a batch that grows in three stages.
 
-AVERAGE_PULL = 0.55  # with --average-weights, how far the final weights move toward their average
-
-
-class Blend(NamedTuple):
-    """With --average-weights: after the last step, some weights become a blend of themselves and their averages."""
-
-    members: str  # as in a Group; "matrices" stands for all that Muon or ANVIL trains
-    shares: dict[str, float]  # by key of AVERAGES. The last weights make up the rest
-    # Averaging shrinks a matrix, and the rest of the model was fitted to its size. So the Frobenius norm is restored:
-    # that of each member, or that of all of them together.
-    norm: Literal["each", "joint"] | None
-
-
-BLENDS = (Blend("head matrices", {"average": AVERAGE_PULL}, norm="each"),)
-
-BLENDS_92 = (
-    Blend("head embed", {"long": 0.65}, norm="each"),
-    Blend("attention.q attention.k", {"long_fourths": 0.55}, norm="joint"),
-    Blend("attention.v attention.o", {"long_fourths": 0.3493, "short_fourths": 0.6507}, norm="joint"),
-    Blend("mlp.up mlp.down", {"long_fourths": 0.3493, "short_fourths": 0.6507}, norm="joint"),
-    Blend("attention.value_embed", {"short_updates": 1}, norm=None),
+LAYERS_88 = (
+    Layer(paired=True, bigram=False),
+    Layer(value_embed=True, xsa=True),
+    Layer(paired=True, value_embed=True),
+    Layer(window="long", key_shift=True, xsa=True, save_as=("early",)),
+    Layer(xsa=True),
+    Layer(paired=True),
+    Layer(attention=False, skip_from="early"),
+    Layer(xsa=True, save_as=("middle",)),
+    Layer(value_embed=True, xsa=True, reads="middle"),
+    Layer(paired=True, value_embed=True, reads="middle", save_as=("late",)),
+    Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mudd=True),
 )
 
-
-class Recipe(NamedTuple):
-    """How to train, at any size. `--preset NAME` selects one."""
-
-    layers: str  # a key of LAYERS
-    stages: Sequence[Stage]
-    groups: dict[str, Group]
-    settings: dict[str, Any]  # fields of Config
-    by_size: dict[str, dict[str, Any]]  # more of them, for each key of SIZES that needs any
-    blends: Sequence[Blend] = BLENDS
-    fp8_head_scale: float | None = None  # unset: FP8_HEAD_SCALE
-    fp8_grad_scale: float | None = None  # unset: FP8_GRAD_SCALE
-    untie_stage: int = -2  # the embedding parts from the LM head at the start of this stage
-    # The settings that count steps, as the record ran them. Any that is unset is this number, scaled to --steps.
-    step_counts: dict[str, int] = dict(steps=1375, extension_steps=10, momentum_warmup=300, momentum_cooldown=50)
-
-
-RECIPES = {
-    "record88": Recipe(
-        layers="record88",
-        stages=STAGES,
-        groups=GROUPS,
-        settings=dict(loop_passes=1, loop_gate="none"),
-        by_size={},
+STAGES_88 = (
+    Stage(
+        batch=1, longest_document=7, short_window=1, long_window=3, lr=1.0,
+        future_weights=((1, 1), (0.5, 0.5), (0.25, 0)), prefix_weight=(0.25, 0.25),
     ),
-    "fast": Recipe(
-        layers="lean",
-        stages=STAGES,
-        groups=GROUPS,
-        settings=dict(loop_passes=1, loop_gate="none", sampled_softmax=True),
-        by_size={  # a big table and weight averaging pay only in a long run
-            "full": dict(ngram=True, average_weights=True),
-            "small": dict(ngram=True, average_weights=True),
-            "tiny": dict(steps=230),
-        },
+    Stage(
+        batch=2, longest_document=16, short_window=3, long_window=7, lr=1.52,
+        future_weights=((1, 1), (0.5, 0)), prefix_weight=(0.25, 0),
     ),
-    "record92": Recipe(
-        layers="record92",
-        stages=STAGES_92,
-        groups=GROUPS_92,
-        blends=BLENDS_92,
-        fp8_head_scale=2 / 448,
-        fp8_grad_scale=0.75 / (8 * 448),
-        untie_stage=-1,
-        step_counts=dict(
-            steps=1194, extension_steps=20, momentum_warmup=240, momentum_cooldown=50,
-            slow_average_from=514, slow_tables_from=336, long_average_steps=298, short_average_steps=250,
-        ),
-        settings=dict(
-            loop_passes=1, loop_gate="none",
-            mlp_ratio=11 / 3, attention_scale=0.085, wide_output=True, ngram=True, ngram_halves=True, bigram_dim=0,
-            cooldown_frac=0.8, final_lr_frac=0.3, momentum=0.93, muon_weight_decay=2.25, average_weights=True,
-            sampled_softmax=True, negatives="strided", candidates_until=(),
-            whole_steps=True, attention_cut=20, fp8_layers=True,
-        ),
-        by_size={  # the table has a row for every four tokens of the run, or what memory allows
-            "full": dict(steps=1194, ngram_rows=84_602_880),
-            "small": dict(steps=1194, ngram_rows=4_000_000),
-            "tiny": dict(  # so short a run is still falling fast at its end: little cooldown, momentum or averaging
-                steps=174, ngram_rows=110_000, candidates=(2560, 3584, 6144),
-                final_lr_frac=0.8, momentum=0.5, momentum_floor=0.5, long_average_steps=8, short_average_steps=8,
-                lr_mul=("head=5", "ngram=150", "value_embed=150"), beta1=("head=0.2", "value_embed=0.3"),
+    Stage(batch=3, longest_document=16, short_window=5, long_window=11, lr=1.73),
+    Stage(batch=3, longest_document=16, short_window=6, long_window=13, lr=1.0),
+)  # fmt: skip
+
+GROUPS_88 = {
+    # The layers' matrices
+    "attention": Group("attention.q attention.k attention.v attention.o", "muon", betas=(0, 0.9), wd_mul=1),
+    "up": Group("mlp.up", "muon", betas=(0, 0.9), wd_mul=1),
+    "down": Group("mlp.down", "muon", betas=(0, 0.9), lr_mul=2, wd_mul=1),
+    # Tables. The last is for a model that has one: with --set table=ngram, or from --init-from
+    "head": Group("head embed", "adam", betas=(0.5, 0.95), wd_mul=150),
+    "value_embed": Group("attention.value_embed", "adam", betas=(0.75, 0.95), lr_mul=75, wd_mul=5),
+    "bigram": Group("bigram.table", "adam", betas=(0.75, 0.95), lr_mul=75, wd_mul=5),
+    "ngram": Group("ngram.table", "row_adam", betas=(0, 0.95), lr_mul=75, wd_mul=5),
+}
+
+RECORD_88: Recipe = Recipe(
+    name="record88",
+    layers=LAYERS_88,
+    stages=STAGES_88,
+    hashes=(Hash(row_factors=(36313, 27191), sign_factors=(1, 1)),),
+    table="bigram",
+    groups=dict(**GROUPS_88, **GROUPS),
+    step_counts=dict(steps=1375, extension_steps=10, momentum_warmup=300, momentum_cooldown=50),
+    untie_stage=-2,
+    fp8_head=Fp8Head(limit=1.6, grad_scale=0.75 / 448),
+    by_size={  # a narrower LM head needs larger weights, and the narrowest a higher rate too
+        "small": dict(set=("fp8_head.clip=false",)),
+        "tiny": dict(set=("fp8_head.clip=false", "groups.head.lr_mul=8")),
+    },
+)
+
+# Record 92 reaches the same loss in half the time: fewer and narrower layers, a huge n-gram table, a sampled softmax,
+# ANVIL in place of Muon, and averaged weights.
+
+# A row of its table names all that the layer has.
+MixedLayer = functools.partial(Layer, mixed=True, x0=False, bigram=False, head_gate=False)
+
+LAYERS_92 = (
+    MixedLayer(narrow_qk=True, paired=True, x0=True),
+    MixedLayer(narrow_qk=True, narrow_v=True, value_embed=True, xsa=True, x0=True, bigram=True),
+    MixedLayer(narrow_qk=True, paired=True, value_embed=True, x0=True),
+    MixedLayer(window="long", key_shift=True, xsa=True, head_gate=True, save_as=("early",)),
+    MixedLayer(attention=False, x0=True, bigram=True),
+    MixedLayer(narrow_qk=True, paired=True, x0=True, bigram=True),
+    MixedLayer(attention=False, skip_from="early"),
+    MixedLayer(attention=False, mlp=False, x0=True, save_as=("middle",)),
+    MixedLayer(narrow_qk=True, narrow_v=True, value_embed=True, reads="middle", second_mlp=True),
+    MixedLayer(attention=False, bigram=True, save_as=("late",)),
+    Layer(mixed=True, window="long", key_shift=True, value_embed=True, reads="middle", mudd=True),
+)
+
+STAGES_92 = (
+    Stage(
+        batch=1, longest_document=7, short_window=1, long_window=3, lr=1, duration=320, candidates=(0,),
+        future_weights=((1, 1), (0.5, 0.5), (0.25, 0)), prefix_weight=(0.25, 0.25),
+    ),
+    Stage(
+        batch=2, longest_document=16, short_window=3, long_window=7, lr=1.52, duration=361, candidates=(0,),
+        future_weights=((1, 1), (0.5, 0)), prefix_weight=(0.2, 0.05), prefix_stairs=4,
+    ),
+    Stage(batch=3, longest_document=24, short_window=5, long_window=11, lr=1.73, duration=426, candidates=(1, 1, 2)),
+    Stage(batch=2.5, longest_document=24, short_window=5, long_window=11, lr=1.73 * (2.5 / 3) ** 0.5, duration=67),
+    Stage(batch=1, longest_document=24, short_window=6, long_window=13, lr=1),
+)  # fmt: skip
+
+HASHES_92 = (  # bigrams in one half of the table, and trigrams in the other
+    Hash(row_factors=(36313, 27191), sign_factors=(48271, 30011), region=(0, 0.5)),
+    Hash(row_factors=(17351, 60961, 45259), sign_factors=(58699, 39779, 26801), region=(0.5, 1), wraps=True),
+)
+
+GROUPS_92 = {
+    # The layers' matrices
+    "qk": Group("attention.q attention.k", "anvil_qk", betas=(0, 0.9), wd_mul=1, blend="qk"),
+    "vo": Group("attention.v attention.o", "anvil_vo", betas=(0, 0.9), wd_mul=1, blend="vo"),
+    "up": Group("mlp.up", "anvil_mlp", betas=(0, 0.9), wd_mul=1, blend="mlp"),
+    "down": Group("mlp.down", "anvil_mlp", betas=(0, 0.9), lr_mul=2, wd_mul=1, blend="mlp"),
+    # Tables. The last is for a model that has one: with --set table=bigram, or from --init-from
+    "head": Group("head embed", "adam", betas=(0.5, 0.95), wd_mul=150, blend="head"),
+    "value_embed": Group(
+        "attention.value_embed",
+        "adam",
+        betas=(0.75, 0.95),
+        lr_mul=70,
+        wd_mul=5,
+        slows=True,
+        sparse=True,
+        blend="values",
+    ),
+    "ngram": Group("ngram.table", "row_adam", betas=(0, 0.95), lr_mul=70, wd_mul=5, slows=True),
+    "bigram": Group("bigram.table", "adam", betas=(0.75, 0.95), lr_mul=75, wd_mul=5),
+}
+
+RECORD_92 = Recipe(
+    name="record92",
+    layers=LAYERS_92,
+    stages=STAGES_92,
+    hashes=HASHES_92,
+    table="ngram",
+    groups=dict(**GROUPS_92, **GROUPS),
+    step_counts=dict(
+        steps=1194, extension_steps=20, momentum_warmup=240, momentum_cooldown=50,
+        slow_average_from=514, slow_tables_from=336, long_average_steps=298, short_average_steps=250,
+    ),
+    untie_stage=-1,
+    fp8_head=Fp8Head(limit=2, grad_scale=0.75 / (8 * 448)),
+    averages={
+        "long": Average("long", every=1),
+        "long_fourths": Average("long", every=4),
+        "short_fourths": Average("short", every=4),
+        "short_updates": Average("short", every=None),
+    },
+    blends={
+        "head": Blend({"long": 0.65}, norm="each"),
+        "qk": Blend({"long_fourths": 0.55}, norm="joint"),
+        "vo": Blend({"long_fourths": 0.3493, "short_fourths": 0.6507}, norm="joint"),
+        "mlp": Blend({"long_fourths": 0.3493, "short_fourths": 0.6507}, norm="joint"),
+        "values": Blend({"short_updates": 1}, norm=None),
+    },
+    settings=dict(
+        mlp_ratio=11 / 3, attention_scale=0.085, wide_output=True, bigram_dim=0,
+        steps=1194, cooldown_frac=0.8, final_lr_frac=0.3, momentum=0.93, muon_weight_decay=2.25,
+        sampled_softmax=True, average_weights=True, whole_steps=True, attention_cut=20, fp8_layers=True,
+    ),
+    by_size={  # the table has a row for every four tokens of the run, or what memory allows
+        "full": dict(ngram_rows=84_602_880),
+        "small": dict(ngram_rows=4_000_000, candidates=(5120, 7168, 12_288), set=("fp8_head.clip=false",)),
+        "tiny": dict(  # so short a run is still falling fast at its end: little cooldown, momentum or averaging
+            steps=174, ngram_rows=110_000, candidates=(2560, 3584, 6144),
+            final_lr_frac=0.8, momentum=0.5, momentum_floor=0.5, long_average_steps=8, short_average_steps=8,
+            set=(
+                "fp8_head.clip=false", "groups.head.lr_mul=5", "groups.head.betas.0=0.2", "groups.ngram.lr_mul=150",
+                "groups.value_embed.lr_mul=150", "groups.value_embed.betas.0=0.3",
             ),
-        },
-    ),
-}  # fmt: skip
+        ),
+    },
+)  # fmt: skip
 
-# Sizes are presets too, and stack with a recipe. Each says how it differs from Config's defaults.
+# Presets. Settings resolve in one order: the size, the recipe, its values for that size, any add-on, and the flags.
+
+# Naming a recipe also switches the loop off, so that it is the record's own. Without a name it is the first.
+RECIPES = {recipe.name: recipe for recipe in (RECORD_88, RECORD_92)}
+
+# Each size says how it differs from Config's defaults.
 SIZES: dict[str, dict[str, Any]] = {
     "full": {},
     "small": dict(  # for a 16 GB GPU
-        heads=4, head_dim=96,
-        bigram_rows=377_280, bigram_dim=96, ngram_rows=4_000_000,
+        heads=4, head_dim=96, bigram_rows=377_280, bigram_dim=96, ngram_rows=4_000_000,
         step_tokens=32_768, window_unit=64, long_documents="split",
-        candidates=(5120, 7168, 12_288),
         val_tokens=1_048_576, val_micro_tokens=16_384,
         checkpoint_at_end=True,
     ),
     "tiny": dict(  # for a CPU
-        heads=2, head_dim=16,
-        bigram_rows=65_536, bigram_dim=16, ngram_rows=1_000_000,
+        heads=2, head_dim=16, bigram_rows=65_536, bigram_dim=16, ngram_rows=1_000_000,
         steps=200, step_tokens=1024, window_unit=16, long_documents="split", fuse=8,
-        lr_mul=("head=8",),  # so narrow an LM head learns too slowly at the recipe's rate
-        candidates=(1024, 2048, 4096),
         val_every=50, val_tokens=32_768, val_micro_tokens=2048,
         checkpoint_at_end=True,
     ),
 }  # fmt: skip
 
-# These presets go on top of any size and recipe, in whatever order they are given.
 ADD_ONS: dict[str, dict[str, Any]] = {
     "recurrent": dict(
-        loop_gate="add", loop_carry="restart", lr_mul=("loop_gate=5",),
+        loop_gate="add", loop_carry="restart", set=("groups.loop_gate.lr_mul=5",),
         loop_passes=8, loop_min_passes=6, loop_backprop=2, loop_start=0.1,
     ),
 }  # fmt: skip
 
+# --layers NAME gives any recipe one of these tables.
+LAYERS = {
+    **{name: recipe.layers for name, recipe in RECIPES.items()},
+    "uniform": (  # --depth N repeats the first row: what a loop over it would be, if the passes did not share weights
+        Layer(paired=True, bigram=False, save_as=("early", "middle", "late")),
+        Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mudd=True),
+    ),
+}
+
+
+def table_rows_in_use(config: Config) -> list[int]:
+    """For each layer, its row of the recipe's table. With --depth, rows are repeated or left out, evenly."""
+    rows = len(config.recipe.layers)
+    depth = config.depth or rows
+    return [i * (rows - 1) // (depth - 1) for i in range(depth)]
+
 
 def layer_table(config: Config) -> list[Layer]:
-    """The model's layers. With --depth, rows of the table are repeated or left out, evenly."""
-    table = _checked_layers(config.layers)
-    depth = config.depth or len(table)
-    rows = [i * (len(table) - 1) // (depth - 1) for i in range(depth)]
+    """The model's layers."""
+    table = config.recipe.layers
     layers = []
-    for row, next_row in itertools.pairwise([*rows, len(table)]):
+    for row, next_row in itertools.pairwise([*table_rows_in_use(config), len(table)]):
         # A layer also saves what the rows left out after it would have saved.
         save_as = tuple(name for layer in table[row:next_row] for name in layer.save_as)
-        layer = replace(table[row], save_as=save_as)
-        if layer.mixing == "mudd" and next_row == row:  # of a repeated row, only the last copy keeps MUDD
-            layer = replace(layer, mixing="scalars")
-        layers.append(layer)
+        mudd = table[row].mudd and next_row > row  # of a repeated row, only the last copy keeps it
+        layers.append(replace(table[row], save_as=save_as, mudd=mudd))
     return layers
 
 
@@ -642,42 +677,42 @@ class Plan(NamedTuple):
 
     step: int
     stage: int
+
+    # The batch
     micro_tokens: tuple[int, ...]  # the length of each micro-batch
     longest_document: int  # in tokens
+
+    # The model
     window_tokens: dict[str, int]  # for "short" and "long"
     attention_scale: float
     frequencies: np.ndarray  # (D/4,), of RoPE
+    narrow_attention_scale: float  # the same two for narrow heads, which follow the short window
+    narrow_frequencies: np.ndarray
+    loop_passes: int
+    tied: bool  # weight tying: the LM head is the embedding too
+
+    # The loss
     future_weights: tuple[float, ...]
     prefix_weight: float
     candidates: int  # tokens in the softmax: V, or fewer with --sampled-softmax
-    loop_passes: int
-    tied: bool  # weight tying: the LM head is the embedding too
-    lr: float  # multiplies the base learning rates
-    momentum: float  # Muon's
-    average_rate: float  # this step's part in the moving average (EMA) of the weights
 
-    # Record 92's
-    narrow_attention_scale: float = 1.0  # narrow heads take their YaRN steps from the short window
-    narrow_frequencies: np.ndarray | None = None
-    fast_beta: float = 0.0  # of ANVIL's fast average
-    fast_share: float = 1.0  # that average's part in the momentum; the slow one makes up the rest
-    slowdown: float = 1.0  # 2 once the tables are updated half as often
+    # The optimizers
+    lr: float  # multiplies the base learning rates
+    momentum: float  # Muon's and ANVIL's
+    fast_beta: float  # of ANVIL's fast average
+    fast_share: float  # that average's part in the momentum; the slow one makes up the rest
+    slowdown: float  # 2 once the groups that slow are updated half as often; until then 1
 
 
 def _lerp(start: float, end: float, progress: float) -> float:
     return float(start + (end - start) * progress)
 
 
-def scaled_steps(config: Config, of_1375: int) -> int:
-    """A number of steps in the record's run of 1375, scaled to this run."""
-    return max(1, round(of_1375 * config.steps / 1375))
-
-
-def _step_count(config: Config, name: str, multiple: int = 1) -> int:
+def step_count(config: Config, name: str, multiple: int = 1) -> int:
     """A setting that counts steps. If it is unset: the recipe's number, scaled to this run, or else the whole run."""
     if getattr(config, name) is not None:
         return getattr(config, name)
-    counts = RECIPES[config.recipe].step_counts
+    counts = config.recipe.step_counts
     if name not in counts:
         return config.steps
     return multiple * max(1, round(counts[name] * config.steps / counts["steps"] / multiple))
@@ -685,8 +720,8 @@ def _step_count(config: Config, name: str, multiple: int = 1) -> int:
 
 def stage_starts(config: Config) -> list[int]:
     """The first step of each stage. The last entry is where the cooldown ends and the extension begins."""
-    extension = _step_count(config, "extension_steps")
-    durations = [stage.duration for stage in recipe_of(config).stages[:-1]]
+    extension = step_count(config, "extension_steps")
+    durations = [stage.duration for stage in config.recipe.stages[:-1]]
     elapsed = itertools.accumulate(durations, initial=0.0)
     return [round((config.steps - extension) * time / sum(durations)) for time in elapsed]
 
@@ -695,7 +730,7 @@ def untie_step(config: Config) -> int:
     """The last update that the embedding shares with the LM head: the first odd step of a late stage."""
     if config.untied:
         return -1
-    start = stage_starts(config)[recipe_of(config).untie_stage]
+    start = stage_starts(config)[config.recipe.untie_stage]
     return start | 1  # rounded up to an odd step: Adam updates only on those (see UPDATE_RULES)
 
 
@@ -711,25 +746,35 @@ def _lr_scale(config: Config, stage: Stage, step: int) -> float:
 
 def muon_momentum(config: Config, step: int) -> float:
     """A linear rise, a plateau and a linear fall. Where the two ramps overlap, the lower one holds."""
-    warmup = _step_count(config, "momentum_warmup")
-    cooldown = _step_count(config, "momentum_cooldown")
+    warmup = step_count(config, "momentum_warmup")
+    cooldown = step_count(config, "momentum_cooldown")
     height = min(step / warmup, 1, (config.steps - step) / cooldown)
     floor = min(config.momentum_floor, config.momentum)
     return _lerp(floor, config.momentum, height)
 
 
-def yarn_schedule(head_dim: int, long_windows: Sequence[int], base: float, scale: float) -> tuple[np.ndarray, float]:
+def yarn_schedule(head_dim: int, windows: Sequence[int], base: float, scale: float) -> tuple[np.ndarray, float]:
     """RoPE's frequencies and the attention scale, after one YaRN step for each change of the window.
 
     When the window grows, slow channels are slowed to cover it, and attention is sharpened to make up for more keys.
     """
     frequencies = base ** -np.linspace(0, 1, head_dim // 4)
-    for old, new in itertools.pairwise(long_windows):
+    for old, new in itertools.pairwise(windows):
         rotations = old * frequencies / (2 * math.pi)  # within the old window
         kept = np.clip((rotations - 1) / 31, 0, 1)  # 32 rotations or more: unchanged. 1 or fewer: slowed in full
         frequencies = frequencies * (old / new + kept * (1 - old / new))
         scale *= 1 + 0.2 * math.log(new / old)
     return frequencies, scale
+
+
+def window_history(config: Config, stage_index: int) -> tuple[Sequence[int], Sequence[int]]:
+    """The short windows and the long windows that training has gone through, in tokens."""
+    if config.windows:
+        return config.earlier_windows[0::2], config.earlier_windows[1::2]
+    stages = config.recipe.stages[: stage_index + 1]
+    shorts = [round(stage.short_window * config.window_unit) for stage in stages]
+    longs = [round(stage.long_window * config.window_unit) for stage in stages]
+    return shorts, longs
 
 
 def softmax_sizes(config: Config) -> list[int]:
@@ -738,65 +783,38 @@ def softmax_sizes(config: Config) -> list[int]:
     return [min(size, config.padded_vocab) for size in (*sampled, config.padded_vocab)]
 
 
-def _micro_batch_lengths(config: Config, stage: Stage) -> tuple[int, ...]:
+def micro_batch_lengths(config: Config, stage: Stage) -> tuple[int, ...]:
     """A step's tokens, cut into nearly equal parts for gradient accumulation."""
     tokens = round(stage.batch * config.step_tokens)
-    grain = math.gcd(16, tokens // 8)  # FP8 needs multiples of 16 tokens
+    grain = math.gcd(16, tokens // 8, tokens)  # FP8 needs multiples of 16 tokens
     grains = tokens // grain
     cuts = [grain * (grains * i // config.micro_batches) for i in range(config.micro_batches + 1)]
     return tuple(end - start for start, end in itertools.pairwise(cuts))
 
 
-def _average_rate(config: Config, step: int) -> float:
-    """With --average-weights, the last quarter of the run is averaged: evenly at first, then as an EMA."""
-    averaged_steps = step + 1 - (config.steps - config.steps // 4)
-    if not config.average_weights or averaged_steps <= 0:
-        return 0.0
-    horizon = max(1, config.steps // 8)
-    return 1 / min(averaged_steps, horizon)
-
-
 def _slowdown(config: Config, step: int) -> int:
-    return 2 if step >= _step_count(config, "slow_tables_from", multiple=4) else 1
+    return 2 if step >= step_count(config, "slow_tables_from", multiple=4) else 1
 
 
-def _ema_rate(config: Config, step: int, window: int, rate: float, looks: Callable[[int], bool]) -> float:
-    """An EMA over the last `window` steps, of the weights after those steps where it `looks`. Its first look copies."""
-    first = next(filter(looks, itertools.count(max(0, config.steps - window))))
+def average_rate(config: Config, average: Average, step: int) -> float:
+    """The rate in: average += rate * (the weights after this step - average). The first look copies them."""
+    span = max(4, step_count(config, f"{average.span}_average_steps"))
+    if average.span == "long":
+        rate = 2 / (span // (average.every or 4) + 1)
+    else:
+        rate = config.short_average_rate or min(1, 4 / 53 * 250 / span)
+
+    def looks(step: int) -> bool:
+        if average.every is None:
+            return (step + 1) % (2 * _slowdown(config, step)) == 0
+        if average.span == "long":
+            return (step - 1) % average.every == 0 or step >= config.steps - 2
+        return (config.steps - 1 - step) % average.every == 0
+
+    first = next(filter(looks, itertools.count(max(0, config.steps - span))))
     if not (first <= step < config.steps and looks(step)):
         return 0.0
     return 1.0 if step == first else rate
-
-
-def _long_average(config: Config, plan: Plan, every: int) -> float:
-    window = max(4, _step_count(config, "long_average_steps"))
-
-    def looks(step: int) -> bool:
-        return (step - 1) % every == 0 or step >= config.steps - 2
-
-    return _ema_rate(config, plan.step, window, 2 / (window // every + 1), looks)
-
-
-def _short_average(config: Config, plan: Plan, with_tables: bool) -> float:
-    window = max(4, _step_count(config, "short_average_steps"))
-    rate = config.short_average_rate or min(1, 4 / 53 * 250 / window)
-
-    def looks(step: int) -> bool:
-        if with_tables:
-            return (step + 1) % (2 * _slowdown(config, step)) == 0
-        return (config.steps - 1 - step) % 4 == 0
-
-    return _ema_rate(config, plan.step, window, rate, looks)
-
-
-# The averages that a Blend can name. Each gives the rate in: average += rate * (the weights after a step - average).
-AVERAGES: dict[str, Callable[[Config, Plan], float]] = {
-    "average": lambda config, plan: plan.average_rate,
-    "long": functools.partial(_long_average, every=1),
-    "long_fourths": functools.partial(_long_average, every=4),
-    "short_fourths": functools.partial(_short_average, with_tables=False),
-    "short_updates": functools.partial(_short_average, with_tables=True),
-}
 
 
 def _loop_passes(config: Config, step: int) -> int:
@@ -810,21 +828,11 @@ def _loop_passes(config: Config, step: int) -> int:
     return int(random.integers(fewest, config.loop_passes + 1))
 
 
-def _window_history(config: Config, stage_index: int) -> tuple[Sequence[int], Sequence[int]]:
-    """The short windows and the long windows that training has gone through, in tokens."""
-    if config.windows:
-        return config.earlier_windows[0::2], config.earlier_windows[1::2]
-    stages = recipe_of(config).stages[: stage_index + 1]
-    unit = config.window_unit
-    return [stage.short_window * unit for stage in stages], [stage.long_window * unit for stage in stages]
-
-
 def plan_step(config: Config, step: int) -> Plan:
-    """The plan for an update, and for the validation before it. Step `config.steps` is the final validation."""
-    stages = recipe_of(config).stages
+    """The plan for an update. Step `config.steps` is the final validation."""
     edges = [*stage_starts(config), config.steps]
     index = sum(start <= step for start in edges[:-1]) - 1
-    stage = stages[index]
+    stage = config.recipe.stages[index]
     elapsed = step - edges[index]
     length = max(1, edges[index + 1] - edges[index])
     progress = elapsed / length  # through the stage
@@ -833,49 +841,49 @@ def plan_step(config: Config, step: int) -> Plan:
         """Which of so many equal parts of the stage this step is in."""
         return min(stairs * elapsed // length, stairs - 1)
 
+    # Attention
     unit = config.window_unit
-    long_window = FINAL_LONG_WINDOW if step == config.steps else stage.long_window
-    windows = config.windows or (stage.short_window * unit, long_window * unit)
-    shorts, longs = _window_history(config, index)
+    long_window = config.recipe.final_long_window if step == config.steps else stage.long_window
+    short, long = config.windows or (round(stage.short_window * unit), round(long_window * unit))
+    shorts, longs = window_history(config, index)
     frequencies, scale = yarn_schedule(config.head_dim, longs, config.rope_base, config.attention_scale)
-    narrow_frequencies, narrow_scale = yarn_schedule(
-        config.head_dim, shorts, config.rope_base, config.narrow_attention_scale
-    )
+    narrow = yarn_schedule(config.head_dim, shorts, config.rope_base, config.narrow_attention_scale)
 
-    if config.candidates_until:
-        softmax = sum(step >= int(end * config.steps) for end in config.candidates_until)
-    else:
-        softmax = stage.candidates[stair(len(stage.candidates))] if stage.candidates else -1
-    prefix_progress = stair(stage.prefix_stairs) / (stage.prefix_stairs - 1) if stage.prefix_stairs > 1 else progress
-    momentum = muon_momentum(config, step)
-    two_averages = step >= _step_count(config, "slow_average_from")
+    # The loss
     future_weights = stage.future_weights if config.mtp else stage.future_weights[:1]
+    prefix_progress = stair(stage.prefix_stairs) / (stage.prefix_stairs - 1) if stage.prefix_stairs > 1 else progress
+    softmax = stage.candidates[stair(len(stage.candidates))] if config.sampled_softmax and stage.candidates else -1
+
+    # The optimizers
+    momentum = muon_momentum(config, step)
+    two_averages = step >= step_count(config, "slow_average_from")
+
     return Plan(
         step=step,
         stage=index,
-        micro_tokens=_micro_batch_lengths(config, stage),
+        micro_tokens=micro_batch_lengths(config, stage),
         longest_document=round(stage.longest_document * unit),
-        window_tokens={"short": windows[0], "long": windows[1]},
+        window_tokens={"short": short, "long": long},
         attention_scale=scale,
         frequencies=frequencies,
-        future_weights=tuple(_lerp(start, end, progress) for start, end in future_weights),
-        prefix_weight=_lerp(*stage.prefix_weight, prefix_progress),
-        candidates=softmax_sizes(config)[softmax if config.sampled_softmax else -1],
+        narrow_attention_scale=narrow[1],
+        narrow_frequencies=narrow[0],
         loop_passes=_loop_passes(config, step),
         tied=step <= untie_step(config),
+        future_weights=tuple(_lerp(start, end, progress) for start, end in future_weights),
+        prefix_weight=_lerp(*stage.prefix_weight, prefix_progress),
+        candidates=softmax_sizes(config)[softmax],
         lr=_lr_scale(config, stage, step),
         momentum=momentum,
-        average_rate=_average_rate(config, step),
-        narrow_attention_scale=narrow_scale,
-        narrow_frequencies=narrow_frequencies,
         fast_beta=0.85 if two_averages else momentum,
         fast_share=0.4385 if two_averages else 1.0,
         slowdown=float(_slowdown(config, step)),
     )
 
 
-def _validation_plan(config: Config, step: int) -> Plan:
-    plan = plan_step(replace(config, loop_min_passes=None), step)  # always with the most passes
+def validation_plan(config: Config, step: int) -> Plan:
+    """The plan for the validation before a step: always with the most passes."""
+    plan = plan_step(replace(config, loop_min_passes=None), step)
     if config.val_window is None:
         return plan
     return plan._replace(window_tokens=plan.window_tokens | {"long": config.val_window})
@@ -884,19 +892,18 @@ def _validation_plan(config: Config, step: int) -> Plan:
 # ----------------------------------------------------------------------------------------------------------------------
 # 4. Model
 #
-# `kernels` holds the run's device and dtype, and standard operations. `kernels.linear` and `kernels.linear_qkv` are
-# F.linear, in FP8 where that is on; your own code can use F.linear itself. `kernels.attention` is causal softmax
-# attention in a document and a window.
+# To follow a batch through, start at GPT.forward, near the end of this section.
 
 GATE_CHANNELS = 12  # a gate reads only these first channels: enough to tell what class of token this is
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v -> y, each (T, H, D); q and k may be narrower
+Coefficients = dict[str, Tensor]  # a layer's gates and residual coefficients, by name. Each broadcasts over the tokens
 
 
 class Rows(NamedTuple):
-    """Indices into an embedding table, as torch.unique gives them. `lookup(table, rows)` is F.embedding on them.
+    """Indices into an embedding table, as torch.unique gives them.
 
-    They are stored so that a frequent token's gradients are summed before they are rounded into the table's.
+    They are stored so that a frequent token's gradients can be summed before they are rounded into the table's.
     """
 
     distinct: Tensor
@@ -907,7 +914,7 @@ class Targets(NamedTuple):
     """What T positions should predict. Training has K = 4 targets: the next three tokens, and the next one's prefix."""
 
     ids: Tensor  # (T, K): token ids or, if there are candidates, indices into those
-    weights: Tensor  # (T, K): zero where there is no target
+    weights: Tensor  # (T, K): the plan's, and zero where there is no target
     candidates: Tensor | None  # the token ids of a sampled softmax: every target, plus negatives
 
 
@@ -916,33 +923,105 @@ class Batch(NamedTuple):
 
     tokens: Rows  # (T,)
     position: Tensor  # (T,), within the micro-batch
-    documents: Tensor  # where each document starts, then T: FlashAttention's cu_seqlens
-    longest: int  # no document has more tokens: FlashAttention's max_seqlen
+    cu_seqlens: Tensor  # where each document starts, then T
+    max_seqlen: int  # no document has more tokens
     hash_rows: Rows  # (T, N), from hash_tokens
     hash_signs: Tensor  # (T, N), from hash_tokens
     frequencies: Tensor  # the plan's, on the device
+    narrow_frequencies: Tensor
     targets: list[Targets]  # one entry, unless fused micro-batches each have candidates of their own
-    narrow_frequencies: Tensor | None = None
+
+
+class Tables(NamedTuple):
+    """The two tables that a forward pass is handed, because they are not always the same tensors."""
+
+    embedding: Tensor  # (V, d)
+    hashed: Tensor | None  # what Batch.hash_rows indexes
+
+
+class Kernels:
+    """The operations that may be computed in other ways. These are their definitions.
+
+    Training uses FastKernels, of Part II, and sampling a subclass that keeps a KV cache. If you change a definition,
+    the faster way steps aside, and the log says so. Your own code may call these, or torch itself.
+    """
+
+    def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        self.device = torch.device(device)
+        self.dtype = dtype
+
+    def lookup(self, table: Tensor, rows: Rows) -> Tensor:
+        return F.embedding(rows.distinct[rows.inverse], table)
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """The faster way has its forward product in FP8."""
+        return F.linear(x, weight)
+
+    def linear_qkv(self, x: Tensor, weight: Tensor) -> Tensor:
+        """For a normalised x. The faster way has all its products in FP8, with --fp8-layers."""
+        return F.linear(x, weight)
+
+    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int, scale: float) -> Attend:
+        """Softmax attention, in which position i sees j when 0 <= i - j <= window and both are in one document."""
+
+        def within_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            visible = torch.ones(len(q), len(q), dtype=torch.bool, device=q.device).tril().triu(-window)
+            q, k, v = (x.transpose(0, 1) for x in (q, k, v))  # (H, tokens, D)
+            return F.scaled_dot_product_attention(q, k, v, visible, scale=scale).transpose(0, 1)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            documents = [slice(start, end) for start, end in itertools.pairwise(cu_seqlens.tolist()) if start < end]
+            return torch.cat([within_document(q[rows], k[rows], v[rows]) for rows in documents])
+
+        return attend
+
+    def previous(self, x: Tensor) -> Tensor:
+        """Row t - 1 at row t; at Context.first it means nothing. Look back through this, and the KV cache will work."""
+        return x.roll(1, 0)
+
+    def mlp(self, mlp: MLP, x: Tensor) -> Tensor:
+        return mlp(x, self)
+
+    def loop(self, one_pass: Callable[[Tensor], Tensor], x: Tensor, passes: int, context: Context) -> Tensor:
+        for _ in range(passes):
+            x = one_pass(x)
+        return x
+
+    def fused(self, function: Callable[..., Any], *args: Any) -> Any:
+        """A piece that many layers share, and so is worth compiling even where the whole model is not."""
+        return function(*args)
+
+    def states(self, model: GPT, batch: Batch, plan: Plan, tables: Tables) -> Tensor:
+        """The forward pass of training. The faster way is one compiled graph."""
+        return model(batch, plan, tables)
+
+    def train_losses(self, model: GPT, states: Tensor, targets: Targets) -> Tensor:
+        """The faster way takes a few positions at a time, so that (T, V) logits never exist all at once."""
+        return model.train_losses(states, targets)
+
+    def val_losses(self, model: GPT, states: Tensor, targets: Targets) -> Tensor:
+        return model.val_losses(states, targets)
+
+
+class View(NamedTuple):
+    """How one kind of attention layer sees the batch."""
+
+    cos_sin: Tensor  # from rotary_cos_sin
+    attend: Attend
 
 
 class Context(NamedTuple):
-    """What all the layers of one forward pass share. GPT.prepare builds it."""
+    """What all the layers of one forward pass share. GPT.embed_input builds it."""
 
+    kernels: Kernels
     embed: Callable[[Tensor], Tensor]  # a (V, d) table -> each token's row of it, (T, d)
     first: Tensor  # (T, 1), true at a micro-batch's first token. Not at a document's: only attention stops at those
+    views: dict[tuple[str, bool, bool], View]  # by Layer.window, Layer.paired and Layer.narrow_qk
     x0: Tensor  # (T, d), the input to the first layer
-    hashed: Tensor | None  # (T, bigram_dim), the bigram or n-gram embedding
-    turns: dict[bool, Tensor]  # from rotary_cos_sin, by Layer.paired
-    attend: dict[tuple[str, bool], Attend]  # by Layer.window and Layer.paired
+    bare_x0: Tensor  # the same without the bigram embedding
+    bigram: Tensor | None  # (T, bigram_dim), that embedding, from the bigram table or the n-gram table
     saved: dict[str, Tensor]  # outputs of earlier layers, by Layer.save_as
-    mudd: Any = None  # GPT.enter_last, for the layer that uses it
-
-    # Record 92's
-    narrow_turns: dict[bool, Tensor] = {}  # as `turns` and `attend`, for layers with Layer.narrow_qk
-    narrow_attend: dict[tuple[str, bool], Attend] = {}
-    bare_x0: Any = None  # x0 without the n-gram embedding: what a LayerMixer's x0_add multiplies
-    mixed_by_layer: dict[int, dict[str, Tensor]] = {}  # what the LayerMixers have given so far
-    mixed: dict[str, Tensor] = {}  # the entry of the layer that is running
+    mixes: dict[int, Coefficients]  # what the LayerMixers have given so far, by layer
 
 
 def constant(value: float, *shape: int) -> nn.Parameter:
@@ -990,43 +1069,34 @@ class Smear(nn.Module):
         self.gate = constant(0, GATE_CHANNELS)
         self.scale = constant(0)
 
-    def forward(self, e: Tensor, first: Tensor) -> Tensor:
-        previous = e.roll(1, 0).masked_fill(first, 0)
+    def forward(self, e: Tensor, first: Tensor, kernels: Kernels) -> Tensor:
+        previous = kernels.previous(e).masked_fill(first, 0)
         return e + self.scale * gate(e, self.gate) * previous
 
 
 def hash_tokens(config: Config, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The bigram hash. Each position gets a row of HashTable's table and a row of its signs, each (T, N).
-
-    N is 1, or 2 with --ngram, which hashes trigrams too. The data loader calls this, ahead of the model.
+    """The bigram hash. For each of the recipe's N hashes, each position gets a row of HashTable's table and a row of
+    its signs: (T,) -> (T, N) twice. The data loader calls this, ahead of the model.
     """
-    history = [tokens, np.roll(tokens, 1), np.roll(tokens, 2)]
 
-    def key(*factors: int) -> np.ndarray:
-        """The xor of this token and those before it, each times its factor."""
-        return functools.reduce(np.bitwise_xor, map(np.multiply, history, factors))
+    def key(factors: Sequence[int]) -> np.ndarray:
+        terms = [np.roll(tokens, back) * factor for back, factor in enumerate(factors)]
+        return functools.reduce(np.bitwise_xor, terms)
 
-    halves = config.ngram and config.ngram_halves
-    if halves:
-        keys = [key(36313, 27191), key(17351, 60961, 45259).astype(np.int32)]  # the record's trigram key overflows
-        sign_keys = [key(48271, 30011), key(58699, 39779, 26801)]
-    elif config.ngram:
-        keys = [key(36313, 27191), key(2654435761, 805459861, 3674653429)]
-        sign_keys = [key(1, 1), key(1, 3, 5)]
-    else:
-        keys = [key(36313, 27191)]
-        sign_keys = [key(1, 1)]
+    rows, sign_rows = [], []
+    for hash_ in config.recipe.hashes:
+        start, end = (int(fraction * config.table_rows) for fraction in hash_.region)
+        row_key = key(hash_.row_factors).astype(np.int32) if hash_.wraps else key(hash_.row_factors)
+        row = start + row_key.astype(np.int64) % (end - 1 - start)
+        sign_row = key(hash_.sign_factors) % config.sign_rows
 
-    size = config.table_rows // 2 if halves else config.table_rows
-    spare_row = size - 1  # stands for "too few tokens so far"
-    rows = np.stack(keys, 1) % spare_row
-    sign_rows = np.stack(sign_keys, 1) % config.sign_rows
-    for n in range(len(keys)):
-        rows[: n + 1, n] = spare_row
-        sign_rows[: n + 1, n] = 0
-    if halves:
-        rows[:, 1] += size
-    return rows, sign_rows
+        # The region's last row stands for "too few tokens so far".
+        too_few = max(len(hash_.row_factors), len(hash_.sign_factors)) - 1
+        row[:too_few] = end - 1
+        sign_row[:too_few] = 0
+        rows.append(row)
+        sign_rows.append(sign_row)
+    return np.stack(rows, 1), np.stack(sign_rows, 1)
 
 
 class HashTable(nn.Module):
@@ -1039,8 +1109,10 @@ class HashTable(nn.Module):
 
     def __init__(self, config: Config, kernels: Kernels, rows: int) -> None:
         super().__init__()
+        # It may be huge, so it is made where it will stay.
         self.table = nn.Parameter(torch.zeros(rows, config.table_dim, dtype=kernels.dtype, device=kernels.device))
-        self.scale = None if layer_table(config)[0].mixed else constant(0.05)  # its part in the first layer's input
+        # Its part in the first layer's input, unless a LayerMixer gives that.
+        self.scale = None if config.recipe.layers[0].mixed else constant(0.05)
         bits = np.random.RandomState(0).randint(2, size=(config.sign_rows, config.table_dim))
         self.register_buffer("signs", torch.tensor(2 * bits - 1, dtype=kernels.dtype))
 
@@ -1057,9 +1129,8 @@ class LoopGate(nn.Module):
     q is what attention would read without the loop: its whole normalised input, not its query projection.
     """
 
-    def __init__(self, config: Config, kernels: Kernels) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        self.kernels = kernels
         self.blend = config.loop_gate == "blend"
         self.centred = config.loop_norm == "layer"
         self.gate = constant(config.loop_gate_init, config.dim)  # theta: tanh(0) is closed, yet has full slope
@@ -1070,7 +1141,7 @@ class LoopGate(nn.Module):
         if self.gru:
             # A low-rank W = gru_up @ gru_down that starts at zero. With both factors zero, neither would learn.
             self.gru_up = constant(0, config.dim, config.loop_gate_rank)
-            with _seeded(config.seed + 1):  # the other weights stay as they are with any other gate
+            with seeded(config.seed + 1):  # the other weights stay as they are with any other gate
                 self.gru_down = matrix(config.loop_gate_rank, 2 * config.dim)
 
     def candidate(self, state: Tensor) -> Tensor:
@@ -1112,32 +1183,44 @@ def rotary_cos_sin(position: Tensor, frequencies: Tensor, paired: bool) -> Tenso
     return torch.stack((angles.cos(), angles.sin()), 1)
 
 
-def apply_rotary(x: Tensor, cos_sin: Tensor, first: Tensor | None = None) -> Tensor:
+def apply_rotary(x: Tensor, cos_sin: Tensor) -> Tensor:
     """Half-truncated RoPE on x: (T, H, D). Channels [0, D/2) are rotated; [D/2, D) carry no position.
 
     A narrow head has only the rotated half.
-
-    Passing Context.first asks for the partial key offset: that second half is then read from token t - 1,
-    so that one layer can act as an induction head.
     """
     quarter = cos_sin.shape[-1]
     x = x.unflatten(1, (-1, 2))  # (T, H/2, 2, D), since cos_sin has an entry for even heads and one for odd ones
     x1, x2, unrotated = x.split([quarter, quarter, x.shape[-1] - 2 * quarter], -1)
     cos, sin = cos_sin.unbind(1)
-    if first is not None:
-        unrotated = torch.where(first[:, None, None], unrotated, unrotated.roll(1, 0))
     y1 = (x1 * cos + x2 * sin).to(x.dtype)
     y2 = (x2 * cos - x1 * sin).to(x.dtype)
     return torch.cat((y1, y2, unrotated), -1).flatten(1, 2)
 
 
+def qk_norm_and_rope(q: Tensor, k: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
+    """QK-norm bounds the attention logits; RoPE then gives them position. q and k are (T, H, D)."""
+    return apply_rotary(rms(q), cos_sin), apply_rotary(rms(k), cos_sin)
+
+
+def shift_keys(k: Tensor, context: Context) -> Tensor:
+    """The partial key offset: the unrotated half of each key comes from token t - 1, so one layer can do induction."""
+    rotated, unrotated = k.chunk(2, -1)
+    shifted = torch.where(context.first[:, None], unrotated, context.kernels.previous(unrotated))
+    return torch.cat((rotated, shifted), -1)
+
+
+def exclude_own_value(y: Tensor, v: Tensor, strength: Tensor) -> Tensor:
+    """Exclusive self-attention (XSA): y - strength * (y's projection on the token's own v). strength: ([T,] H)."""
+    dot = (y * v).sum(-1, keepdim=True, dtype=torch.float32)
+    squared_norm = (v * v).sum(-1, keepdim=True, dtype=torch.float32).clamp(min=1e-8)
+    return y - (strength[..., None] * (dot / squared_norm)).to(y.dtype) * v
+
+
 class Attention(nn.Module):
     """Causal self-attention, within a document and a sliding window."""
 
-    def __init__(self, config: Config, kernels: Kernels, layer: Layer, gates_values: bool) -> None:
-        """`gates_values` is false in the layer with MUDD, which gates the value embeddings itself."""
+    def __init__(self, config: Config, layer: Layer) -> None:
         super().__init__()
-        self.kernels = kernels
         self.layer = layer
         self.heads = config.heads
         self.qk_dim = config.head_dim // 2 if layer.narrow_qk else config.head_dim
@@ -1148,85 +1231,74 @@ class Attention(nn.Module):
         self.o = uniform(config.dim, config.heads * self.v_dim, bound=(0.75 / config.dim) ** 0.5)  # as the others
         self.qkv_scale = constant(0.5)
         self.o_scale = constant(1)
+        # The gates that a LayerMixer or Mudd does not give.
         self.head_gate = constant(0, config.heads, GATE_CHANNELS) if layer.head_gate and not layer.mixed else None
         self.xsa = constant(0, config.heads) if layer.xsa and not layer.mixed else None
         self.value_embed = normal(config.padded_vocab, config.dim, std=0.01) if layer.value_embed else None
-        self.value_gate = constant(0, config.heads, GATE_CHANNELS) if layer.value_embed and gates_values else None
+        self.value_gate = constant(0, config.heads, GATE_CHANNELS) if layer.value_embed and not layer.mudd else None
 
-    def embed_values(self, context: Context) -> Tensor | None:
-        """This layer's value embeddings, (T, d), if it has any."""
-        return None if self.value_embed is None else context.embed(self.value_embed)
-
-    def forward(self, x: Tensor, extra: Tensor | None, context: Context, recall: Recall | None) -> Tensor:
-        """x: (T, d) -> (T, d). `extra` is the value residual: (T, d), added to V. `recall` comes from the loop."""
-        layer = self.layer
+    def forward(self, x: Tensor, context: Context, mix: Coefficients, recall: Recall | None) -> Tensor:
+        """x: (T, d) -> (T, d). `recall` comes from the loop, in the layers of its span."""
+        layer, kernels = self.layer, context.kernels
         attn_input = rms(context.saved[layer.reads] if layer.reads else x)
         if recall is not None:
             attn_input = recall.gate(attn_input, recall.candidate)
 
-        qkv = self.kernels.linear_qkv(attn_input, self.qkv_scale * torch.cat((self.q, self.k, self.v)))
-        if len(self.q) == len(self.v):  # this form compiles to a faster backward pass than the general one
-            q, k, v = qkv.unflatten(1, (3, self.heads, -1)).unbind(1)  # each (T, H, D), or D/2 if narrow
-        else:
-            parts = qkv.split([len(self.q), len(self.k), len(self.v)], 1)
-            q, k, v = (part.unflatten(1, (self.heads, -1)) for part in parts)
+        q, k, v = self.project(attn_input, kernels)  # each (T, H, D), or D/2 if narrow
 
-        # Value embeddings, through a gate for each head that sees both the input and the embedding.
-        if extra is not None:
-            value_residual = extra.unflatten(1, (self.heads, -1))[..., : v.shape[-1]]
-            if self.value_gate is not None:
-                half = GATE_CHANNELS // 2
-                gate_input = torch.cat((attn_input[:, :half], extra[:, :half]), 1)
-                value_residual = 2 * gate(gate_input, self.value_gate)[..., None] * value_residual
-            v = v + value_residual
+        # The value residual: value embeddings, through a gate for each head that sees both them and the input.
+        if self.value_embed is not None and self.value_gate is not None:
+            values = context.embed(self.value_embed)  # (T, d)
+            value_residual = self.as_values(values)
+            gate_input = torch.cat((attn_input[:, : GATE_CHANNELS // 2], values[:, : GATE_CHANNELS // 2]), 1)
+            v = v + 2 * gate(gate_input, self.value_gate)[..., None] * value_residual
+        if layer.mudd:
+            v = v + self.as_values(mix["value_residual"])
 
-        turns = context.narrow_turns if layer.narrow_qk else context.turns
-        q, k = self.qk_norm_and_rope(q, k, turns[layer.paired], context.first)
+        view = context.views[layer.window, layer.paired, layer.narrow_qk]
+        q, k = kernels.fused(qk_norm_and_rope, q, k, view.cos_sin)
+        if layer.key_shift:
+            k = shift_keys(k, context)
 
-        # Paired heads: as (2T, H/2, D), heads h and h + H/2 take turns in one sequence, and so see each other's keys.
-        # As in the record, RoPE chose 2t or 2t + 1 by a head's parity, which need not be its turn here.
+        # Paired heads: as (2T, H/2, D), heads h and h + H/2 alternate in one sequence, and so see each other's keys.
+        # As in the record, RoPE chose 2t or 2t + 1 by a head's parity, which need not be its place here.
         heads = self.heads // 2 if layer.paired else self.heads
-        attend = (context.narrow_attend if layer.narrow_qk else context.attend)[layer.window, layer.paired]
-        y = attend(*(part.reshape(-1, heads, part.shape[-1]) for part in (q, k, v))).reshape(v.shape)
+        y = view.attend(*(part.reshape(-1, heads, part.shape[-1]) for part in (q, k, v))).reshape(v.shape)
 
-        strength = context.mixed.get("xsa", self.xsa)
-        if strength is not None:
-            y = self.exclude_own_value(y, v, strength.tanh())
+        if layer.xsa:
+            strength = mix["xsa"] if self.xsa is None else self.xsa
+            y = kernels.fused(exclude_own_value, y, v, strength.tanh())
 
         # Gated attention: a head can stay silent, and so needs no attention sink.
-        opening = context.mixed.get("head_gate") if self.head_gate is None else gate(attn_input, self.head_gate)
-        if opening is not None:
+        if layer.head_gate:
+            opening = mix["head_gate"] if self.head_gate is None else gate(attn_input, self.head_gate)  # (T, H)
             y = y * opening[..., None]
         return F.linear(y.flatten(1), self.o_scale * self.o)
 
-    def qk_norm_and_rope(self, q: Tensor, k: Tensor, cos_sin: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-        """QK-norm bounds the attention logits; RoPE then gives them position. q and k are (T, H, D)."""
-        q = apply_rotary(rms(q), cos_sin)
-        k = apply_rotary(rms(k), cos_sin, first if self.layer.key_shift else None)
-        return q, k
+    def project(self, x: Tensor, kernels: Kernels) -> Sequence[Tensor]:
+        """q, k and v, from one product."""
+        qkv = kernels.linear_qkv(x, self.qkv_scale * torch.cat((self.q, self.k, self.v)))
+        if len(self.q) == len(self.k) == len(self.v) and self.qk_dim == self.v_dim:
+            return qkv.unflatten(1, (3, self.heads, -1)).unbind(1)  # as below, but with a faster backward pass
+        q, k, v = qkv.split([len(self.q), len(self.k), len(self.v)], 1)
+        return q.unflatten(1, (-1, self.qk_dim)), k.unflatten(1, (-1, self.qk_dim)), v.unflatten(1, (-1, self.v_dim))
 
-    def exclude_own_value(self, y: Tensor, v: Tensor, strength: Tensor) -> Tensor:
-        """Exclusive self-attention (XSA): y - strength * (y's projection on the token's own v).
-
-        strength is (H,) or (T, H).
-        """
-        dot = (y * v).sum(-1, keepdim=True, dtype=torch.float32)
-        squared_norm = (v * v).sum(-1, keepdim=True, dtype=torch.float32).clamp(min=1e-8)
-        return y - (strength[..., None] * (dot / squared_norm)).to(y.dtype) * v
+    def as_values(self, x: Tensor) -> Tensor:
+        """(T, d) -> the shape of v. A narrow head takes the first half of its channels."""
+        return x.unflatten(1, (self.heads, -1))[..., : self.v_dim]
 
 
 class MLP(nn.Module):
     """RMSNorm, then a ReLU-squared MLP."""
 
-    def __init__(self, dim: int, kernels: Kernels, hidden_dim: int | None = None) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        hidden_dim = hidden_dim or 4 * dim
-        self.kernels = kernels
+        dim, hidden_dim = config.dim, config.hidden_dim
         self.up = matrix(hidden_dim, dim)
         self.down = constant(0, hidden_dim, dim)  # starts at zero. Stored (in, out), to have the shape of `up`
 
-    def forward(self, x: Tensor) -> Tensor:
-        hidden = self.kernels.linear(rms(x), self.up)  # (T, hidden_dim)
+    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
+        hidden = kernels.linear(rms(x), self.up)  # (T, hidden_dim)
         hidden = F.relu(hidden).square()
         return hidden @ self.down
 
@@ -1234,24 +1306,73 @@ class MLP(nn.Module):
 class Skip(nn.Module):
     """A U-Net skip connection: an earlier layer's output, through a gate that reads the token's embedding."""
 
-    def __init__(self) -> None:
+    def __init__(self, layer: Layer) -> None:
         super().__init__()
-        self.gate = constant(0, GATE_CHANNELS)
+        self.gate = None if layer.mixed else constant(0, GATE_CHANNELS)
         self.scale = constant(-1.5)
 
-    def forward(self, saved: Tensor, x0: Tensor) -> Tensor:
-        return self.scale.sigmoid() * 2 * gate(x0, self.gate) * saved
+    def forward(self, source: Tensor, x0: Tensor, mix: Coefficients) -> Tensor:
+        if self.gate is None:
+            return self.scale.sigmoid() * mix["skip"] * source
+        return self.scale.sigmoid() * 2 * gate(x0, self.gate) * source
 
 
-class _MixedSkip(nn.Module):
-    """The same, where a LayerMixer gives the gate: (T, 1)."""
+# The coefficients of Block's residual equations, with their initial values.
+MIX_START = dict(attn_keep=1.1**0.5, attn_add=1, x0_add=0, bigram_add=0.05, mlp_keep=1.1**0.5, mlp_add=1)
 
-    def __init__(self) -> None:
+
+class Block(nn.Module):
+    """One layer. Where nanoGPT has x + f(x), this has keep * x + add * f(x), with learned coefficients."""
+
+    def __init__(self, config: Config, layer: Layer) -> None:
         super().__init__()
-        self.scale = constant(-1.5)
+        self.layer = layer
+        self.attention = Attention(config, layer) if layer.attention else None
+        self.skip = Skip(layer) if layer.skip_from else None
+        self.mlp = MLP(config) if layer.mlp else None
+        self.second: Any = nn.ModuleDict({"mlp": MLP(config)}) if layer.second_mlp else None  # so it joins mlp's groups
 
-    def forward(self, saved: Tensor, opening: Tensor) -> Tensor:
-        return self.scale.sigmoid() * opening * saved
+        # The coefficients that are this layer's own scalars.
+        has_scalar = dict(
+            attn_keep=layer.attention or (layer.mixed and (layer.x0 or layer.bigram)),
+            attn_add=layer.attention,
+            x0_add=layer.attention and layer.x0 and not layer.mixed,
+            bigram_add=layer.attention and layer.bigram and config.bigram and not layer.mixed,
+            mlp_keep=layer.mlp or layer.mixed,
+            mlp_add=layer.mlp,
+        )
+        names = [name for name in has_scalar if has_scalar[name] and not layer.mudd]
+        self.mix = nn.ParameterDict({name: constant(MIX_START[name]) for name in names})
+
+    def forward(self, x: Tensor, context: Context, per_token: Coefficients, recall: Recall | None) -> Tensor:
+        """x is the residual stream: (T, d). A term counts if the layer has a coefficient for it, from anywhere."""
+        kernels = context.kernels
+        mix = dict(self.mix.items()) | per_token
+        if self.skip is not None and self.layer.skip_from:
+            x = x + self.skip(context.saved[self.layer.skip_from], context.x0, mix)
+
+        if self.attention is not None:
+            attended = self.attention(x, context, mix, recall)
+            x = mix["attn_keep"] * x + mix["attn_add"] * attended
+        elif "attn_keep" in mix:
+            x = mix["attn_keep"] * x
+
+        if "x0_add" in mix:
+            x = x + mix["x0_add"] * context.x0
+        if "bare_x0_add" in mix:
+            x = x + mix["bare_x0_add"] * context.bare_x0
+        if "bigram_add" in mix and context.bigram is not None:
+            x = add_to_leading_channels(x, mix["bigram_add"] * context.bigram)
+
+        context.saved["mlp_input"] = x  # with --wide-output, the last layer's is read again
+        if self.mlp is not None:
+            computed = kernels.mlp(self.mlp, x)
+            if self.second is not None:
+                computed = computed + kernels.mlp(self.second["mlp"], x)
+            x = mix["mlp_keep"] * x + mix["mlp_add"] * computed
+        elif "mlp_keep" in mix:
+            x = mix["mlp_keep"] * x
+        return x
 
 
 class Mixer(nn.Module):
@@ -1272,8 +1393,8 @@ class Mixer(nn.Module):
         return F.linear(hidden, w2.to(x.dtype), b.to(x.dtype))
 
 
-class _GroupedMixer(Mixer):
-    """Record 92's output mixer: each of J groups of adjacent channels gets its own version of every coefficient."""
+class GroupedMixer(Mixer):
+    """With --wide-output: each of J groups of adjacent channels gets its own version of every coefficient."""
 
     def __init__(self, dim: int, start: Sequence[float], groups: int | None) -> None:
         super().__init__(dim, start)
@@ -1288,7 +1409,7 @@ class _GroupedMixer(Mixer):
 
 
 class LayerMixer(Mixer):
-    """Record 92's pre_mix and mid_mix: from one state, the gates and coefficients of the mixed layers after it."""
+    """From one state, the gates and coefficients of the mixed layers after it."""
 
     def __init__(self, config: Config, layers: dict[int, Layer]) -> None:
         # Each output's initial values, by (layer, name). The order is the record's.
@@ -1298,11 +1419,11 @@ class LayerMixer(Mixer):
                 per_head[i, "xsa"] = [0.0] * config.heads
             if layer.attention and layer.head_gate:
                 per_head[i, "head_gate"] = [0.25] * config.heads
-            if layer.x0 and layer.mixing != "mudd":
-                per_token[i, "x0_add"] = [0.0]
+            if layer.x0 and not layer.mudd:
+                per_token[i, "bare_x0_add"] = [0.0]
             if config.bigram and i == 0:
                 per_token[i, "bigram_input"] = [0.05]
-            if config.bigram and layer.bigram and layer.mixing != "mudd":
+            if config.bigram and layer.bigram and not layer.mudd:
                 per_token[i, "bigram_add"] = [0.05]
             if layer.skip_from:
                 skips[i, "skip"] = [0.5]
@@ -1310,111 +1431,75 @@ class LayerMixer(Mixer):
         super().__init__(config.dim, start=[value for values in outputs.values() for value in values])
         self.widths = {key: len(values) for key, values in outputs.items()}
 
-    def by_layer(self, x: Tensor, gain: Tensor) -> dict[int, dict[str, Tensor]]:
+    def by_layer(self, x: Tensor, gain: Tensor) -> dict[int, Coefficients]:
         """x: (T, d) -> for each layer, (T, H) or (T, 1) coefficients by name. A learned gain replaces the fixed 0.1."""
         columns = (gain * self.unscaled(x, self.w2, self.b)).split(list(self.widths.values()), 1)
-        mixed: dict[int, dict[str, Tensor]] = {}
+        mixes: dict[int, Coefficients] = {}
         for (i, name), column in zip(self.widths, columns, strict=True):
-            mixed.setdefault(i, {})[name] = column
-        return mixed
+            mixes.setdefault(i, {})[name] = column
+        return mixes
 
 
-# The coefficients of Block's residual equations, with their initial values.
-MIX_START = dict(attn_keep=1.1**0.5, attn_add=1, x0_add=0, bigram_add=0.05, mlp_keep=1.1**0.5, mlp_add=1)
+class Mudd(Mixer):
+    """MUDD, multiway dynamic dense connections: each token chooses how much a layer takes from earlier ones."""
 
+    def __init__(self, dim: int) -> None:
+        to_values, to_input, value_gates = [0, 0, 0], [0, 0, 0], [2, 2]  # as `rewire` unpacks them
+        super().__init__(dim, start=[*to_values, *to_input, *value_gates, *MIX_START.values()])
 
-class Block(nn.Module):
-    """One layer. Where nanoGPT has x + f(x), this has keep * x + add * f(x), with learned coefficients."""
+    def rewire(self, x: Tensor, attention: Attention, context: Context) -> tuple[Tensor, Coefficients]:
+        """x: (T, d) -> the layer's input, and its coefficients with its value residual."""
+        coefficients = self(x)
+        x0_value, middle_value, own_value = coefficients[0:3]
+        x0_input, middle_input, own_input = coefficients[3:6]
+        low_heads_gate, high_heads_gate = coefficients[6:8]
+        mix = dict(zip(MIX_START, coefficients[8:], strict=True))
+        if not attention.layer.x0:
+            del mix["x0_add"]
+        if not attention.layer.bigram:
+            del mix["bigram_add"]
 
-    def __init__(self, config: Config, kernels: Kernels, layer: Layer, last: bool) -> None:
-        """`last` marks the layer whose coefficients come from MUDD. In the stock tables that is the last one."""
-        super().__init__()
-        self.kernels = kernels
-        self.layer = layer
-        self.uses_mudd = last
-        self.attention = Attention(config, kernels, layer, gates_values=not self.uses_mudd) if layer.attention else None
-        self.skip = (_MixedSkip() if layer.mixed else Skip()) if layer.skip_from else None
-        mlp_size = {} if config.hidden_dim == 4 * config.dim else {"hidden_dim": config.hidden_dim}
-        self.mlp = MLP(config.dim, kernels, **mlp_size) if layer.mlp else None
-        self.second = nn.ModuleDict({"mlp": MLP(config.dim, kernels, **mlp_size)}) if layer.second_mlp else None
-
-        has_scalar = dict(
-            attn_keep=layer.attention or (layer.mixed and (layer.x0 or layer.bigram)),
-            attn_add=layer.attention,
-            x0_add=layer.attention and layer.x0 and not layer.mixed,
-            bigram_add=layer.attention and layer.bigram and config.bigram and not layer.mixed,
-            mlp_keep=layer.mlp or layer.mixed,
-            mlp_add=layer.mlp,
-        )
-        names = [name for name in has_scalar if has_scalar[name] and not self.uses_mudd]
-        self.mix = nn.ParameterDict({name: constant(MIX_START[name]) for name in names})
-
-    def forward(self, x: Tensor, context: Context, recall: Recall | None) -> Tensor:
-        """x is the residual stream: (T, d)."""
-        layer = self.layer
-        mix = {**dict(self.mix.items()), **context.mixed}
-        if layer.skip_from:
-            assert self.skip is not None
-            x = x + self.skip(context.saved[layer.skip_from], mix["skip"] if layer.mixed else context.x0)
-
-        if self.attention is not None:
-            value_residual = self.attention.embed_values(context)
-            if self.uses_mudd:
-                x, value_residual, mix = context.mudd(context.x0, context.saved["middle"], x, value_residual)
-            attended = self.attention(x, value_residual, context, recall)
-            x = mix["attn_keep"] * x + mix["attn_add"] * attended
-        elif "attn_keep" in mix:
-            x = mix["attn_keep"] * x
-
-        if layer.x0 and "x0_add" in mix:
-            x = x + mix["x0_add"] * (context.bare_x0 if "x0_add" in context.mixed else context.x0)
-        if layer.bigram and "bigram_add" in mix and context.hashed is not None:
-            x = add_to_leading_channels(x, mix["bigram_add"] * context.hashed)
-
-        context.saved["mlp_input"] = x  # with --wide-output, the last layer's is read again
-        if self.mlp is not None:
-            computed = self.mlp(x) if self.second is None else self.mlp(x) + self.second["mlp"](x)
-            x = mix["mlp_keep"] * x + mix["mlp_add"] * computed
-        elif "mlp_keep" in mix:
-            x = mix["mlp_keep"] * x
-        return x
+        x0, middle = context.x0, context.saved["middle"]
+        gated_values: Tensor | float = 0
+        if attention.value_embed is not None:
+            low_heads, high_heads = context.embed(attention.value_embed).chunk(2, 1)
+            gated_values = torch.cat((low_heads_gate * low_heads, high_heads_gate * high_heads), 1)
+        mix["value_residual"] = gated_values + x0_value * x0 + middle_value * middle + own_value * x
+        return (1 + own_input) * x + x0_input * x0 + middle_input * middle, mix
 
 
 class GPT(nn.Module):
     """Embed the tokens, run the layers (some of them several times), mix the output, and predict."""
 
     def __init__(self, config: Config, kernels: Kernels | None = None, ranks: int = 1) -> None:
-        """Without `kernels` it runs in float32 on the CPU. With --ngram, `ranks` processes share that table."""
+        """Without `kernels` it runs in float32 on the CPU. `ranks` processes share an n-gram table."""
         super().__init__()
-        self.kernels = kernels = kernels or Kernels(torch.device("cpu"))
+        self.kernels = kernels = kernels or Kernels()
         self.config = config
         self.layers = layer_table(config)
         self.span = loop_span(config)
-        self.restart = config.loop_carry == "restart"
-        self.softcap = config.softcap
 
         # Whatever can be switched off starts at a constant, so under one seed all other weights stay the same.
-        with _seeded(config.seed):
+        with seeded(config.seed):
             self.head = normal(config.padded_vocab, config.dim, std=0.005)  # the LM head
             self.embed = nn.Parameter(self.head.detach().clone())  # unused while the two are tied
             self.smear = Smear() if config.smear else None
             self.bigram = HashTable(config, kernels, config.bigram_rows) if config.bigram and not config.ngram else None
             self.ngram = HashTable(config, kernels, math.ceil(config.ngram_rows / ranks)) if config.ngram else None
-            self.loop = LoopGate(config, kernels) if config.loop_gate != "none" else None
-            blocks = [Block(config, kernels, layer, layer.mixing == "mudd") for layer in self.layers]
-            self.blocks: Any = nn.ModuleList(blocks)
-            if any(block.uses_mudd for block in blocks):
-                to_values, to_input, value_gates = [0, 0, 0], [0, 0, 0], [2, 2]  # as enter_last unpacks them
-                self.last_mix = Mixer(config.dim, start=[*to_values, *to_input, *value_gates, *MIX_START.values()])
+            self.loop = LoopGate(config) if config.loop_gate != "none" else None
+            self.blocks: Any = nn.ModuleList(Block(config, layer) for layer in self.layers)
+            if any(layer.mudd for layer in self.layers):
+                self.last_mix = Mudd(config.dim)
 
-            start = [0, -0.5, 0, 0, 0]  # one for each source: see the end of forward
+            start = [0, -0.5, 0, 0, 0]  # one for each source of mix_output
             if config.wide_output:
                 later_values = max(0, sum(layer.value_embed for layer in self.layers) - 1)
-                self.out_mix: Mixer = _GroupedMixer(config.dim, start + [0] * (later_values + 2), config.mix_groups)
+                self.out_mix: Mixer = GroupedMixer(config.dim, start + [0] * (later_values + 2), config.mix_groups)
             else:
                 self.out_mix = Mixer(config.dim, start)
 
-            # "pre" serves the mixed layers up to the one that saves "early". "mid" reads that, and serves the rest.
+            # "pre" reads the embedding, and serves the mixed layers up to the one that saves "early".
+            # "mid" reads that layer's output, and serves the rest.
             self.early = max(i for i, layer in enumerate(self.layers) if "early" in layer.save_as)
             served: dict[str, dict[int, Layer]] = {}
             for i, layer in enumerate(self.layers):
@@ -1422,158 +1507,129 @@ class GPT(nn.Module):
                     served.setdefault("pre" if i <= self.early else "mid", {})[i] = layer
             self.layer_mixers: Any = nn.ModuleDict({name: LayerMixer(config, served[name]) for name in served})
             self.mix_gain = constant(0.1) if served else None
-        _move_and_cast(self, config)  # to the run's device and dtype
+        move_and_cast(self)  # to the kernels' device and dtype
 
-    def forward(self, batch: Batch, plan: Plan, fetched: Tensor | None = None) -> Tensor:
-        """The final hidden states, (T, d).
-
-        `fetched` is None without --ngram. With it, `fetched` stands in for that table: a copy of the rows in use.
-        """
-        context = self.prepare(batch, plan, fetched)
-        x = self.visit(context.x0, range(self.span.start), context)
+    def forward(self, batch: Batch, plan: Plan, tables: Tables | None = None) -> Tensor:
+        """The final hidden states, (T, d)."""
+        context = self.embed_input(batch, plan, tables or self.tables(plan))
+        x = self.run_layers(context.x0, range(self.span.start), context)
         x = self.run_loop(x, plan.loop_passes, context)
-        x = self.visit(x, range(self.span.stop, len(self.blocks)), context)
+        x = self.run_layers(x, range(self.span.stop, len(self.blocks)), context)
+        return rms(self.mix_output(x, context))
 
-        # The output mixer reads five earlier states. One is the value embeddings of the first layer that has any.
-        with_values = [block.attention for block in self.blocks if block.layer.value_embed]
-        earliest_values = with_values[0].embed_values(context) if with_values else torch.zeros_like(x)
-        saved = context.saved
-        sources = [context.x0, saved["middle"], saved["late"], earliest_values, saved["early"]]
-        if self.config.wide_output:
-            sources += [attention.embed_values(context) for attention in with_values[1:]]
-            sources += [rms(saved["mlp_input"]), rms(saved["middle"])]  # what the last MLP and attention have read
-        return self.leave(x, tuple(sources))
+    def tables(self, plan: Plan, ngram_rows: Tensor | None = None) -> Tables:
+        """`ngram_rows` stands in for the n-gram table: a copy of the rows in use, from Optimizer.fetch_rows."""
+        require(ngram_rows is not None or not self.ngram, "a model with an n-gram table needs the rows in use")
+        embedding = self.head if plan.tied else self.embed
+        return Tables(embedding, hashed=self.bigram.table if self.bigram else ngram_rows)
 
-    def prepare(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Context:
-        """Embed the input, and work out what else the layers share."""
+    def embed_input(self, batch: Batch, plan: Plan, tables: Tables) -> Context:
+        """x0 = rms(smear(token embedding)) + scale * bigram embedding, and whatever else the layers share."""
+        kernels = self.kernels
         looked_up: dict[Tensor, Tensor] = {}
 
         def embed(table: Tensor) -> Tensor:
             if not torch.is_grad_enabled():
-                return lookup(table, batch.tokens)
+                return kernels.lookup(table, batch.tokens)
             if table not in looked_up:  # a table may be read several times, and then needs only one backward pass
-                looked_up[table] = lookup(table, batch.tokens)
+                looked_up[table] = kernels.lookup(table, batch.tokens)
             return looked_up[table]
 
-        hash_table = self.bigram or self.ngram
-        vectors = lookup(hash_table.table if fetched is None else fetched, batch.hash_rows) if hash_table else None
         first = (batch.position == 0)[:, None]
-        x0, ngram_embed = self.enter(embed(self.head if plan.tied else self.embed), first, vectors, batch.hash_signs)
+        e = embed(tables.embedding)  # (T, d)
+        if self.smear:
+            e = self.smear(e, first, kernels)
+        x0 = bare_x0 = rms(e)
+        mixes = self.layer_mixers["pre"].by_layer(x0, self.mix_gain) if "pre" in self.layer_mixers else {}
 
-        bare_x0 = x0
-        mixed = self.layer_mixers["pre"].by_layer(x0, self.mix_gain) if "pre" in self.layer_mixers else {}
-        if ngram_embed is not None and self.layers[0].mixed:
-            x0 = add_to_leading_channels(x0, mixed[0]["bigram_input"] * ngram_embed)
+        bigram = None
+        hash_table = self.bigram or self.ngram
+        if hash_table and tables.hashed is not None:
+            bigram = hash_table(kernels.lookup(tables.hashed, batch.hash_rows), batch.hash_signs)
+            scale = mixes[0]["bigram_input"] if hash_table.scale is None else hash_table.scale
+            x0 = add_to_leading_channels(x0, scale * bigram)
 
-        wide = self._positional(batch, plan, narrow=False)
-        narrow = self._positional(batch, plan, narrow=True)
-        return Context(embed, first, x0, ngram_embed, *wide, {}, self.enter_last, *narrow, bare_x0, mixed)
+        return Context(
+            kernels=kernels, embed=embed, first=first, views=self.views(batch, plan),
+            x0=x0, bare_x0=bare_x0, bigram=bigram, saved={}, mixes=mixes,
+        )  # fmt: skip
 
-    def _positional(
-        self, batch: Batch, plan: Plan, narrow: bool
-    ) -> tuple[dict[bool, Tensor], dict[tuple[str, bool], Attend]]:
-        """RoPE's angles and the attention functions, for the layers with narrow heads or for the others."""
-        layers = [layer for layer in self.layers if layer.attention and layer.narrow_qk == narrow]
-        frequencies = batch.narrow_frequencies if narrow else batch.frequencies
-        if frequencies is None:
-            return {}, {}
-        cos_sin = {paired: rotary_cos_sin(batch.position, frequencies, paired) for paired in (False, True)}
-
-        attend: dict[tuple[str, bool], Attend] = {}
-        for layer in layers:
-            if (layer.window, layer.paired) not in attend:
+    def views(self, batch: Batch, plan: Plan) -> dict[tuple[str, bool, bool], View]:
+        """RoPE's angles and the attention function, for each kind of layer that attends."""
+        views: dict[tuple[str, bool, bool], View] = {}
+        for layer in self.layers:
+            kind = layer.window, layer.paired, layer.narrow_qk
+            if layer.attention and kind not in views:
+                frequencies = batch.narrow_frequencies if layer.narrow_qk else batch.frequencies
                 # Paired heads double the sequence but not the window, which so reaches half as many tokens.
                 stretch = 2 if layer.paired else 1
-                # (document boundaries, T, longest document, window, softmax scale) -> a function of q, k and v
-                attend[layer.window, layer.paired] = self.kernels.attention(
-                    batch.documents * stretch,
-                    len(batch.position) * stretch,
-                    batch.longest * stretch,
-                    plan.window_tokens[layer.window],
-                    plan.narrow_attention_scale if narrow else plan.attention_scale,
+                attend = self.kernels.attention(
+                    cu_seqlens=batch.cu_seqlens * stretch,
+                    length=len(batch.position) * stretch,
+                    max_seqlen=batch.max_seqlen * stretch,
+                    window=plan.window_tokens[layer.window],
+                    scale=plan.narrow_attention_scale if layer.narrow_qk else plan.attention_scale,
                 )
-        return cos_sin, attend
+                views[kind] = View(rotary_cos_sin(batch.position, frequencies, layer.paired), attend)
+        return views
 
-    def enter(self, e: Tensor, first: Tensor, vectors: Tensor | None, signs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """From token embeddings e: (T, d) to x0 = rms(smear(e)) + scale * bigram. Returns the bigram embedding too."""
-        if self.smear:
-            e = self.smear(e, first)
-        x0 = rms(e)
-        hash_table = self.bigram or self.ngram
-        if hash_table is None:
-            return x0, None
-        ngram_embed = hash_table(vectors, signs)
-        if hash_table.scale is None:  # a LayerMixer gives it, from this x0: see `prepare`
-            return x0, ngram_embed
-        return add_to_leading_channels(x0, hash_table.scale * ngram_embed), ngram_embed
-
-    def visit(self, x: Tensor, layers: range, context: Context, recall: Recall | None = None) -> Tensor:
+    def run_layers(self, x: Tensor, indices: range, context: Context, recall: Recall | None = None) -> Tensor:
         """Run some of the layers, and keep the outputs that later ones read."""
-        for i in layers:
-            x = self.blocks[i](x, context._replace(mixed=context.mixed_by_layer.get(i, {})), recall)
-            for name in self.layers[i].save_as:
+        for i in indices:
+            block = self.blocks[i]
+            per_token = context.mixes.get(i, {})
+            if block.layer.mudd:
+                x, from_mudd = self.last_mix.rewire(x, block.attention, context)
+                per_token = per_token | from_mudd
+            x = block(x, context, per_token, recall)
+            for name in block.layer.save_as:
                 context.saved[name] = x
             if i == self.early and "mid" in self.layer_mixers:  # inside the looped span, that is on every pass
-                context.mixed_by_layer.update(self.layer_mixers["mid"].by_layer(x, self.mix_gain))
+                context.mixes.update(self.layer_mixers["mid"].by_layer(x, self.mix_gain))
         return x
 
     def run_loop(self, span_input: Tensor, passes: int, context: Context) -> Tensor:
-        """Run the looped span. With --loop-backprop the early passes keep no activations: truncated backpropagation."""
-        early_passes = max(0, passes - (self.config.loop_backprop or passes))
+        """Run the looped span. Without the loop that is one pass, with no gate."""
+        restart = self.config.loop_carry == "restart"
+
+        def one_pass(x: Tensor) -> Tensor:
+            """x is the previous pass's output or, on the first pass, the span's input."""
+            recall = Recall(self.loop, self.loop.candidate(x)) if self.loop else None
+            # With "restart" every pass starts from the same input, so the gate is the only link between passes.
+            return self.run_layers(span_input if restart else x, self.span, context, recall)
+
+        # Truncated backpropagation: with --loop-backprop, the early passes keep no activations.
         x = span_input
-        with torch.no_grad():
-            for _ in range(early_passes):
-                x = self.loop_pass(x, span_input, context)
-        if early_passes and not self.restart:
-            x = x + (span_input - span_input.detach())  # adds zero, and lets the gradient on to the layers before
-        for _ in range(passes - early_passes):
-            x = self.loop_pass(x, span_input, context)
-        return x
+        early_passes = max(0, passes - (self.config.loop_backprop or passes)) if torch.is_grad_enabled() else 0
+        if early_passes:
+            with torch.no_grad():
+                x = self.kernels.loop(one_pass, x, early_passes, context)
+            if not restart:
+                x = x + (span_input - span_input.detach())  # adds zero, and lets the gradient on to the layers before
+        return self.kernels.loop(one_pass, x, passes - early_passes, context)
 
-    def loop_pass(self, x: Tensor, span_input: Tensor, context: Context) -> Tensor:
-        """One pass. x is the previous pass's output or, on the first pass, the span's input."""
-        recall = Recall(self.loop, self.loop.candidate(x)) if self.loop else None
-        # With "restart" every pass starts from the same input, so the gate is the only link between passes.
-        return self.visit(span_input if self.restart else x, self.span, context, recall)
+    def mix_output(self, x: Tensor, context: Context) -> Tensor:
+        """The output mixer: each token adds its own blend of earlier states, each (T, d)."""
+        saved = context.saved
+        value_tables = [block.attention.value_embed for block in self.blocks if block.layer.value_embed]
+        first_values = context.embed(value_tables[0]) if value_tables else torch.zeros_like(x)
+        sources = [context.x0, saved["middle"], saved["late"], first_values, saved["early"]]
+        if self.config.wide_output:
+            sources += [context.embed(table) for table in value_tables[1:]]
+            sources += [rms(saved["mlp_input"]), rms(saved["middle"])]  # what the last MLP and attention have read
 
-    def enter_last(
-        self, x0: Tensor, middle: Tensor, late: Tensor, ve: Tensor | None
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """MUDD (multiway dynamic dense connections): each token chooses how much a layer takes from earlier ones.
-
-        All inputs are (T, d). `late` is the residual stream as it reaches the layer, and `ve` its value embeddings.
-        Returns the layer's input, its value residual, and (T, 1) coefficients in place of Block.mix.
-        """
-        coefficients = self.last_mix(late)
-        x0_value, middle_value, late_value = coefficients[0:3]
-        x0_input, middle_input, late_input = coefficients[3:6]
-        low_heads_gate, high_heads_gate = coefficients[6:8]
-        mix = dict(zip(MIX_START, coefficients[8:], strict=True))
-
-        gated_values: Tensor | float = 0
-        if ve is not None:
-            low_heads, high_heads = ve.chunk(2, 1)
-            gated_values = torch.cat((low_heads_gate * low_heads, high_heads_gate * high_heads), 1)
-        value_residual = gated_values + x0_value * x0 + middle_value * middle + late_value * late
-        x = (1 + late_input) * late + x0_input * x0 + middle_input * middle
-        return x, value_residual, mix
-
-    def leave(self, x: Tensor, sources: tuple[Tensor, ...]) -> Tensor:
-        """The output mixer: each token adds its own blend of earlier states, each (T, d). Then the final norm."""
         for coefficient, source in zip(self.out_mix(x), sources, strict=True):
             groups = coefficient.shape[1]
             x = x + (coefficient.view(-1, groups, 1) * source.unflatten(1, (groups, -1))).flatten(1)
-        return rms(x)
+        return x
 
     def logits(self, states: Tensor, candidates: Tensor | None = None) -> Tensor:
         """The LM head and the logit softcap: (T, d) -> (T, V), or one column for each candidate."""
         head = self.head if candidates is None else self.head[candidates]
-        return self.softcap * squash(F.linear(states, head))
-
-    # Part II runs the next two methods a few positions at a time, so that (T, V) logits never exist all at once.
+        return softcap(F.linear(states, head), self.config.softcap)
 
     def train_losses(self, states: Tensor, targets: Targets) -> Tensor:
-        """The training loss at each position, (T,)."""
+        """The training loss at each position, (T,). Each must depend on its own position alone."""
         return lm_loss(self.logits(states, targets.candidates), targets.ids, targets.weights)
 
     def val_losses(self, states: Tensor, targets: Targets) -> Tensor:
@@ -1581,14 +1637,20 @@ class GPT(nn.Module):
         cross_entropies = F.cross_entropy(self.logits(states), targets.ids[:, 0], reduction="none")
         return targets.weights[:, 0] * cross_entropies  # the weights are 1, but for what --loss-below leaves out
 
-    def loss(self, batch: Batch, plan: Plan, fetched: Tensor | None = None) -> Tensor:
+    def loss(self, batch: Batch, plan: Plan, ngram_rows: Tensor | None = None) -> Tensor:
         """What training minimises: a sum over positions, not a mean. An auxiliary loss goes here."""
-        states = self(batch, plan, fetched)
+        states = self.kernels.states(self, batch, plan, self.tables(plan, ngram_rows))  # self.forward
         parts = states.split([len(targets.ids) for targets in batch.targets])
         loss = states.new_zeros((), dtype=torch.float32)
         for part, targets in zip(parts, batch.targets, strict=True):
-            loss = loss + self.train_losses(part, targets).sum()
+            loss = loss + self.kernels.train_losses(self, part, targets).sum()
         return loss
+
+    def with_kernels(self, kernels: Kernels) -> GPT:
+        """The same model, with the same weights, computed by other kernels."""
+        twin = copy.copy(self)
+        twin.kernels = kernels
+        return twin
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -1598,10 +1660,10 @@ CAP_SHIFT = 5.0
 CAP_WIDTH = 7.5
 
 
-def squash(logits: Tensor) -> Tensor:
-    """The softcap's curve, sigmoid((z + 5) / 7.5). Bounded logits keep a high learning rate stable."""
+def softcap(logits: Tensor, cap: float) -> Tensor:
+    """cap * sigmoid((z + 5) / 7.5). Bounded logits keep a high learning rate stable."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # bfloat16 is too coarse from here on
-    return torch.sigmoid((logits + CAP_SHIFT) / CAP_WIDTH)
+    return cap * torch.sigmoid((logits + CAP_SHIFT) / CAP_WIDTH)
 
 
 def lm_loss(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -1615,6 +1677,7 @@ def lm_loss(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 # 6. Update rules
 #
 # A rule is a function that changes some weights and their optimizer state in place. It knows nothing of other GPUs.
+# A recipe's groups say which parameters get which rule, by its name in UPDATE_RULES, at the end of this section.
 
 GRAD_SCALE = 1 / 8  # the record averages the summed losses of 8 GPUs; we divide by 8 on any number of them
 
@@ -1627,7 +1690,7 @@ POLAR_EXPRESS = (
     (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
 )
 # ANVIL takes six such steps.
-_ANVIL_STEPS = (
+ANVIL_STEPS = (
     (3.923798038567, -6.095026865488, 3.905234618423),
     (3.278126713798, -3.328923386476, 0.989127286973),
     (3.505298394150, -5.137358782410, 1.968325560615),
@@ -1640,11 +1703,11 @@ _ANVIL_STEPS = (
 class Parameters(NamedTuple):
     """Several parameters that share a rule, stacked along the first axis."""
 
-    weight: Tensor  # what the model reads
+    weight: Tensor  # what the model reads. A rule must leave its result here
     master: Tensor  # for matrices, a float32 copy, since bfloat16 would lose small updates; otherwise `weight` itself
-    grad: Tensor  # of the summed loss, since the last update
+    grad: Tensor  # of the summed loss, over all ranks and since the last update
     state: dict[str, Tensor]
-    # From GROUPS. Each broadcasts against `weight`.
+    # From each parameter's Group. Each broadcasts against `weight`.
     beta1: Tensor
     beta2: Tensor
     lr_mul: Tensor
@@ -1665,17 +1728,17 @@ class Now(NamedTuple):
     age: Tensor  # the sum of that over the group's updates, this one included
 
 
-def polar_express(x: Tensor, steps: Sequence[tuple[float, float, float]] | None = None) -> Tensor:
-    """Orthogonalise each of (n, rows, columns) matrices of norm at most 1: push its singular values toward 1."""
+def orthogonalise(x: Tensor, steps: Sequence[tuple[float, float, float]]) -> Tensor:
+    """Newton-Schulz, on each of (n, rows, columns) matrices of norm at most 1: push its singular values toward 1."""
     tall = x.shape[1] >= x.shape[2]  # then use A = X^T X, the smaller of the two, and multiply from the right
-    for a, b, c in steps or POLAR_EXPRESS:
+    for a, b, c in steps:
         gram = x.mT @ x if tall else x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
     return x
 
 
-def _evened(x: Tensor, variance: Tensor, beta2: Tensor) -> Tensor:
+def normalise_neurons(x: Tensor, variance: Tensor, beta2: Tensor) -> Tensor:
     """NorMuon: even out the neurons, with a second moment for each. `variance` is (n, rows, 1) or (n, 1, columns)."""
     axis = 2 if variance.shape[2] == 1 else 1
     mean_square = x.float().square().mean(axis, keepdim=True)
@@ -1688,56 +1751,50 @@ def _evened(x: Tensor, variance: Tensor, beta2: Tensor) -> Tensor:
     return x * (evening * norm_before / norm_after.clamp(min=1e-10))
 
 
-def muon_update(
-    weight: Tensor, master: Tensor, grad: Tensor, momentum: Tensor, variance: Tensor,
-    beta1: Tensor, beta2: Tensor, lr: Tensor, decay: Tensor,
-) -> None:  # fmt: skip
+def muon_step(p: Parameters, config: Config, now: Now) -> None:
     """Muon, in its NorMuon form, on (n, rows, columns) matrices."""
     # Nesterov momentum.
-    grad = grad.float() * GRAD_SCALE
-    momentum.lerp_(grad, 1 - beta1)
-    x = grad.lerp(momentum, beta1)
+    grad = p.grad.float() * GRAD_SCALE
+    momentum = p.state["momentum"].lerp_(grad, 1 - now.momentum)
+    x = grad.lerp(momentum, now.momentum)
 
     x = x / (1.02 * x.norm(dim=(1, 2), keepdim=True) + 1e-6)
-    update = _evened(polar_express(x.to(weight.dtype)), variance, beta2)
+    update = normalise_neurons(orthogonalise(x.to(p.weight.dtype), POLAR_EXPRESS), p.state["variance"], p.beta2)
 
-    # Cautious weight decay: only where the update shrinks the weight too.
-    shrinking = update * master >= 0
-    master -= lr * (update + decay * master * shrinking)
-    weight.copy_(master)
-
-
-def _muon_step(p: Parameters, config: Config, now: Now) -> None:
-    """Muon's rates. The decay is multiplied by the learning rate twice, so it fades faster in the cooldown."""
+    # The decay is multiplied by the learning rate twice, so it fades faster in the cooldown.
     rows, columns = p.weight.shape[1:]
     base_lr = config.muon_lr * now.lr
     lr = base_lr * max(1, rows / columns) ** 0.5 * p.lr_mul
     decay = base_lr * config.muon_weight_decay * p.wd_mul
-    muon_update(p.weight, p.master, p.grad, p.state["momentum"], p.state["variance"], now.momentum, p.beta2, lr, decay)
+
+    # Cautious weight decay: only where the update shrinks the weight too.
+    shrinking = update * p.master >= 0
+    p.master.sub_(lr * (update + decay * p.master * shrinking))
+    p.weight.copy_(p.master)
 
 
-def _muon_state(zeros: Tensor) -> dict[str, Tensor]:
+def muon_state(zeros: Tensor) -> dict[str, Tensor]:
     """The neurons are the rows, or the columns if there are more of those."""
     rows, columns = zeros.shape[1:]
     return {"momentum": zeros, "variance": zeros.sum(2 if rows >= columns else 1, keepdim=True)}
 
 
-def _truncate(weight: Tensor, master: Tensor) -> None:
-    """As in record 92, a bfloat16 weight is the upper half of its float32 master's bits: cut off, not rounded."""
+def truncate(weight: Tensor, master: Tensor) -> None:
+    """With ANVIL, a bfloat16 weight is the upper half of its float32 master's bits: cut off, not rounded."""
     if weight.dtype == torch.bfloat16:
         master = (master.view(torch.int32) & -(2**16)).view(torch.float32)
     weight.copy_(master)
 
 
-def _anvil_step(p: Parameters, config: Config, now: Now, rate_by_shape: bool) -> None:
-    """ANVIL, record 92's Muon: its momentum blends a fast and a slow average, and the slow one gates the decay."""
+def anvil_step(p: Parameters, config: Config, now: Now, rate_by_shape: bool) -> None:
+    """ANVIL is Muon with a momentum that blends a fast and a slow average. The slow one also gates the decay."""
     grad = p.grad.float() * GRAD_SCALE
     fast = p.state["fast"].lerp_(grad, 1 - now.fast_beta)
     slow = p.state["slow"].lerp_(grad, 1 - 0.98)
     x = grad.lerp(slow.lerp(fast, now.fast_share), now.momentum)
 
     x = x / (1.05 * x.norm(dim=(1, 2), keepdim=True) + 1e-6)
-    update = _evened(polar_express(x.to(p.weight.dtype), _ANVIL_STEPS), p.state["variance"], p.beta2)
+    update = normalise_neurons(orthogonalise(x.to(p.weight.dtype), ANVIL_STEPS), p.state["variance"], p.beta2)
 
     rows, columns = p.weight.shape[1:]
     base_lr = config.muon_lr * now.lr
@@ -1745,74 +1802,58 @@ def _anvil_step(p: Parameters, config: Config, now: Now, rate_by_shape: bool) ->
     decay = base_lr * config.muon_weight_decay * p.wd_mul
     shrinking = slow * p.master >= 0
     p.master.sub_(lr * (update + decay * p.master * shrinking))
-    _truncate(p.weight, p.master)
+    truncate(p.weight, p.master)
 
 
-def _anvil_rule(neurons: Literal["rows", "columns"], rate_by_shape: bool = False) -> UpdateRule:
+def anvil_rule(neurons: Literal["rows", "columns"], rate_by_shape: bool = False) -> UpdateRule:
     """Unlike Muon's, these choices go by what a matrix is for: a narrow v or o would mislead by its shape."""
 
     def state(zeros: Tensor) -> dict[str, Tensor]:
         variance = zeros.sum(2 if neurons == "rows" else 1, keepdim=True)
         return {"fast": zeros, "slow": zeros.clone(), "variance": variance}
 
-    step = functools.partial(_anvil_step, rate_by_shape=rate_by_shape)
-    return UpdateRule(step, state, takes="matrices", store=_truncate)
+    step = functools.partial(anvil_step, rate_by_shape=rate_by_shape)
+    return UpdateRule(step, state, takes="matrices", store=truncate)
 
 
-def adam_update(
-    weight: Tensor, grad: Tensor, mean: Tensor, variance: Tensor,
-    beta1: Tensor, beta2: Tensor, lr: Tensor, decay: Tensor,
-) -> None:  # fmt: skip
+def adam_step(p: Parameters, config: Config, now: Now) -> None:
     """Adam, with cautious weight decay."""
-    grad = grad.float() * GRAD_SCALE
-    mean.lerp_(grad, 1 - beta1)
-    variance.lerp_(grad.square(), 1 - beta2)
-    update = lr * mean / (variance.sqrt() + 1e-10)
-    shrinking = update * weight > 0
-    weight.copy_(weight - update - decay * weight * shrinking)
-
-
-def _adam_step(p: Parameters, config: Config, now: Now) -> None:
-    """Adam's rates, with its bias correction."""
-    lr = config.adam_lr * now.lr * p.lr_mul
-    corrected_lr = lr * p.bias2.sqrt() / p.bias1
-    decay = lr * lr * config.adam_weight_decay * p.wd_mul
-    adam_update(p.weight, p.grad, p.state["mean"], p.state["variance"], p.beta1, p.beta2, corrected_lr, decay)
-
-
-def _adam_state(zeros: Tensor) -> dict[str, Tensor]:
-    return {"mean": zeros, "variance": zeros.clone()}
-
-
-def _rows_step(p: Parameters, config: Config, now: Now) -> None:
-    """RMSProp with one second moment per row, for a table too large for Adam. It sees only the rows that were read.
-
-    If each row keeps its `age`, this is exactly Adam with a first beta of 0: the row makes up for the decay of its
-    second moment over the updates that it has missed, and the bias is corrected.
-    """
-    variance = p.state["variance"]
-    correction: Tensor | float = 1
-    if "age" in p.state:
-        missed = (now.age - p.state["age"]) / now.slowdown - 1
-        variance.mul_(p.beta2**missed)
-        p.state["age"].copy_(now.age)
-        correction = p.bias2.sqrt()
-
     grad = p.grad.float() * GRAD_SCALE
-    variance.lerp_(grad.square().mean(1, keepdim=True), 1 - p.beta2)
+    mean = p.state["mean"].lerp_(grad, 1 - p.beta1)
+    variance = p.state["variance"].lerp_(grad.square(), 1 - p.beta2)
+
     lr = config.adam_lr * now.lr * p.lr_mul
-    update = lr * correction * grad / (variance.sqrt() + 1e-10)
+    update = lr * p.bias2.sqrt() / p.bias1 * mean / (variance.sqrt() + 1e-10)
     decay = lr * lr * config.adam_weight_decay * p.wd_mul
     shrinking = update * p.weight > 0
     p.weight.copy_(p.weight - update - decay * p.weight * shrinking)
 
 
-def _rows_state(zeros: Tensor) -> dict[str, Tensor]:
-    return {"variance": zeros.sum(1, keepdim=True)}
+def adam_state(zeros: Tensor) -> dict[str, Tensor]:
+    return {"mean": zeros, "variance": zeros.clone()}
 
 
-def _row_adam_state(zeros: Tensor) -> dict[str, Tensor]:
-    return _rows_state(zeros) | {"age": zeros.sum(1, keepdim=True)}
+def row_adam_step(p: Parameters, config: Config, now: Now) -> None:
+    """Adam with no momentum and one second moment per row, for a table that is too large for more.
+
+    It sees only the rows that were read. So each keeps its `age`, and makes up for the decay of its second moment over
+    the updates that it has missed.
+    """
+    missed = (now.age - p.state["age"]) / now.slowdown - 1
+    variance = p.state["variance"].mul_(p.beta2**missed)
+    p.state["age"].copy_(now.age)
+
+    grad = p.grad.float() * GRAD_SCALE
+    variance.lerp_(grad.square().mean(1, keepdim=True), 1 - p.beta2)
+    lr = config.adam_lr * now.lr * p.lr_mul
+    update = lr * p.bias2.sqrt() * grad / (variance.sqrt() + 1e-10)
+    decay = lr * lr * config.adam_weight_decay * p.wd_mul
+    shrinking = update * p.weight > 0
+    p.weight.copy_(p.weight - update - decay * p.weight * shrinking)
+
+
+def row_adam_state(zeros: Tensor) -> dict[str, Tensor]:
+    return {"variance": zeros.sum(1, keepdim=True), "age": zeros.sum(1, keepdim=True)}
 
 
 class UpdateRule(NamedTuple):
@@ -1827,13 +1868,12 @@ class UpdateRule(NamedTuple):
 
 
 UPDATE_RULES = {
-    "muon": UpdateRule(_muon_step, _muon_state, takes="matrices"),
-    "adam": UpdateRule(_adam_step, _adam_state, every=2),  # its big tables then travel between GPUs half as often
-    "rows": UpdateRule(_rows_step, _rows_state, takes="rows"),
-    "row_adam": UpdateRule(_rows_step, _row_adam_state, takes="rows", every=2),
-    "anvil_qk": _anvil_rule(neurons="columns"),
-    "anvil_vo": _anvil_rule(neurons="rows"),
-    "anvil_mlp": _anvil_rule(neurons="rows", rate_by_shape=True),
+    "muon": UpdateRule(muon_step, muon_state, takes="matrices"),
+    "anvil_qk": anvil_rule(neurons="columns"),
+    "anvil_vo": anvil_rule(neurons="rows"),
+    "anvil_mlp": anvil_rule(neurons="rows", rate_by_shape=True),
+    "adam": UpdateRule(adam_step, adam_state, every=2),  # its big tables then travel between GPUs half as often
+    "row_adam": UpdateRule(row_adam_step, row_adam_state, takes="rows", every=2),
 }
 
 
@@ -1841,6 +1881,13 @@ UPDATE_RULES = {
 # 7. Training
 #
 # Training is data-parallel, as with nanoGPT's DDP. `world` is this process among the others: its rank and their number.
+# One step goes like this:
+#
+#     plan_step             gives the lengths, windows and rates
+#     Loader.training       packs documents into micro-batches, and turns each into a Batch, hashes and targets included
+#     Optimizer.fetch_rows  brings in the rows of the n-gram table that those read
+#     forward_backward      runs GPT.loss and its backward pass on each
+#     Optimizer.step        sums the ranks' gradients, and applies each group's rule
 
 
 @dataclass
@@ -1857,53 +1904,52 @@ class Trainer:
     which are called shards. `prefixes`, (V,), holds each token's prefix target, or -1.
     """
 
-    _tokenizer: str | None = None  # the text of the data's tokenizer.json, if it has one; checkpoints keep it
+    tokenizer: str | None = None  # the text of the data's tokenizer.json, if it has one; checkpoints keep it
 
-    def __init__(self, config: Config, world: World, kernels: Kernels, prefixes: np.ndarray) -> None:
+    def __init__(self, config: Config, world: World, kernels: FastKernels, prefixes: np.ndarray) -> None:
         self.config = config
         self.world = world
-        self.model = GPT(config, kernels, world.size)
-        self.optimizer = Optimizer(config, self.model, world)  # applies UPDATE_RULES, as GROUPS says
-        self.loader = Loader(config, world, prefixes, padded=kernels.cuda_graphs)
+        self.kernels = kernels
         self.notes: list[str] = []  # warnings and fallbacks that have yet to be logged
-        self._fast_forward_backward = _accelerate(self)  # computes the same as forward_backward
+        self.model = GPT(config, kernels, world.size)
+        self.optimizer = Optimizer(config, self.model, world, kernels)  # applies UPDATE_RULES, as the groups say
+        self.loader = Loader(config, world, prefixes, padded=kernels.cuda_graphs)
+        kernels.adapt_to(self.model)  # sees which of its faster ways still compute what this model does
+        self.graphed_forward_backward = GraphedPass(self)  # forward_backward, replayed as a CUDA graph on a GPU
 
-    def forward_backward(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Tensor:
-        loss = self.model.loss(batch, plan, fetched)
+    def forward_backward(self, batch: Batch, plan: Plan, ngram_rows: Tensor | None) -> Tensor:
+        loss = self.model.loss(batch, plan, ngram_rows)
         loss.backward()
         return loss.detach()
 
-    def loss(self, work: Work, plan: Plan) -> Tensor:
-        """This rank's summed training loss. Its gradients are added to those that wait."""
-        fetched = self.optimizer.fetch_rows(work)
-        total = torch.zeros((), device=self.world.device)
+    def step(self, work: Work, plan: Plan, measure: bool = False) -> tuple[Tensor, dict[str, Tensor]]:
+        """One training step. Returns this rank's part of the mean loss and, with `measure`, of the squared norms of
+        the gradients and updates. It does not wait for the GPU.
+        """
+        ngram_rows = self.optimizer.fetch_rows(work)
+        loss = torch.zeros((), device=self.world.device)
         for batch in work.batches:
-            total += self._fast_forward_backward(batch, plan, fetched)
-        return total
-
-    def step(self, work: Work, plan: Plan) -> Tensor:
-        """One training step. Returns this rank's part of the mean loss, without waiting for the GPU."""
-        loss = self.loss(work, plan)
-        # Gradient clipping would go here. Each .grad is still this rank's alone, and Adam's add up over two steps.
-        self.optimizer.step(plan)  # sums the ranks' gradients, updates the weights, and zeroes the gradients it used
-        self._fast_forward_backward.end_step()
-        return loss / sum(plan.micro_tokens)
+            loss += self.graphed_forward_backward(batch, plan, ngram_rows)
+        # Each .grad is still this rank's alone here, and Adam's add up over two steps.
+        squared_norms = self.optimizer.step(plan, measure)  # also zeroes the gradients that it has used
+        self.kernels.end_step(self.world)
+        return loss / sum(plan.micro_tokens), squared_norms
 
     @torch.no_grad()
-    def validate(self, plan: Plan, rehearsal: bool = False, clock: _Clock | None = None) -> float:
-        """The mean validation loss over all ranks. A `rehearsal`, for warm-up, scores only a few micro-batches.
+    def validate(self, plan: Plan, warmup: bool = False, clock: Clock | None = None) -> float:
+        """The mean validation loss over all ranks. With `warmup` it scores only a few micro-batches.
 
         A `clock` is charged with loading the batches and fetching their rows, but not with the forward passes.
         """
+        model = self.model.eval()
         total = torch.zeros((), dtype=torch.float64, device=self.world.device)
-        inputs = ((work, self.optimizer.fetch_rows(work)) for work in self.loader._validation_work(plan, rehearsal))
-        self.model.eval()
-        for work, fetched in clock.timing(inputs) if clock else inputs:
+        inputs = ((work, self.optimizer.fetch_rows(work)) for work in self.loader.validation_work(plan, warmup))
+        for work, ngram_rows in clock.timing(inputs) if clock else inputs:
             for batch in work.batches:
-                states = self.model(batch, plan, fetched)
-                total += self.model.val_losses(states, batch.targets[0]).sum()
-        self.model.train()
-        return self.world.sum(total).item() / (len(self.loader._validation_tokens()) - 1)
+                states = model(batch, plan, model.tables(plan, ngram_rows))
+                total += self.kernels.val_losses(model, states, batch.targets[0]).sum()
+        model.train()
+        return self.world.all_reduce(total).item() / (len(self.loader.validation_tokens()) - 1)
 
     @torch.no_grad()
     def gauges(self) -> str:
@@ -1912,21 +1958,13 @@ class Trainer:
         smear = self.model.smear.scale.item() if self.model.smear else 0.0
         return f"gate_mean:{loop_gate.mean().item():.4f} gate_max:{loop_gate.max().item():.4f} smear:{smear:.4f}"
 
-    def warm_up(self) -> float:
-        """Run each kind of step once, off the clock, and change nothing. Returns the first batch's training loss."""
-        return _warm_up(self)
-
-    def save(self, progress: Progress, position: Position, shards: dict[str, list[int]]) -> Path:
-        """Write a checkpoint. `position` and `shards` say where the loader is, and in which files."""
-        return _save(self, progress, position, shards)
-
 
 def train(trainer: Trainer, log: Log, progress: Progress, position: Position, shards: dict[str, list[int]]) -> int:
     """The training loop: from `progress` to the end, or to a signal. Returns the exit status."""
     config = trainer.config
     monitor = Monitor(trainer.world, log, progress)  # watches for a loss that is not finite, and for signals
-    clock = _Clock(trainer.world, progress)  # as in the speedrun, it stops for validations and checkpoints
-    metrics = _Metrics(trainer, progress)  # writes metrics.jsonl
+    clock = Clock(trainer.world, progress)  # as in the speedrun, it stops for validations and checkpoints
+    metrics = Metrics(trainer, progress)  # writes metrics.jsonl
     plans = [plan_step(config, step) for step in range(progress.step, config.steps)]
     checkpoint = None
 
@@ -1934,14 +1972,10 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
         return every > 0 and progress.step % every == 0
 
     def validate(timed: bool = False) -> None:
-        plan = _validation_plan(config, progress.step)
+        plan = validation_plan(config, progress.step)
         loss = trainer.validate(plan, clock=clock if timed else None)
         metrics.validated(progress, loss)
-        log.step(progress.step, progress.seconds, loss)
-        log.line(f"  train_loss:{progress.train_loss:.4f} {trainer.gauges()}")
-        if config.loop_passes > 1 or trainer.model.loop:
-            log.line(f"  {_loop_diagnostics(trainer, plan)}")
-        _log_notes(trainer, log)
+        log_validation(log, trainer, progress, plan, loss)
         monitor.check("validation", loss, progress.step)
 
     with monitor.catching_signals(), log.progress(plans) as advance_bar, _without_gc_pauses(), metrics:
@@ -1951,9 +1985,9 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
         if progress.step == 0:  # the records build this table on the clock, so warm-up's copy does not count
             trainer.loader.prefixes = prefix_table(config)
         for plan, work, data_position in trainer.loader.training(plans, position):
-            with metrics.measuring(plan, clock) as report:
-                loss = report["train_loss"] = trainer.step(work, plan)
+            loss, squared_norms = trainer.step(work, plan, measure=metrics.due(plan))
             progress.step = plan.step + 1
+            metrics.post(plan, loss, squared_norms, clock.read())
             monitor.post(progress.step, loss)
             log.step(progress.step, clock.read())
             advance_bar(plan)
@@ -1968,7 +2002,7 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
                 metrics.write()
                 if monitor.stop_signal or due(config.checkpoint_every) or (last and config.checkpoint_at_end):
                     log.announce_checkpoint(trainer.optimizer)
-                    checkpoint = trainer.save(progress, data_position, shards)
+                    checkpoint = save_checkpoint(trainer, progress, data_position, shards)
                     log.line(f"checkpoint: {checkpoint}")
                 if monitor.stop_signal and not last:
                     log.line(f"stopped by a signal; continue with --resume {shlex.quote(str(run_folder(config)))}")
@@ -1976,16 +2010,16 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
                 clock.start()
 
     log.line("peak memory allocated: {} MiB reserved: {} MiB".format(*peak_memory_mib(trainer.world.device)))
-    if checkpoint and log.active and (config.gpt2_vocab or trainer._tokenizer):
-        log._show(f"Sample from it: {sample_command(config, checkpoint)}")
+    if checkpoint and log.active and (config.gpt2_vocab or trainer.tokenizer):
+        log.show(f"Sample from it: {sample_command(config, checkpoint)}")
     return 0
 
 
 ########################################################################################################################
 # PART II. SPEED
 #
-# Nothing here changes what Part I computes, beyond rounding. Whatever stands in for a piece of Part I is first checked
-# against it, so an edit there takes effect: the stand-in is dropped, and the log says why.
+# Nothing here changes what Part I computes, beyond rounding. Each faster way is first checked
+# against it, so an edit there takes effect: the faster way is dropped, and the log says why.
 ########################################################################################################################
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -2049,30 +2083,22 @@ def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
     return TakeRows.apply(table, rows)
 
 
-def lookup(table: Tensor, rows: Rows) -> Tensor:
-    """F.embedding. Gradients are summed for each distinct row first, so a frequent token loses none to rounding."""
-    return F.embedding(rows.inverse, _take_rows(table, rows.distinct))
-
-
 def _widened(x: Tensor, width: int) -> Tensor:
     """Attention kernels want q, k and v equally wide. Channels of zeros change no score."""
     return F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x
 
 
-def blocked_attention(documents: Tensor, length: int, longest: int, window: int, scale: float) -> Attend:
-    """Sliding-window attention for any device and dtype: each block of queries meets only the keys in its reach.
-
-    Position i sees j when 0 <= i - j <= window and both are in one document.
-    """
-    block = 32 if documents.is_cpu else 512  # keys are copied for each block that reaches them
-    reach = round_up(min(window, longest - 1), 16)
+def blocked_attention(cu_seqlens: Tensor, length: int, max_seqlen: int, window: int, scale: float) -> Attend:
+    """Kernels.attention for any device and dtype: each block of queries meets only the keys in its reach."""
+    block = 32 if cu_seqlens.is_cpu else 512  # keys are copied for each block that reaches them
+    reach = round_up(min(window, max_seqlen - 1), 16)
     padding = -length % block
 
-    query = torch.arange(length + padding, device=documents.device)
-    document_start = documents[torch.bucketize(query, documents, right=True) - 1]
+    query = torch.arange(length + padding, device=cu_seqlens.device)
+    document_start = cu_seqlens[torch.bucketize(query, cu_seqlens, right=True) - 1]
     earliest = torch.maximum(document_start, query - window).view(-1, 1, block, 1)
     query = query.view(-1, 1, block, 1)
-    key = query[:, :, :1] + torch.arange(-reach, block, device=documents.device)
+    key = query[:, :, :1] + torch.arange(-reach, block, device=cu_seqlens.device)
     visible = (earliest <= key) & (key <= query)  # (blocks, 1, block, reach + block)
     bias = torch.where(visible, 0.0, -math.inf)
     sources = key.flatten().clamp(0, length - 1)  # the position that each key of each block is copied from
@@ -2091,13 +2117,11 @@ def blocked_attention(documents: Tensor, length: int, longest: int, window: int,
     return attend
 
 
-def flash_attention(
-    documents: Tensor, length: int, longest: int, window: int, scale: float, version: int = 2
-) -> Attend:
+def flash_attention(cu_seqlens: Tensor, max_seqlen: int, window: int, scale: float, version: int) -> Attend:
     """The same through variable-length FlashAttention, which needs a GPU and bfloat16."""
     from torch.nn.attention.varlen import varlen_attn  # not at the top: it would double every command's start-up
 
-    assert documents.dtype == torch.int32  # the kernel would misread anything else
+    assert cu_seqlens.dtype == torch.int32  # the kernel would misread anything else
 
     # Left to itself, version 3 takes a batch for one long sequence, and splits its keys: an extra kernel for nothing.
     kernel: Any = varlen_attn
@@ -2114,7 +2138,16 @@ def flash_attention(
         v_dim = v.shape[-1]
         q, k, v = (_widened(x, round_up(max(q.shape[-1], v_dim), 8)) for x in (q, k, v))
         y = kernel(
-            q, k, v, documents, documents, longest, longest, window_size=(window, 0), **{scale_name: number}, **options
+            q,
+            k,
+            v,
+            cu_seqlens,
+            cu_seqlens,
+            max_seqlen,
+            max_seqlen,
+            window_size=(window, 0),
+            **{scale_name: number},
+            **options,
         )
         return y[..., :v_dim]
 
@@ -2122,13 +2155,10 @@ def flash_attention(
 
 
 _VARLEN_TAKES_SPLITS = torch.__version__ >= "2.13"
-_flash_attention_3 = functools.partial(flash_attention, version=3)
 
 
-# A scale s means that x / s is what FP8 stores. These three are record 88's, for the LM head.
-FP8_STATE_SCALE = 100 / 448
-FP8_HEAD_SCALE = 1.6 / 448
-FP8_GRAD_SCALE = 0.75 / 448
+# A scale s means that x / s is what FP8 stores.
+FP8_STATE_SCALE = 100 / 448  # of the LM head's input
 
 
 def to_fp8(x: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
@@ -2261,18 +2291,7 @@ class _FusedMLP(torch.autograd.Function):
 _fused_mlp_op = _as_operator(_FusedMLP, "Tensor x, Tensor up, Tensor down, bool fp8")
 
 
-def _stock_mlp(mlp: MLP, x: Tensor) -> Tensor:
-    """What _FusedMLP computes. An MLP is fused only while its own forward makes these very calls."""
-    return F.relu(mlp.kernels.linear(rms(x), mlp.up)).square() @ mlp.down
-
-
-def _fused_mlp(mlp: MLP, x: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():  # validation is off the clock
-        return type(mlp).forward(mlp, x)
-    return _fused_mlp_op(rms(x), mlp.up, mlp.down, mlp.kernels.fp8)
-
-
-# --fp8-layers: record 92's FP8 for q k v and the whole MLP, forward and backward. The tensor cores want both operands
+# --fp8-layers: FP8 for q k v and the whole MLP, forward and backward. The tensor cores want both operands
 # contiguous along the axis that is summed, so most tensors are cast in two layouts.
 
 _E5M2 = torch.float8_e5m2  # two bits of mantissa, and the range that gradients need
@@ -2384,7 +2403,7 @@ class _Fp8MLP(torch.autograd.Function):
     """relu(x @ up.T)^2 @ down, with all six products in FP8.
 
     The two scales are those of the hidden activations, and of the gradient before the relu. In place of a gradient
-    each is given its amax of this pass, so that no state changes inside a compiled graph: see _DelayedScales.
+    each is given its amax of this pass, so that no state changes inside a compiled graph: see DelayedScales.
     """
 
     @staticmethod
@@ -2429,27 +2448,19 @@ _fp8_mlp_op = _as_operator(
 )
 
 
-def _fp8_mlp(mlp: MLP, hidden_scale: Tensor, pre_scale: Tensor, x: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():  # validation is in bfloat16
-        return type(mlp).forward(mlp, x)
-    fused, tiled = mlp.kernels.triton_mlp, mlp.kernels.triton_transpose
-    return _fp8_mlp_op(rms(x), mlp.up, mlp.down, hidden_scale, pre_scale, fused, tiled)
-
-
-class _DelayedScales:
+class DelayedScales:
     """FP8 delayed scaling: each MLP's hidden activations and their gradient are scaled by the last step's amaxes.
 
     A kernel can then cast each tile as it finishes it. The ranks share their amaxes, so no scale depends on how many
     there are. An MLP that runs several times in one pass reports the sum of its amaxes, which only wastes some range.
     """
 
-    def __init__(self, names: Sequence[str], world: World) -> None:
-        self.world = world
+    def __init__(self, names: Sequence[str], device: torch.device) -> None:
         self.names = list(names)
         # (MLPs, 2), spaced out because cuBLAS wants each scale aligned to 16 bytes.
-        self.scales = torch.zeros(len(names), 2, 4, device=world.device)[..., 0]
-        self.scales[:] = torch.tensor([1, _MLP_GRAD_SCALE], device=world.device)
-        self.margins = torch.tensor([1.03 / 448, 1.25 / 57_344], device=world.device)
+        self.scales = torch.zeros(len(names), 2, 4, device=device)[..., 0]
+        self.scales[:] = torch.tensor([1, _MLP_GRAD_SCALE], device=device)
+        self.margins = torch.tensor([1.03 / 448, 1.25 / 57_344], device=device)
         self.reported = self.scales.new_zeros(len(names), 2)  # by the latest pass
         self.amaxes = torch.zeros_like(self.reported)  # of this step
         self.leaves = [scale.detach().requires_grad_() for row in self.scales for scale in row]
@@ -2460,8 +2471,8 @@ class _DelayedScales:
         torch.maximum(self.amaxes, self.reported, out=self.amaxes)
         self.reported.zero_()
 
-    def end_step(self) -> None:
-        if self.world.connected:
+    def end_step(self, world: World) -> None:
+        if world.connected:
             dist.all_reduce(self.amaxes, dist.ReduceOp.MAX)
         # While `down` is still zero, so is the gradient: that says nothing of its next size.
         self.scales.copy_(torch.where(self.amaxes > 0, self.margins * self.amaxes, self.scales))
@@ -2470,11 +2481,11 @@ class _DelayedScales:
 
 # The LM head and its loss, fused. With s = sigmoid((logits + 5) / 7.5) and W the sum of a position's target weights:
 #
-#     odds   = exp(softcap * (s - 1/2))     bounded by the cap, so no maximum has to be found first
+#     odds   = exp(cap * (s - 1/2))     bounded by the cap, so no maximum has to be found first
 #     loss   = sum over k of weights[k] * log(sum(odds) / odds[ids[k]])
-#     dloss  = (W * odds / sum(odds) - weights at ids) * s * (1 - s) * softcap / 7.5
+#     dloss  = (W * odds / sum(odds) - weights at ids) * s * (1 - s) * cap / 7.5
 #
-# None of this calls `squash` or `lm_loss`: _Head holds the two against each other.
+# None of this calls `softcap` or `lm_loss`: _change_of_loss holds the two against each other.
 
 _LARGEST_FUSED_SOFTCAP = 100  # beyond it, the odds would come near float32's limit
 
@@ -2491,50 +2502,48 @@ def _exp_16(x: Tensor) -> Tensor:
     return y.square().square().square().square()
 
 
-def capped_odds(logits: Tensor, softcap: float = Config.softcap) -> tuple[Tensor, Tensor]:
+def capped_odds(logits: Tensor, cap: float) -> tuple[Tensor, Tensor]:
     """s and the odds."""
-    if logits.is_cpu and torch.compiler.is_compiling() and softcap <= 24:  # the polynomial's error grows with the cap
+    if logits.is_cpu and torch.compiler.is_compiling() and cap <= 24:  # the polynomial's error grows with the cap
         exponent = (logits.float() + CAP_SHIFT) * (-1 / 16 / CAP_WIDTH)
         s = 1 / (1 + _exp_16(exponent.clamp(-1, 1)))
-        return s, _exp_16((s - 0.5) * (softcap / 16))
+        return s, _exp_16((s - 0.5) * (cap / 16))
     s = _sigmoid(logits)
-    return s, (s - 0.5).mul_(softcap).exp_()
+    return s, (s - 0.5).mul_(cap).exp_()
 
 
-def cross_entropy(total: Tensor, hits: Tensor, weights: Tensor, softcap: float = Config.softcap) -> Tensor:
+def cross_entropy(total: Tensor, hits: Tensor, weights: Tensor, cap: float) -> Tensor:
     """The loss, from each position's sum of odds, (T, 1), and its targets' logits, (T, K)."""
-    return (weights * (total.log() - softcap * (_sigmoid(hits) - 0.5))).sum(1)
+    return (weights * (total.log() - cap * (_sigmoid(hits) - 0.5))).sum(1)
 
 
-def validation_loss(logits: Tensor, ids: Tensor, weights: Tensor, softcap: float = Config.softcap) -> Tensor:
-    _, odds = capped_odds(logits, softcap)
-    return cross_entropy(odds.sum(1, keepdim=True), logits.gather(1, ids), weights, softcap)
+def validation_loss(logits: Tensor, ids: Tensor, weights: Tensor, cap: float) -> Tensor:
+    _, odds = capped_odds(logits, cap)
+    return cross_entropy(odds.sum(1, keepdim=True), logits.gather(1, ids), weights, cap)
 
 
-def softmax_slopes(logits: Tensor, weight: Tensor, softcap: float = Config.softcap) -> Tensor:
+def softmax_slopes(logits: Tensor, weight: Tensor, cap: float) -> Tensor:
     """Overwrite `logits` with W * odds * s * (1 - s), and return the sum of the odds, in one sweep."""
-    s, odds = capped_odds(logits, softcap)
+    s, odds = capped_odds(logits, cap)
     total = odds.sum(1, keepdim=True)
     logits.copy_(odds * s * (1 - s) * weight)
     return total
 
 
-def plain_loss(
-    logits: Tensor, ids: Tensor, weights: Tensor, kernels: Kernels, softcap: float = Config.softcap
-) -> tuple[Tensor, Tensor]:
+def plain_loss(logits: Tensor, ids: Tensor, weights: Tensor, kernels: FastKernels, cap: float) -> tuple[Tensor, Tensor]:
     """Return (loss, factor), and overwrite `logits` so that dloss/dlogits = factor * logits.
 
     `factor` holds 1 / sum(odds): applying it to the (T, d) products saves a second pass over (T, V).
     """
     target_logits = logits.gather(1, ids)
-    total = kernels.run(softmax_slopes, logits, weights.sum(1, keepdim=True), softcap)
+    total = kernels.run(softmax_slopes, logits, weights.sum(1, keepdim=True), cap)
     s = _sigmoid(target_logits)
     target_slopes = (-weights * total * s * (1 - s)).to(logits.dtype)
     if logits.is_cpu:  # there, scatter_add_ copies all of a bfloat16 tensor
         logits.index_put_((torch.arange(len(ids), device=ids.device)[:, None], ids), target_slopes, accumulate=True)
     else:
         logits.scatter_add_(1, ids, target_slopes)
-    return cross_entropy(total, target_logits, weights, softcap), softcap / CAP_WIDTH / total
+    return cross_entropy(total, target_logits, weights, cap), cap / CAP_WIDTH / total
 
 
 LOSS_LAUNCH = {"BLOCK": 4096, "num_warps": 16}
@@ -2552,6 +2561,7 @@ def _centred_sigmoid(
         return 2 * tl.sigmoid(2 * half) - 1
 
 
+@_triton_jit
 def loss_kernel(
     logits: tl.tensor, ids: tl.tensor, weights: tl.tensor, losses: tl.tensor, grad: tl.tensor,
     V: tl.constexpr, K: tl.constexpr,
@@ -2599,20 +2609,15 @@ def loss_kernel(
     tl.store(grad + target_ids, target_slopes.to(grad.dtype.element_ty), k < K)
 
 
-@functools.cache
-def jitted_loss_kernel() -> Any:
-    return triton.jit(loss_kernel)
-
-
 def triton_loss(
-    logits: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype, scale: float, softcap: float = Config.softcap
+    logits: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype, scale: float, cap: float
 ) -> tuple[Tensor, Tensor]:
     """Each position's loss, and dloss/dlogits over `scale`, in `dtype`."""
     losses = weights.new_empty(len(logits))
     grad = torch.empty_like(logits, dtype=dtype)
     if not logits.is_meta:
-        constants = logits.shape[1], ids.shape[1], softcap, CAP_SHIFT, CAP_WIDTH, scale
-        jitted_loss_kernel()[(len(logits),)](logits, ids, weights, losses, grad, *constants, **LOSS_LAUNCH)
+        constants = logits.shape[1], ids.shape[1], cap, CAP_SHIFT, CAP_WIDTH, scale
+        loss_kernel[(len(logits),)](logits, ids, weights, losses, grad, *constants, **LOSS_LAUNCH)
     return losses, grad
 
 
@@ -2640,12 +2645,10 @@ def _transpose_output(x: Tensor) -> Tensor:
     return x.new_empty(x.shape[1], x.shape[0])
 
 
-def _head_to_fp8(
-    head: Tensor, clip: bool, least: float | None = None, tiled: bool = False
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The LM head in FP8, in both layouts, and its scale. That is the record's, or larger where the weights need it."""
-    least = least or FP8_HEAD_SCALE
-    scale = torch.full((), least, device=head.device) if clip else _amax_scale(head, least)
+def _head_to_fp8(head: Tensor, how: Fp8Head, tiled: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The LM head in FP8, in both layouts, and its scale."""
+    least = how.limit / 448
+    scale = torch.full((), least, device=head.device) if how.clip else _amax_scale(head, least)
     return *_both_layouts(head, scale, tiled), scale
 
 
@@ -2655,7 +2658,7 @@ def _states_to_fp8(x: Tensor, tiled: bool) -> tuple[Tensor, Tensor]:
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
     limits: Any = importlib.import_module("torch._dynamo").config
     limits.recompile_limit = max(limits.recompile_limit, 64)  # one function has a graph for each kind of argument
     return torch.compile(function, backend=backend, dynamic=False)  # the speedrun's rules allow no further options
@@ -2669,136 +2672,265 @@ def _mark_lengths_dynamic(arguments: Any) -> None:
             dynamo.maybe_mark_dynamic(leaf, 0)
 
 
-@dataclass
-class Kernels:
+def _traced_states(model: GPT, batch: Batch, plan: Plan, tables: Tables, sizes: Tensor) -> Tensor:
+    """Kernels.states, as the compiler sees it. A number would be compiled in, so those of a stage arrive as a shape."""
+    _, max_seqlen, *windows = sizes.shape
+    plan = plan._replace(window_tokens=dict(zip(plan.window_tokens, windows, strict=True)))
+    return Kernels.states(model.kernels, model, batch._replace(max_seqlen=max_seqlen), plan, tables)
+
+
+@dataclass(eq=False)
+class FastKernels(Kernels):
     """How this run computes. `select_kernels` chooses once, at start-up; the defaults work on any device."""
 
     device: torch.device
     dtype: torch.dtype = torch.float32
     backend: str | None = None  # of torch.compile
-    attention: Callable[..., Attend] = blocked_attention
-    fp8: bool = False
-    triton: bool = False  # for the loss
+    fp8_head: Fp8Head = replace(RECORD_88.fp8_head, clip=False)
     notes: list[str] = field(default_factory=list)  # what was tried, and why it was passed over
-    room: Tensor | None = field(default=None, init=False)  # a buffer for logits
-    triton_mlp: bool = False
-    triton_transpose: bool = False
+
+    # Each of these is on only once it has passed its trial.
+    triton_loss: bool = False
+    flash_attention: bool = False
     flash_attention_3: bool = False
-    cuda_graphs: bool = False
-    clip_fp8_head: bool = False  # as the records do
-    fp8_head_scale: float | None = None  # if it is not record 88's
-    fp8_grad_scale: float | None = None  # likewise
+    fp8: bool = False
     fp8_layers: bool = False
+    triton_transpose: bool = False
+    triton_mlp: bool = False
+    cuda_graphs: bool = False
+
+    def __post_init__(self) -> None:
+        # What adapt_to finds.
+        self.changed: set[str] = set()  # the methods of Kernels that a fork has changed
+        self.fast_mlps: dict[MLP, Sequence[Tensor]] = {}  # those that are stock, with their delayed scales if any
+        self.delayed_scales: DelayedScales | None = None
+        self.fused_train_loss = False
+        self.fused_val_loss = False
+
+        self.whole_graph_failed = False
+        self.logits_buffer: Tensor | None = None
 
     def summary(self) -> str:
+        attention = "plain" if "attention" in self.changed else "flash" if self.uses_flash else "blocked"
         chosen = (
-            f"precision={'fp8' if self.fp8 else str(self.dtype).removeprefix('torch.')} "
-            f"attention={'blocked' if self.attention is blocked_attention else 'flash'} "
-            f"loss={'triton' if self.triton else 'plain'} compile={self.backend or 'off'}"
+            f"precision={'fp8' if self.fp8 else str(self.dtype).removeprefix('torch.')} attention={attention} "
+            f"loss={'triton' if self.triton_loss else 'plain'} compile={self.backend or 'off'}"
         )
         options = ("flash_attention_3", "fp8_layers", "triton_mlp", "triton_transpose", "cuda_graphs")
-        using = [f"using {_OPTIONS[option]}" for option in options if getattr(self, option)]
-        if self.fp8 and self.clip_fp8_head:
-            limit, record = (2, 92) if self.fp8_head_scale else (1.6, 88)
-            using.append(f"the FP8 head is clipped at {limit} in training, as in record {record}")
+        using = [f"using {OPTION_NAMES[option]}" for option in options if getattr(self, option)]
+        if self.fp8 and self.fp8_head.clip:
+            using.append(f"the FP8 head is clipped at {self.fp8_head.limit} in training")
         return "; ".join([chosen, *using, *self.notes])
 
-    def fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    @property
+    def uses_flash(self) -> bool:
+        return self.flash_attention or self.flash_attention_3
+
+    @property
+    def whole_graph(self) -> bool:
+        """Is the model one compiled graph? Blocked attention's shapes follow the window, so with that it cannot be."""
+        return bool(self.backend) and self.uses_flash and not self.whole_graph_failed
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, compiled for fixed shapes."""
-        return compiled(function, self.backend) if self.backend else function
+        return _compiled(function, self.backend) if self.backend else function
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the function, compiled for any length of its arguments' first axis."""
         if self.backend:
             _mark_lengths_dynamic(args)
-        return self.fused(function)(*args)
+        return self.compiled(function)(*args)
+
+    # Following a fork
+
+    def adapt_to(self, model: GPT) -> None:
+        """Hold each faster way against its definition, and drop those that compute something else."""
+        self.changed = _changed_definitions()
+        self.notes += [f"not using a faster {name} (Kernels.{name} has changed)" for name in sorted(self.changed)]
+        if "attention" in self.changed:
+            self.flash_attention = self.flash_attention_3 = False
+        if self.triton_mlp or self.fp8_layers:
+            self._choose_mlps(model)
+
+        train_change, val_change = (_change_of_loss(model, error_of) for error_of in (_train_error, _val_error))
+        self.fused_train_loss = train_change is None
+        self.fused_val_loss = val_change is None
+        for kind, change in (("training", train_change), ("validation", val_change)):
+            if change:
+                self.notes.append(f"not using the fused {kind} loss ({change})")
+
+    def _choose_mlps(self, model: GPT) -> None:
+        _register_operators()
+        mlps = {name: module for name, module in model.named_modules() if isinstance(module, MLP)}
+        stock = {name: mlp for name, mlp in mlps.items() if _is_stock_mlp(mlp) and len(mlp.up) % 16 == 0}
+        self.fast_mlps = dict.fromkeys(stock.values(), ())
+        if stock and self.fp8_layers:
+            self.delayed_scales = DelayedScales(list(stock), self.device)
+            self.fast_mlps = {
+                mlp: self.delayed_scales.leaves[2 * i : 2 * i + 2] for i, mlp in enumerate(stock.values())
+            }
+        self.triton_mlp &= bool(stock)
+        if len(stock) < len(mlps):
+            self.notes.append(
+                f"not using the {'FP8' if self.fp8_layers else 'Triton'} MLP in {len(mlps) - len(stock)} of "
+                f"{len(mlps)} layers (it needs the stock MLP.forward, and a width that is a multiple of 16)"
+            )
+
+    def end_step(self, world: World) -> None:
+        if self.delayed_scales:
+            self.delayed_scales.end_step(world)
+
+    # The operations of Kernels. Validation is off the clock and in bfloat16, so most are faster only with gradients on.
+
+    def lookup(self, table: Tensor, rows: Rows) -> Tensor:
+        """Gradients are summed for each distinct row first, so a frequent token loses none to rounding."""
+        if "lookup" in self.changed:
+            return super().lookup(table, rows)
+        return F.embedding(rows.inverse, _take_rows(table, rows.distinct))
+
+    def _suits_fp8(self, name: str, weight: Tensor) -> bool:
+        sizes_suit = weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0
+        return sizes_suit and torch.is_grad_enabled() and name not in self.changed
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        """F.linear on (T, in). In training it uses FP8, if that is on and the sizes allow it."""
-        if self.fp8 and torch.is_grad_enabled() and weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0:
+        if self.fp8 and self._suits_fp8("linear", weight):
             return _fp8_linear_op(x, weight)
-        return F.linear(x, weight)
+        return super().linear(x, weight)
 
     def linear_qkv(self, x: Tensor, weight: Tensor) -> Tensor:
-        """F.linear on a normalised x. With --fp8-layers, training uses FP8 for the backward products too."""
-        if self.fp8_layers and torch.is_grad_enabled() and weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0:
+        if self.fp8_layers and self._suits_fp8("linear_qkv", weight):
             return _fp8_qkv_op(x, weight, self.triton_transpose)
-        return F.linear(x, weight)
+        return super().linear_qkv(x, weight)
+
+    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int, scale: float) -> Attend:
+        if "attention" in self.changed:
+            return super().attention(cu_seqlens, length, max_seqlen, window, scale)
+        if self.uses_flash:
+            return flash_attention(cu_seqlens, max_seqlen, window, scale, version=3 if self.flash_attention_3 else 2)
+        return blocked_attention(cu_seqlens, length, max_seqlen, window, scale)
+
+    def mlp(self, mlp: MLP, x: Tensor) -> Tensor:
+        if mlp in self.fast_mlps and torch.is_grad_enabled():
+            return self.stock_mlp(rms(x), mlp.up, mlp.down, self.fast_mlps[mlp])
+        return self.fused(Kernels.mlp, self, mlp, x)
+
+    def stock_mlp(self, x: Tensor, up: Tensor, down: Tensor, delayed_scales: Sequence[Tensor]) -> Tensor:
+        """relu(x @ up.T)^2 @ down."""
+        if self.fp8_layers:
+            return _fp8_mlp_op(x, up, down, *delayed_scales, self.triton_mlp, self.triton_transpose)
+        if self.triton_mlp:
+            return _fused_mlp_op(x, up, down, self.fp8)
+        return F.relu(self.linear(x, up)).square() @ down
+
+    def fused(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Only such pieces: a CPU takes longer to compile any other than it wins back."""
+        if self.whole_graph or not torch.is_grad_enabled():
+            return function(*args)
+        return self.run(function, *args)
+
+    def states(self, model: GPT, batch: Batch, plan: Plan, tables: Tables) -> Tensor:
+        """One graph serves every stage, and both sides of the untying."""
+        if not self.whole_graph:
+            return super().states(model, batch, plan, tables)
+        sizes = torch.empty(0, batch.max_seqlen, *plan.window_tokens.values(), device=self.device)
+        for axis in range(1, sizes.ndim):
+            torch._dynamo.maybe_mark_dynamic(sizes, axis)
+        fixed = batch.frequencies, batch.narrow_frequencies
+        varying = [part for part in batch if not any(part is other for other in fixed)]
+        _mark_lengths_dynamic((varying, tables.hashed if model.ngram else None))
+        scales: dict[str, Any] = {name: torch.full((), getattr(plan, name), device=self.device) for name in _SCALES}
+        return self.compiled(_traced_states)(model, batch, plan._replace(**scales), tables, sizes)
+
+    def train_losses(self, model: GPT, states: Tensor, targets: Targets) -> Tensor:
+        if not self.fused_train_loss:
+            return _HeadLoss.apply(model, targets, states, *_loss_parameters(model))
+        # With a sampled softmax only the candidates' rows have a gradient. One of the head's size would cost more.
+        head = model.head if targets.candidates is None else _take_rows(model.head, targets.candidates)
+        return _HeadLoss.apply(model, targets, states, head)
+
+    @torch.no_grad()
+    def val_losses(self, model: GPT, states: Tensor, targets: Targets) -> Tensor:
+        if self.fused_val_loss:
+            return self.score(states, model.head, targets, model.config.softcap)
+        parts = self.plain_chunks(states, len(model.head), targets)
+        return torch.cat([self.run(Kernels.val_losses, self, model, states[part], its) for part, its in parts])
+
+    # The LM head and its loss, a chunk of positions at a time
 
     def _chunk_rows(self, vocab: int, fused: bool = True) -> int:
         """Positions whose logits exist at one time."""
         if self.device.type != "cpu":
-            return 16_384 if self.triton and fused else 2048
+            return 16_384 if self.triton_loss and fused else 2048
         if self.backend and fused:
             return 512 * max(1, 4096 // vocab)
         return 32 * max(1, 50_304 // vocab)  # each operation makes a temporary, which should stay in the cache
 
-    def chunks(self, x: Tensor, vocab: int, targets: Targets) -> Iterator[tuple[Tensor, ...]]:
+    def plain_chunks(self, x: Tensor, vocab: int, targets: Targets) -> Iterator[tuple[slice, Targets]]:
+        """For Part I's own loss: some positions, and their targets."""
+        rows = self._chunk_rows(vocab, fused=False)
+        for start in range(0, len(x), rows):
+            part = slice(start, start + rows)
+            yield part, targets._replace(ids=targets.ids[part], weights=targets.weights[part])
+
+    def _chunks(self, x: Tensor, vocab: int, targets: Targets) -> Iterator[tuple[Tensor, ...]]:
         """States, ids, weights and a buffer for logits. A CPU keeps the buffer: mapping it costs more than using it."""
         rows = min(len(x), self._chunk_rows(vocab))
-        buffer = self.room
+        buffer = self.logits_buffer
         if buffer is None or len(buffer) < rows * vocab:
             buffer = x.new_empty(rows * vocab)
-        self.room = buffer if x.is_cpu else None
+        self.logits_buffer = buffer if x.is_cpu else None
         for states, ids, weights in zip(
             x.split(rows), targets.ids.split(rows), targets.weights.split(rows), strict=True
         ):
             yield states, ids, weights, buffer[: len(states) * vocab].view(-1, vocab).detach()
 
-    def score(self, x: Tensor, head: Tensor, targets: Targets, softcap: float = Config.softcap) -> Tensor:
+    def score(self, x: Tensor, head: Tensor, targets: Targets, cap: float) -> Tensor:
         """The fused loss at each position, with no gradient."""
         losses = []
-        for states, ids, weights, buffer in self.chunks(x, len(head), targets):
+        for states, ids, weights, buffer in self._chunks(x, len(head), targets):
             logits = torch.mm(states, head.T, out=buffer)
-            losses.append(self.run(validation_loss, logits, ids, weights, softcap))
+            losses.append(self.run(validation_loss, logits, ids, weights, cap))
         return torch.cat(losses)
 
-    def learn(
-        self, x: Tensor, head: Tensor, targets: Targets, softcap: float = Config.softcap
-    ) -> list[tuple[Tensor, Tensor]]:
-        """The fused loss and its gradients. Adds to head.grad; returns the losses and x's gradient, chunk by chunk."""
-        assert head.grad is not None
-        sampled = targets.candidates
-        weight = head.detach() if sampled is None else head.detach().index_select(0, sampled)
-        weight_grad = head.grad if sampled is None else torch.zeros_like(weight)
-        if self.fp8:
-            fp8_weight = self.fused(_head_to_fp8)(
-                weight, self.clip_fp8_head, self.fp8_head_scale, self.triton_transpose
-            )
-            chunks = zip(*(t.split(self._chunk_rows(len(weight))) for t in (x, *targets[:2])), strict=True)
-            results = [self._learn_in_fp8(fp8_weight, weight_grad, chunk, softcap) for chunk in chunks]
-        else:
-            chunks_with_buffers = self.chunks(x, len(weight), targets)
-            results = [self.learn_chunk(weight, weight_grad, *chunk, softcap=softcap) for chunk in chunks_with_buffers]
-        if sampled is not None:
-            head.grad.index_add_(0, sampled, weight_grad)
-        return results
+    def learn(self, x: Tensor, head: Tensor, targets: Targets, cap: float) -> list[Tensor]:
+        """The fused loss at each position, then the gradients of its sum: that of x, and that of the head.
 
-    def learn_chunk(
-        self, head: Tensor, head_grad: Tensor, *chunk: Tensor, softcap: float = Config.softcap
-    ) -> tuple[Tensor, Tensor]:
+        With a sampled softmax, `head` is the candidates' rows.
+        """
+        x, head = x.detach(), head.detach()
+        head_grad = torch.zeros_like(head)
+        if self.fp8:
+            fp8_head = self.compiled(_head_to_fp8)(head, self.fp8_head, self.triton_transpose)
+            chunks = zip(*(t.split(self._chunk_rows(len(head))) for t in (x, *targets[:2])), strict=True)
+            results = [self._learn_in_fp8(fp8_head, head_grad, chunk, cap) for chunk in chunks]
+        else:
+            results = [self._learn(head, head_grad, chunk, cap) for chunk in self._chunks(x, len(head), targets)]
+        losses, x_grad = (torch.cat(parts) if parts[1:] else parts[0] for parts in zip(*results, strict=True))
+        return [losses, x_grad, head_grad]
+
+    def _learn(self, head: Tensor, head_grad: Tensor, chunk: Sequence[Tensor], cap: float) -> tuple[Tensor, Tensor]:
         x, ids, weights, buffer = chunk
         logits = torch.mm(x, head.T, out=buffer)
-        if self.triton:
-            losses, grad = triton_loss(logits, ids, weights, self.dtype, 1.0, softcap)
+        if self.triton_loss:
+            losses, grad = triton_loss(logits, ids, weights, self.dtype, 1.0, cap)
             head_grad.addmm_(grad.T, x)
             return losses, grad @ head
-        losses, factor = plain_loss(logits, ids, weights, self, softcap)
+        losses, factor = plain_loss(logits, ids, weights, self, cap)
         head_grad.addmm_(logits.T, (x * factor).to(x.dtype))
         return losses, (logits @ head * factor).to(x.dtype)
 
     def _learn_in_fp8(
-        self, fp8_head: Sequence[Tensor], head_grad: Tensor, chunk: Sequence[Tensor], softcap: float
+        self, fp8_head: Sequence[Tensor], head_grad: Tensor, chunk: Sequence[Tensor], cap: float
     ) -> tuple[Tensor, Tensor]:
         head, head_transposed, head_scale = fp8_head
         x, ids, weights = chunk
-        grad_scale = self.fp8_grad_scale or FP8_GRAD_SCALE
+        grad_scale = self.fp8_head.grad_scale
         x, x_transposed = self.run(_states_to_fp8, x, self.triton_transpose)
         logits = fp8_matmul(x, head, FP8_STATE_SCALE, head_scale, fast=True)
-        if self.triton:
-            losses, grad = triton_loss(logits, ids, weights, torch.float8_e5m2, grad_scale, softcap)
+        if self.triton_loss:
+            losses, grad = triton_loss(logits, ids, weights, torch.float8_e5m2, grad_scale, cap)
         else:
-            losses, factor = plain_loss(logits, ids, weights, self, softcap)
+            losses, factor = plain_loss(logits, ids, weights, self, cap)
             grad = self.run(to_fp8, logits, grad_scale / factor, torch.float8_e5m2)
         del logits  # the transposed gradient takes its memory
         grad_transposed = _transposed(grad, True) if self.triton_transpose else self.run(_transposed, grad, False)
@@ -2820,140 +2952,42 @@ def _leaves(output: Tensor) -> set[Tensor]:
     return leaves
 
 
-@contextlib.contextmanager
-def _attributes(owner: Any, **values: Any) -> Iterator[None]:
-    """Set attributes for the length of a block."""
-    before = {name: getattr(owner, name) for name in values}
-    inherited = {name for name in values if name not in vars(owner) and hasattr(type(owner), name)}
-    for name, value in values.items():
-        setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if name in inherited:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, value)
+def _loss_parameters(model: GPT) -> list[Tensor]:
+    """Those that Part I's training loss reads itself: the LM head, and any that a fork has added."""
+    head = model.head
+    targets = Targets(head.new_zeros(16, 4, dtype=torch.long), head.new_ones(16, 4, dtype=torch.float32), None)
+    with torch.enable_grad():
+        used = _leaves(Kernels.train_losses(model.kernels, model, head.new_ones(16, head.shape[1]), targets))
+    return [parameter for parameter in model.parameters() if parameter in used]
 
 
-class _Head:
-    """Stands in for GPT.train_losses and GPT.val_losses, a few positions at a time.
-
-    While those two are what the fused loss computes, it runs that. Once a fork has changed them, it runs them.
-    """
-
-    def __init__(self, model: GPT) -> None:
-        self.model = model
-        self.kernels = model.kernels
-        self.plain_train = type(model).train_losses
-        self.plain_val = type(model).val_losses
-        self.train_fused = self.agrees("training", self.train_error)
-        self.val_fused = self.agrees("validation", self.val_error)
-
-    def agrees(self, kind: str, error_of: Callable[[Tensor, Targets], float]) -> bool:
-        """Try a narrow head in float64, where even a faint extra term shows, with logits far into the cap."""
-        config = self.model.config
-        with _seeded(0), torch.device("cpu"):
-            states = torch.randn(8, 4, dtype=torch.float64)
-            head = 10 * torch.randn(len(self.model.head), 4, dtype=torch.float64)
-            targets = Targets(torch.randint(config.vocab_size, (8, 4)), torch.rand_like(states), None)
-            targets.ids[:3] = torch.tensor([[0], [config.start_token], [config.vocab_size - 1]])  # likely to be special
-        try:
-            require(self.model.softcap <= _LARGEST_FUSED_SOFTCAP, f"it takes a softcap up to {_LARGEST_FUSED_SOFTCAP}")
-            with _attributes(self.model, head=nn.Parameter(head)), _attributes(self, kernels=Kernels(head.device)):
-                error = error_of(states, targets)
-            require(error < 1e-9, f"it differs from the loss in Part I by {error:.2g}")
-        except UsageError as difference:
-            reason = str(difference)
-        except Exception as problem:  # a fork's loss may need more than this narrow head
-            reason = f"the loss in Part I has changed: {_one_line(problem)}"
-        else:
-            return True
-        self.kernels.notes.append(f"not using the fused {kind} loss ({reason})")
-        return False
-
-    @torch.enable_grad()
-    def train_error(self, states: Tensor, targets: Targets) -> float:
-        errors = []
-        candidates, among_candidates = targets.ids.unique(return_inverse=True)
-        for targets in (targets, Targets(among_candidates, targets.weights, candidates)):  # noqa: B020
-            inputs = states.requires_grad_(), self.model.head
-            losses = self.plain_train(self.model, states, targets)
-            require(_leaves(losses) == set(inputs), "the loss in Part I has parameters beside the LM head")
-            expected = losses, *torch.autograd.grad(losses.sum(), inputs)
-            errors.append(_relative_error(self.fused(states, targets, self.model.head), expected))
-        return max(errors)
-
-    @torch.no_grad()
-    def val_error(self, states: Tensor, targets: Targets) -> float:
-        targets = Targets(targets.ids[:, :1], targets.weights[:, :1], None)
-        fused = self.kernels.score(states, self.model.head, targets, self.model.softcap)
-        return _relative_error([fused], [self.plain_val(self.model, states, targets)])
-
-    def chunks(self, states: Tensor, targets: Targets) -> Iterator[tuple[slice, Targets]]:
-        rows = self.kernels._chunk_rows(len(self.model.head), fused=False)
-        for start in range(0, len(states), rows):
-            part = slice(start, start + rows)
-            yield part, targets._replace(ids=targets.ids[part], weights=targets.weights[part])
-
-    @functools.cached_property
-    def parameters(self) -> list[Tensor]:
-        """Those that the training loss reads itself: the LM head, and any that a fork has added."""
-        head = self.model.head
-        if self.train_fused:
-            return [head]
-        targets = Targets(head.new_zeros(16, 4, dtype=torch.long), head.new_ones(16, 4, dtype=torch.float32), None)
-        used = _leaves(self.plain_train(self.model, head.new_ones(16, head.shape[1]), targets))
-        return [parameter for parameter in self.model.parameters() if parameter in used]
-
-    def fused(self, states: Tensor, targets: Targets, head: Tensor) -> list[Tensor]:
-        """The losses, then the gradients of their sum: that of the states, and that of the LM head."""
-        head = head.detach()
-        head.grad = torch.zeros_like(head)
-        results = self.kernels.learn(states.detach(), head, targets, self.model.softcap)
-        losses, state_grads = (torch.cat(parts) if parts[1:] else parts[0] for parts in zip(*results, strict=True))
-        return [losses, state_grads, head.grad]
-
-    @torch.enable_grad()
-    def by_autograd(self, states: Tensor, targets: Targets, upstream: Tensor | None = None) -> list[Tensor]:
-        """The same from Part I's own loss, with each position's weighted by `upstream`."""
-        losses, state_grads = [], []
-        totals = [torch.zeros_like(parameter) for parameter in self.parameters]
-        for part, its_targets in self.chunks(states, targets):
-            x = states[part].detach().requires_grad_()
-            loss = self.kernels.run(self.plain_train, self.model, x, its_targets)
-            total = loss.sum() if upstream is None else (loss * upstream[part]).sum()
-            x_grad, *grads = torch.autograd.grad(total, [x, *self.parameters], materialize_grads=True)
-            torch._foreach_add_(totals, grads)
-            losses.append(loss.detach())
-            state_grads.append(x_grad)
-        return [torch.cat(losses), torch.cat(state_grads), *totals]
-
-    def train_losses(self, states: Tensor, targets: Targets) -> Tensor:
-        if not self.train_fused or targets.candidates is None:
-            return _HeadLoss.apply(self, targets, states, *self.parameters)
-        # Only the candidates' rows have a gradient. One of the head's size would cost more than the softmax does.
-        return _HeadLoss.apply(self, targets, states, _take_rows(self.model.head, targets.candidates))
-
-    @torch.no_grad()
-    def val_losses(self, states: Tensor, targets: Targets) -> Tensor:
-        if self.val_fused:
-            return self.kernels.score(states, self.model.head, targets, self.model.softcap)
-        parts = self.chunks(states, targets)
-        return torch.cat([self.kernels.run(self.plain_val, self.model, states[part], y) for part, y in parts])
+@torch.enable_grad()
+def _learn_by_autograd(model: Any, states: Tensor, targets: Targets, upstream: Tensor | None = None) -> list[Tensor]:
+    """As FastKernels.learn, but from Part I's own loss, with each position's weighted by `upstream`."""
+    kernels, parameters = model.kernels, _loss_parameters(model)
+    losses, state_grads = [], []
+    totals = [torch.zeros_like(parameter) for parameter in parameters]
+    for part, its_targets in kernels.plain_chunks(states, len(model.head), targets):
+        x = states[part].detach().requires_grad_()
+        loss = kernels.run(Kernels.train_losses, kernels, model, x, its_targets)
+        total = loss.sum() if upstream is None else (loss * upstream[part]).sum()
+        x_grad, *grads = torch.autograd.grad(total, [x, *parameters], materialize_grads=True)
+        torch._foreach_add_(totals, grads)
+        losses.append(loss.detach())
+        state_grads.append(x_grad)
+    return [torch.cat(losses), torch.cat(state_grads), *totals]
 
 
 class _HeadLoss(torch.autograd.Function):
     """Finds the gradients already in the forward pass, while each chunk's logits are at hand."""
 
     @staticmethod
-    def forward(ctx: Any, head: _Head, targets: Targets, states: Tensor, *parameters: Tensor) -> Tensor:
-        if head.train_fused:  # then the one parameter is the LM head, or its candidates' rows
-            losses, *grads = head.fused(states, targets._replace(candidates=None), *parameters)
+    def forward(ctx: Any, model: Any, targets: Targets, states: Tensor, *parameters: Tensor) -> Tensor:
+        if model.kernels.fused_train_loss:  # then the one parameter is the LM head, or its candidates' rows
+            losses, *grads = model.kernels.learn(states, *parameters, targets, model.config.softcap)
         else:
-            losses, *grads = head.by_autograd(states, targets)
-        ctx.head = head
+            losses, *grads = _learn_by_autograd(model, states, targets)
+        ctx.model = model
         ctx.targets = targets
         ctx.save_for_backward(states, *grads)
         return losses
@@ -2964,37 +2998,25 @@ class _HeadLoss(torch.autograd.Function):
         if upstream.stride(0) == 0:  # the losses were summed, so all share one factor
             factor = upstream[0].to(states.dtype)
             return None, None, *(grad * factor for grad in grads)
-        _, *grads = ctx.head.by_autograd(states, ctx.targets, upstream)
-        if ctx.head.train_fused and ctx.targets.candidates is not None:
+        _, *grads = _learn_by_autograd(ctx.model, states, ctx.targets, upstream)
+        if ctx.model.kernels.fused_train_loss and ctx.targets.candidates is not None:
             grads[1] = grads[1][ctx.targets.candidates]
         return None, None, *grads
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# 9. Choosing kernels
-
-# The optional fields of Kernels, as the log names them.
-_OPTIONS = {
-    "triton": "the Triton loss",
-    "attention": "torch's flash attention",
-    "flash_attention_3": "FlashAttention-3",
-    "fp8": "FP8",
-    "fp8_layers": "FP8 in the layers",
-    "triton_mlp": "the Triton MLP",
-    "triton_transpose": "the Triton transpose",
-    "cuda_graphs": "CUDA graphs",
-}
+# 9. Choosing kernels: does each still compute what Part I defines, and does it work on this device?
 
 
 @contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Seed the CPU's random generator for a block, and then leave it as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
 
 
-def _relative_error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+def relative_error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest over several tensors. It is NaN if any is."""
     errors = []
     for a, b in zip(got, expected, strict=True):
@@ -3003,103 +3025,221 @@ def _relative_error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return torch.stack(errors).max().item()
 
 
-def _one_line(problem: BaseException) -> str:
+def one_line(problem: BaseException) -> str:
     return f"{type(problem).__name__}: {' '.join(str(problem).split())[:200]}"
+
+
+class _CallRecorder(torch.overrides.TorchFunctionMode):
+    """Lists the calls to torch that a block makes, with each tensor named by its first appearance."""
+
+    def __init__(self, known: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.names = {tensor: number for number, tensor in enumerate(known)}
+        self.calls: list[Any] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, Tensor):
+            self.calls.append((function, self.named((args, kwargs, result))))
+        return result
+
+    def named(self, tree: Any) -> Any:
+        return torch.utils._pytree.tree_map_only(Tensor, lambda t: self.names.setdefault(t, len(self.names)), tree)
+
+
+def _same_calls(definition: Callable[[], Tensor], stock: Callable[[], Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Compares calls rather than values, in which a far clamp or a rare dropout would not show."""
+    recordings = []
+    for function in (definition, stock):
+        try:
+            with torch.enable_grad(), _CallRecorder(inputs) as recorder:
+                result = function()
+        except Exception:  # a fork's may need other inputs
+            return False
+        recordings.append((recorder.calls, recorder.named(result)))
+    return recordings[0] == recordings[1]
+
+
+def _is_stock_mlp(mlp: MLP) -> bool:
+    if [name for name, _ in mlp.named_parameters()] != ["up", "down"] or mlp.up.shape != mlp.down.shape:
+        return False
+    x = mlp.up.new_zeros(16, mlp.up.shape[1])
+    plain = Kernels(x.device, x.dtype)
+    inputs = x, mlp.up, mlp.down
+    return _same_calls(lambda: plain.mlp(mlp, x), lambda: F.relu(F.linear(rms(x), mlp.up)).square() @ mlp.down, inputs)
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _changed_definitions() -> set[str]:
+    """The methods of Kernels that are no longer what their faster ways compute."""
+    plain = Kernels("cpu", torch.float64)
+    with torch.device("cpu"):
+        x, weight = torch.zeros(16, 16), torch.zeros(16, 16)
+        rows = Rows(torch.arange(16), torch.arange(16))
+        known = x, weight, *rows
+        stock = {
+            "lookup": _same_calls(lambda: plain.lookup(x, rows), lambda: F.embedding(rows[0][rows[1]], x), known),
+            "linear": _same_calls(lambda: plain.linear(x, weight), lambda: F.linear(x, weight), known),
+            "linear_qkv": _same_calls(lambda: plain.linear_qkv(x, weight), lambda: F.linear(x, weight), known),
+        }
+        try:
+            results = [_outputs(_exercise_attention, k) for k in (FastKernels(plain.device, plain.dtype), plain)]
+            stock["attention"] = relative_error(*results) < 1e-9
+        except Exception:  # a fork's may need other inputs
+            stock["attention"] = False
+    return {name for name in stock if not stock[name]}
+
+
+def _change_of_loss(model: GPT, error_of: Callable[[Any, Tensor, Targets], float]) -> str | None:
+    """Why the fused loss is not Part I's, if it is not.
+
+    It tries a narrow head in float64, where even a faint extra term shows, with logits far into the cap.
+    """
+    config = model.config
+    narrow = model.with_kernels(FastKernels(torch.device("cpu"), torch.float64))
+    narrow._parameters = dict(model._parameters)  # or the head below would be the model's too
+    try:
+        require(config.softcap <= _LARGEST_FUSED_SOFTCAP, f"it takes a softcap up to {_LARGEST_FUSED_SOFTCAP}")
+        with seeded(0), torch.device("cpu"), torch.inference_mode(False):
+            narrow.head = nn.Parameter(10 * torch.randn(len(model.head), 4, dtype=torch.float64))
+            states = torch.randn(8, 4, dtype=torch.float64)
+            targets = Targets(torch.randint(config.vocab_size, (8, 4)), torch.rand_like(states), None)
+            targets.ids[:3] = torch.tensor([[0], [config.start_token], [config.vocab_size - 1]])  # likely to be special
+            error = error_of(narrow, states, targets)
+        require(error < 1e-9, f"it differs from the loss in Part I by {error:.2g}")
+    except UsageError as difference:
+        return str(difference)
+    except Exception as problem:  # a fork's loss may need more than this narrow head
+        return f"the loss in Part I has changed: {one_line(problem)}"
+    return None
+
+
+@torch.enable_grad()
+def _train_error(model: Any, states: Tensor, targets: Targets) -> float:
+    errors = []
+    candidates, among_candidates = targets.ids.unique(return_inverse=True)
+    sampled = Targets(among_candidates, targets.weights, candidates)
+    for its_targets, rows in ((targets, slice(None)), (sampled, candidates)):
+        inputs = states.requires_grad_(), model.head
+        losses = Kernels.train_losses(model.kernels, model, states, its_targets)
+        require(_leaves(losses) == set(inputs), "the loss in Part I has parameters beside the LM head")
+        states_grad, head_grad = torch.autograd.grad(losses.sum(), inputs)
+        fused = model.kernels.learn(states, model.head[rows], its_targets, model.config.softcap)
+        fused[2] = torch.zeros_like(head_grad).index_copy(0, torch.arange(len(head_grad))[rows], fused[2])
+        errors.append(relative_error(fused, [losses, states_grad, head_grad]))
+    return max(errors)
+
+
+@torch.no_grad()
+def _val_error(model: Any, states: Tensor, targets: Targets) -> float:
+    targets = Targets(targets.ids[:, :1], targets.weights[:, :1], None)
+    fused = model.kernels.score(states, model.head, targets, model.config.softcap)
+    return relative_error([fused], [Kernels.val_losses(model.kernels, model, states, targets)])
 
 
 def _random(kernels: Kernels, *shape: int) -> Tensor:
     return torch.randn(shape).to(kernels.device, kernels.dtype)
 
 
-def exercise_attention(kernels: Kernels, head_dim: int) -> Sequence[Tensor]:
-    """Each `exercise_` function runs one kernel on a small input, and returns its outputs and gradients."""
+def _exercise_attention(kernels: Kernels, head_dim: int = 8) -> Sequence[Tensor]:
+    """Each `_exercise_` function runs one kernel on a small input, and returns its outputs and gradients."""
+    if getattr(kernels, "flash_attention_3", False):
+        torch.nn.attention.activate_flash_attention_impl("FA3")
     q, k, v, grad = _random(kernels, 4, 200, 2, head_dim)
-    documents = torch.tensor([0, 1, 70, 200, 200], dtype=torch.int32, device=kernels.device)  # the last is padding
-    y = kernels.attention(documents, 200, 130, 5, 0.1)(q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
+    cu_seqlens = torch.tensor([0, 1, 70, 200, 200], dtype=torch.int32, device=kernels.device)  # the last is padding
+    y = kernels.attention(cu_seqlens, 200, 130, 5, 0.1)(q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
     return y, *torch.autograd.grad(y, (q, k, v), grad)
 
 
-def exercise_head(kernels: Kernels) -> Sequence[Tensor]:
+def _exercise_head(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
     x = _random(kernels, 64, 64)
     head = 0.2 * _random(kernels, 4224, 64)
-    head.grad = torch.zeros_like(head)
     targets = Targets(torch.randint(4224, (64, 4)).to(kernels.device), torch.rand(64, 4).to(kernels.device), None)
-    return *kernels.learn(x, head, targets)[0], head.grad
+    return kernels.learn(x, head, targets, cap=23.0)
 
 
-def exercise_fp8(kernels: Kernels) -> Sequence[Tensor]:
+def _exercise_fp8(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
     x, weight = _random(kernels, 2, 64, 64)
-    return kernels.linear(x, weight), *exercise_head(kernels)
+    return kernels.linear(x, weight), *_exercise_head(kernels, head_dim)
 
 
-def _exercise_mlp(kernels: Kernels) -> Sequence[Tensor]:
-    mlp = MLP.__new__(MLP)  # whatever a fork's constructor asks for, only these three are needed
-    vars(mlp).update(kernels=kernels, up=0.1 * _random(kernels, 400, 272), down=0.1 * _random(kernels, 400, 272))
+def _exercise_mlp(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
+    up, down = (0.1 * _random(kernels, 400, 272) for _ in range(2))
     x, grad = _random(kernels, 2, 208, 272)
-    inputs = x.requires_grad_(), mlp.up.requires_grad_(), mlp.down.requires_grad_()
-    if not kernels.fp8_layers:
-        y = _fused_mlp(mlp, x) if kernels.triton_mlp else _stock_mlp(mlp, x)
-        return y, *torch.autograd.grad(y, inputs, grad)
-    hidden_scale, pre_scale = (torch.full((), x, device=kernels.device, requires_grad=True) for x in (0.5, 2**-6))
-    y = _fp8_mlp(mlp, hidden_scale, pre_scale, x)
-    return y, *torch.autograd.grad(y, (*inputs, hidden_scale, pre_scale), grad)
+    scales = [torch.full((), scale, device=kernels.device) for scale in (0.5, 2**-6)] if kernels.fp8_layers else []
+    inputs = [tensor.requires_grad_() for tensor in (x, up, down, *scales)]
+    y = kernels.stock_mlp(rms(x), up, down, scales)
+    return y, *torch.autograd.grad(y, inputs, grad)
 
 
-def _exercise_layers(kernels: Kernels) -> Sequence[Tensor]:
+def _exercise_layers(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
     x, weight, grad = _random(kernels, 3, 64, 64)
     y = kernels.linear_qkv(x.requires_grad_(), weight.requires_grad_())
-    return y, *torch.autograd.grad(y, (x, weight), 0.1 * grad), *_exercise_mlp(kernels)[:4]
+    return y, *torch.autograd.grad(y, (x, weight), 0.1 * grad), *_exercise_mlp(kernels, head_dim)[:4]
 
 
-def adopt(
-    kernels: Kernels, name: str, exercise: Callable[..., Sequence[Tensor]], tolerance: float, **fast: Any
-) -> bool:
-    """Set the fields in `fast` if the kernels then launch, and agree with the current ones on a small input."""
+def _outputs(exercise: Callable[..., Sequence[Tensor]], *args: Any) -> Sequence[Tensor]:
+    with seeded(0), torch.inference_mode(False), torch.enable_grad():  # a trial runs the backward pass too
+        return exercise(*args)
 
-    def outputs(trial: Kernels) -> Sequence[Tensor]:
-        with _seeded(0), torch.inference_mode(False), torch.enable_grad():  # a trial runs the backward pass too
-            return exercise(trial)
 
+class Trial(NamedTuple):
+    name: str  # in the log
+    exercise: Callable[[Any, int], Sequence[Tensor]]
+    tolerance: float  # of the relative error, against the same without it
+    tolerance_with_fp8_layers: float | None = None
+
+
+# By field of FastKernels, in the order in which they are tried.
+TRIALS = {
+    "triton_loss": Trial("the Triton loss", _exercise_head, 0.02),
+    "flash_attention": Trial("torch's flash attention", _exercise_attention, 0.03),
+    "flash_attention_3": Trial("FlashAttention-3", _exercise_attention, 0.03),
+    "fp8": Trial("FP8", _exercise_fp8, 0.15),
+    "fp8_layers": Trial("FP8 in the layers", _exercise_layers, 0.15),
+    "triton_transpose": Trial("the Triton transpose", _exercise_head, 0.01),
+    "triton_mlp": Trial("the Triton MLP", _exercise_mlp, 0.03, tolerance_with_fp8_layers=0.05),
+}
+OPTION_NAMES = {option: trial.name for option, trial in TRIALS.items()} | {"cuda_graphs": "CUDA graphs"}
+
+
+def adopt(kernels: FastKernels, option: str, head_dim: int = 128) -> bool:
+    """Switch an option on, if the kernels then launch, and agree with the current ones on a small input."""
     _register_operators()
+    name, exercise, tolerance, tolerance_with_fp8_layers = TRIALS[option]
+    if kernels.fp8_layers:
+        tolerance = tolerance_with_fp8_layers or tolerance
     current = replace(kernels, backend=None)
     broken = None
     try:
-        expected = outputs(current)
+        expected = _outputs(exercise, current, head_dim)
     except Exception as problem:  # whatever a driver or a compiler raises
-        broken = f"the plain way fails on this device ({_one_line(problem)})"
+        broken = f"the plain way fails on this device ({one_line(problem)})"
     try:
         if broken:  # the fast kernel is then the only hope, and the CPU is its judge
-            expected = outputs(Kernels(torch.device("cpu")))
-        error = _relative_error(outputs(replace(current, **fast)), expected)
+            expected = _outputs(exercise, FastKernels(torch.device("cpu")), head_dim)
+        switch: dict[str, Any] = {option: True}
+        error = relative_error(_outputs(exercise, replace(current, **switch), head_dim), expected)
         failure = None if error <= tolerance else f"it differs from the plain kernel by {error:.2g}"
     except Exception as problem:
-        failure = _one_line(problem)
+        failure = one_line(problem)
 
     require(not (broken and failure), f"{broken}, and so does {name} ({failure})")
     if failure:
-        kernels.notes.append(f"not using {name} ({failure})")
+        _drop(kernels, option, failure)
         return False
     if broken:
         kernels.notes.append(f"{name} was checked against the CPU, because {broken}")
-    vars(kernels).update(fast)
+    setattr(kernels, option, True)
     return True
 
 
-def adopt_flash_attention(kernels: Kernels, head_dim: int, hopper: bool) -> None:
-    """FlashAttention-3 if it is installed and the GPU is a Hopper; failing that, the version that torch has."""
-    exercise = functools.partial(exercise_attention, head_dim=head_dim)
-
-    def exercise_version_3(trial: Kernels) -> Sequence[Tensor]:
-        if trial.flash_attention_3:
-            torch.nn.attention.activate_flash_attention_impl("FA3")
-        return exercise(trial)
-
-    if hopper and importlib.util.find_spec("flash_attn_interface"):
-        fast = dict(attention=_flash_attention_3, flash_attention_3=True)
-        if adopt(kernels, "FlashAttention-3", exercise_version_3, 0.03, **fast):
-            return
+def _drop(kernels: FastKernels, option: str, reason: str) -> None:
+    setattr(kernels, option, False)
+    kernels.notes.append(f"not using {OPTION_NAMES[option]} ({reason})")
+    if option == "flash_attention_3":
         torch.nn.attention.restore_flash_attention_impl()
-    adopt(kernels, _OPTIONS["attention"], exercise, 0.03, attention=flash_attention)
 
 
 def _precision(config: Config, capability: tuple[int, int] | None) -> str:
@@ -3112,29 +3252,21 @@ def _precision(config: Config, capability: tuple[int, int] | None) -> str:
     return precision
 
 
-def _trains_the_records_head(config: Config) -> bool:
-    """The records' losses were measured with the FP8 head clipped. Any other head may need larger weights."""
-    head = _group_or_none("head", optimizer_groups(config))
-    stage_lrs = [round(stage.lr, 2) for stage in recipe_of(config).stages]
-    published = ([1, 1.52, 1.73, 1], 0.6, 0.15), ([1, 1.52, 1.73, 1.58, 1], 0.8, 0.3)
-    return (
-        (config.dim, config.padded_vocab, config.softcap) == (768, 50_304, 23)
-        and (config.adam_lr, config.adam_weight_decay) == (0.008, 0.005)
-        and head is not None
-        and head[1:5] == ("adam", (0.5, 0.95), 1, 150)
-        and (stage_lrs, config.cooldown_frac, config.final_lr_frac) in published
-        and config.steps <= recipe_of(config).step_counts["steps"]
+def _require_compiler(gpu: bool) -> None:
+    compilers = [os.environ.get("CC", "gcc"), "clang"] if gpu else [os.environ.get("CXX", "g++")]
+    require(any(map(shutil.which, compilers)), f"torch.compile needs {compilers[0]}; install it, or pass --no-compile")
+    require(
+        Path(sysconfig.get_path("include"), "Python.h").exists(),
+        "torch.compile needs Python's headers; install them (apt install python3-dev), or pass --no-compile",
     )
 
 
-def select_kernels(config: Config, device: torch.device) -> Kernels:
+def select_kernels(config: Config, device: torch.device) -> FastKernels:
     """The fastest kernels that the settings allow and that pass their trial."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     precision = _precision(config, capability)
-    kernels = Kernels(device, torch.float32 if precision == "fp32" else torch.bfloat16)
-    kernels.clip_fp8_head = _trains_the_records_head(config)
-    kernels.fp8_head_scale = recipe_of(config).fp8_head_scale
-    kernels.fp8_grad_scale = recipe_of(config).fp8_grad_scale
+    dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+    kernels = FastKernels(device, dtype, fp8_head=config.recipe.fp8_head)
     if capability:
         built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
         require(
@@ -3146,69 +3278,62 @@ def select_kernels(config: Config, device: torch.device) -> Kernels:
         kernels.notes.append("this GPU is too old for Triton, and so for torch.compile")
         return kernels
 
+    gpu = capability is not None
     if config.compile:
-        compilers = [os.environ.get("CC", "gcc"), "clang"] if capability else [os.environ.get("CXX", "g++")]
-        require(
-            any(map(shutil.which, compilers)), f"torch.compile needs {compilers[0]}; install it, or pass --no-compile"
-        )
-        require(
-            Path(sysconfig.get_path("include"), "Python.h").exists(),
-            "torch.compile needs Python's headers; install them (apt install python3-dev), or pass --no-compile",
-        )
+        _require_compiler(gpu)
         kernels.backend = "inductor"
-    if capability and config.triton_loss:
-        adopt(kernels, _OPTIONS["triton"], exercise_head, 0.02, triton=True)
-    if capability and config.flash_attention and precision != "fp32":
-        adopt_flash_attention(kernels, config.head_dim, hopper=capability[0] == 9)
-    lengths = [length for stage in recipe_of(config).stages for length in _micro_batch_lengths(config, stage)]
-    if precision == "fp8" and capability and any(length % 16 for length in lengths):
-        kernels.notes.append("not using FP8 (it needs micro-batches of a multiple of 16 tokens; raise --step-tokens)")
-    elif precision == "fp8":
-        adopt(kernels, _OPTIONS["fp8"], exercise_fp8, 0.15, fp8=True)
-    if kernels.fp8 and config.fp8_layers:
-        adopt(kernels, _OPTIONS["fp8_layers"], _exercise_layers, 0.15, fp8_layers=True)
-    if capability and config.triton_transpose and kernels.fp8:
-        adopt(kernels, _OPTIONS["triton_transpose"], exercise_head, 0.01, triton_transpose=True)
-    if capability and config.triton_mlp and capability[0] == 9 and precision != "fp32":
-        adopt(kernels, _OPTIONS["triton_mlp"], _exercise_mlp, 0.05 if kernels.fp8_layers else 0.03, triton_mlp=True)
-    kernels.cuda_graphs = bool(capability) and config.cuda_graphs  # tried in warm-up, on the whole model
+    lengths = [length for stage in config.recipe.stages for length in micro_batch_lengths(config, stage)]
+    fp8 = precision == "fp8"
+    if fp8 and gpu and any(length % 16 for length in lengths):
+        _drop(kernels, "fp8", "it needs micro-batches of a multiple of 16 tokens; raise --step-tokens")
+        fp8 = False
+
+    gpu_in_bf16 = gpu and precision != "fp32"
+    hopper = gpu_in_bf16 and capability is not None and capability[0] == 9
+    wanted = {
+        "triton_loss": gpu and config.triton_loss,
+        "flash_attention": gpu_in_bf16 and config.flash_attention,
+        "flash_attention_3": hopper and config.flash_attention and importlib.util.find_spec("flash_attn_interface"),
+        "fp8": fp8,
+        "fp8_layers": config.fp8_layers,
+        "triton_transpose": gpu and config.triton_transpose,
+        "triton_mlp": hopper and config.triton_mlp,
+    }
+    for option in TRIALS:
+        if wanted[option] and (kernels.fp8 or option not in ("fp8_layers", "triton_transpose")):
+            adopt(kernels, option, config.head_dim)
+    kernels.cuda_graphs = gpu and config.cuda_graphs  # tried in warm-up, on the whole model
     return kernels
 
 
-def _agree_on_kernels(kernels: Kernels, world: World) -> None:
+def agree_on_kernels(kernels: FastKernels, world: World) -> None:
     """Each rank has made its own trials. Keep what passed on all of them, so that rank 0's log holds for all."""
-    plain = Kernels(kernels.device)
-    lacks = torch.zeros(world.size, len(_OPTIONS) + 1)
-    unused = [getattr(kernels, option) == getattr(plain, option) for option in _OPTIONS]
+    lacks = torch.zeros(world.size, len(OPTION_NAMES) + 1)
+    unused = [not getattr(kernels, option) for option in OPTION_NAMES]
     lacks[world.rank] = torch.tensor([kernels.dtype == torch.float32, *unused])
-    in_float32, *lacking = world.sum(lacks.to(world.device)).cpu().T
+    in_float32, *lacking = world.all_reduce(lacks.to(world.device)).cpu().T
 
     require(in_float32.all() or not in_float32.any(), "some GPUs of this run lack bfloat16; pass --precision fp32")
-    for option, ranks in zip(_OPTIONS, lacking, strict=True):
-        if ranks.any() and getattr(kernels, option) != getattr(plain, option):
-            setattr(kernels, option, getattr(plain, option))
-            kernels.notes.append(f"not using {_OPTIONS[option]} (rank {int(ranks.argmax())} cannot, and says why)")
-            if option == "flash_attention_3":
-                torch.nn.attention.restore_flash_attention_impl()
-                if kernels.attention is _flash_attention_3:
-                    kernels.attention = flash_attention
+    for option, ranks in zip(OPTION_NAMES, lacking, strict=True):
+        if ranks.any() and getattr(kernels, option):
+            _drop(kernels, option, f"rank {int(ranks.argmax())} cannot, and says why")
         elif world.rank and ranks.any() and not ranks.all():
-            print(f"rank {world.rank} lacks {_OPTIONS[option]}: {kernels.summary()}", file=sys.stderr, flush=True)
+            print(f"rank {world.rank} lacks {OPTION_NAMES[option]}: {kernels.summary()}", file=sys.stderr, flush=True)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# 10. Compilation and CUDA graphs, applied to the model from outside
+# 10. CUDA graphs and warm-up
+
+_SCALES = ("attention_scale", "narrow_attention_scale")  # of Plan: fixed for a stage, and taken by kernels as numbers
 
 
 def _per_step_scalars(plan: Plan) -> dict[str, float]:
     """The fields of a plan that change within a stage. A graph reads them from a tensor, or they would go stale."""
-    floats = {name: value for name, value in plan._asdict().items() if isinstance(value, float)}
-    for name in ("attention_scale", "narrow_attention_scale"):
-        floats.pop(name, None)  # it is fixed for a stage, and attention kernels take it as a number
+    floats = {name: x for name, x in plan._asdict().items() if isinstance(x, float) and name not in _SCALES}
     return {"step": plan.step} | floats
 
 
-def _work_key(plan: Plan) -> tuple[Any, ...]:
+def work_key(plan: Plan) -> tuple[Any, ...]:
     """Plans with equal keys do the same work: they share a warm-up, a CUDA graph and a row of the benchmark."""
     changing = {*_per_step_scalars(plan), "future_weights"}
     values = [value for name, value in plan._asdict().items() if name not in changing]
@@ -3221,28 +3346,6 @@ def _upload(array: np.ndarray, device: torch.device) -> Tensor:
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
-
-
-def _traced_forward(model: GPT, batch: Batch, plan: Plan, fetched: Tensor | None, sizes: Tensor) -> Tensor:
-    """GPT.forward, as torch.compile sees it. A number would be compiled in, so those of a stage arrive as a shape."""
-    _, longest, *windows = sizes.shape
-    plan = plan._replace(window_tokens=dict(zip(plan.window_tokens, windows, strict=True)))
-    return type(model).forward(model, batch._replace(longest=longest), plan, fetched)
-
-
-def _compiled_forward(model: GPT, hide_tying: bool, batch: Batch, plan: Plan, fetched: Tensor | None = None) -> Tensor:
-    """The whole model as one graph, which serves every stage and, with `hide_tying`, both sides of the untying."""
-    sizes = torch.empty(0, batch.longest, *plan.window_tokens.values(), device=batch.position.device)
-    for axis in range(1, sizes.ndim):
-        torch._dynamo.maybe_mark_dynamic(sizes, axis)
-    _mark_lengths_dynamic((batch._replace(frequencies=None, narrow_frequencies=None), fetched))  # type: ignore[arg-type]
-    scale: Any = torch.full((), plan.attention_scale, device=sizes.device)
-    narrow_scale: Any = torch.full((), plan.narrow_attention_scale, device=sizes.device)
-    with _attributes(model, embed=model.head if plan.tied and hide_tying else model.embed):
-        plan = plan._replace(
-            tied=plan.tied and not hide_tying, attention_scale=scale, narrow_attention_scale=narrow_scale
-        )
-        return model.kernels.fused(_traced_forward)(model, batch, plan, fetched, sizes)
 
 
 def _for_each(operation: Callable[..., Any], pairs: Sequence[tuple[Any, Any]]) -> None:
@@ -3267,7 +3370,7 @@ def _grouped_accumulation(parameters: Sequence[Tensor]) -> Iterator[None]:
             parameter.grad = total
 
 
-class _Replays:
+class Replays:
     """Runs a function as a CUDA graph: one launch in place of hundreds.
 
     A graph holds addresses and numbers as they were at its capture. So inputs are copied into buffers that stay, and
@@ -3313,7 +3416,7 @@ class _Replays:
                 self.graphs[key] = self.capture(work)
             except Exception as problem:  # whatever the driver raises, or a fork's code. None of the work has run
                 # On older versions of torch, a capture that fails may leave the allocator unsound.
-                self.give_up(f"{_one_line(problem)}; if the run then fails, restart it with --no-cuda-graphs")
+                self.give_up(f"{one_line(problem)}; if the run then fails, restart it with --no-cuda-graphs")
         if key not in self.graphs:
             return work()
         replay, result = self.graphs[key]
@@ -3321,170 +3424,74 @@ class _Replays:
         return result
 
 
-class _CallRecorder(torch.overrides.TorchFunctionMode):
-    """Lists the calls to torch that a block makes, with each tensor named by its first appearance."""
-
-    def __init__(self, known: Iterable[Tensor]) -> None:
-        super().__init__()
-        self.names = {tensor: number for number, tensor in enumerate(known)}
-        self.calls: list[Any] = []
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, Tensor):
-            self.calls.append((function, self.named((args, kwargs, result))))
-        return result
-
-    def named(self, tree: Any) -> Any:
-        return torch.utils._pytree.tree_map_only(Tensor, lambda t: self.names.setdefault(t, len(self.names)), tree)
-
-
-def _is_stock_mlp(mlp: MLP) -> bool:
-    """Compares calls rather than values, which bfloat16 would blur."""
-    if [name for name, _ in mlp.named_parameters()] != ["up", "down"] or mlp.up.shape != mlp.down.shape:
-        return False
-    x = mlp.up.new_zeros(16, mlp.up.shape[1])
-    recordings = []
-    for forward in (type(mlp).forward, _stock_mlp):
-        with torch.enable_grad(), _CallRecorder([x, mlp.up, mlp.down]) as recorder:
-            y = forward(mlp, x)
-        recordings.append((recorder.calls, recorder.named(y)))
-    return recordings[0] == recordings[1]
-
-
 def _python_state(model: GPT) -> list[Any]:
     """The modules' plain attributes. A CUDA graph holds them as they were at its capture."""
     return [value for module in model.modules() for value in vars(module).values() if type(value) in (bool, int, float)]
 
 
-class _Accelerator:
-    """Computes Trainer.forward_backward, as fast as the kernels allow."""
+class GraphedPass:
+    """Calls Trainer.forward_backward: on a GPU as a CUDA graph, once warm-up has captured one."""
 
     def __init__(self, trainer: Trainer) -> None:
-        _register_operators()
         self.trainer = trainer
         self.model = model = trainer.model
-        self.kernels = kernels = model.kernels
-        self.on_gpu = kernels.device.type != "cpu"
-        # Blocked attention's shapes follow the window, which one graph for all stages cannot express.
-        self.compile_whole = self.on_gpu and bool(kernels.backend) and kernels.attention is not blocked_attention
-        self.replays = _Replays(self.stop_replaying) if kernels.cuda_graphs else None
+        self.kernels = kernels = trainer.kernels
+        self.replays = Replays(self._stop_replaying) if kernels.cuda_graphs else None
         self.captured_state: list[Any] = []
         self.upload_scalars = functools.lru_cache(1)(lambda *x: _upload(np.array(x, np.float32), kernels.device))
-        self.tying_only_embeds = False  # until warm-up has seen so
         self.not_tables: list[Tensor] = [p for name, p in model.named_parameters() if not _is_table(name, p)]
+        if kernels.delayed_scales:
+            self.not_tables += kernels.delayed_scales.leaves
 
-        # Methods that are replaced on single modules: (module, name, replacement).
-        head = _Head(model)
-        self.stand_ins: list[tuple[nn.Module, str, Any]] = [
-            (model, "train_losses", head.train_losses),
-            (model, "val_losses", head.val_losses),
-        ]
-        self.fp8_scales: _DelayedScales | None = None
-        if kernels.triton_mlp or kernels.fp8_layers:
-            self.fuse_mlps()
-        if kernels.backend and not self.compile_whole:
-            self.compile_pieces()
-        for module, name, method in self.stand_ins:
-            setattr(module, name, method)
-
-    def fuse_mlps(self) -> None:
-        kernels = self.kernels
-        mlps = {name: module for name, module in self.model.named_modules() if isinstance(module, MLP)}
-        fit = {name: mlp for name, mlp in mlps.items() if _is_stock_mlp(mlp) and len(mlp.up) % 16 == 0}
-        if fit and kernels.fp8_layers:
-            self.fp8_scales = _DelayedScales(list(fit), self.trainer.world)
-            self.not_tables += self.fp8_scales.leaves
-            for i, mlp in enumerate(fit.values()):
-                scales = self.fp8_scales.leaves[2 * i : 2 * i + 2]
-                self.stand_ins.append((mlp, "forward", functools.partial(_fp8_mlp, mlp, *scales)))
+    def __call__(self, batch: Batch, plan: Plan, ngram_rows: Tensor | None) -> Tensor:
+        if self.kernels.device.type == "cpu" and not self.kernels.cuda_graphs:
+            loss = self.trainer.forward_backward(batch, plan, ngram_rows)
         else:
-            self.stand_ins += [(mlp, "forward", functools.partial(_fused_mlp, mlp)) for mlp in fit.values()]
-        kernels.triton_mlp &= bool(fit)
-        if len(fit) < len(mlps):
-            kernels.notes.append(
-                f"not using the {'FP8' if kernels.fp8_layers else 'Triton'} MLP in {len(mlps) - len(fit)} of "
-                f"{len(mlps)} layers (it needs the stock MLP.forward, and a width that is a multiple of 16)"
-            )
-
-    def compile_pieces(self) -> None:
-        """Only methods that many layers share: a CPU takes longer to compile any other than it wins back."""
-        left_alone = {(module, name) for module, name, _ in self.stand_ins}
-        # The key shift would be a graph of its own, for only two layers.
-        shifting = [block.attention for block in self.model.blocks if block.layer.key_shift]
-        left_alone |= {(attention, "qk_norm_and_rope") for attention in shifting}
-        shared = {MLP: ["forward"], Attention: ["qk_norm_and_rope", "exclude_own_value"]}
-        for module in self.model.modules():
-            for name in (name for kind, names in shared.items() if isinstance(module, kind) for name in names):
-                if hasattr(module, name) and (module, name) not in left_alone:  # a fork may have removed it
-                    method = functools.partial(self.run_compiled, getattr(type(module), name), module)
-                    self.stand_ins.append((module, name, method))
-
-    def run_compiled(self, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
-        if not torch.is_grad_enabled():  # validation is off the clock
-            return method(*args, **named)
-        _mark_lengths_dynamic((args, named))
-        return self.kernels.fused(method)(*args, **named)
-
-    @contextlib.contextmanager
-    def plain_model(self) -> Iterator[None]:
-        """The model as Part I defines it."""
-        with contextlib.ExitStack() as stack:
-            for module, name, _ in self.stand_ins:
-                own_method = getattr(type(module), name).__get__(module)
-                stack.enter_context(_attributes(module, **{name: own_method}))
-            yield
-
-    def __call__(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Tensor:
-        loss = self.one_pass(batch, plan, fetched)
-        if self.fp8_scales:
-            self.fp8_scales.end_pass()
+            loss = self._on_device(batch, plan, ngram_rows)
+        if self.kernels.delayed_scales:
+            self.kernels.delayed_scales.end_pass()
         return loss
 
-    def end_step(self) -> None:
-        if self.fp8_scales:
-            self.fp8_scales.end_step()
+    def _on_device(self, batch: Batch, plan: Plan, ngram_rows: Tensor | None) -> Tensor:
+        numbers = _per_step_scalars(plan)
+        scalars = self.upload_scalars(*numbers.values(), *plan.future_weights)
 
-    def one_pass(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Tensor:
-        if not (self.on_gpu or self.kernels.cuda_graphs):
-            return self.trainer.forward_backward(batch, plan, fetched)
-        scalars = self.upload_scalars(*_per_step_scalars(plan).values(), *plan.future_weights)
-        if self.replays is not None and self.replays.capturing and _python_state(self.model) != self.captured_state:
-            self.stop_replaying("an attribute of the model changes as it trains; make that a float field of Plan")
+        def forward_backward(batch: Batch, scalars: Tensor) -> Tensor:
+            tensors: Any = scalars.unbind()
+            its_plan = plan._replace(
+                **dict(zip(numbers, tensors, strict=False)), future_weights=tensors[len(numbers) :]
+            )
+            with _grouped_accumulation(self.not_tables):
+                return self.trainer.forward_backward(batch, its_plan, ngram_rows)
+
+        if self.replays and self.replays.capturing and _python_state(self.model) != self.captured_state:
+            self._stop_replaying("an attribute of the model changes as it trains; make that a float field of Plan")
         if self.replays is None:
-            return self.forward_backward(plan, fetched, batch, scalars)
+            return forward_backward(batch, scalars)
         # The batch's shapes tell the size of the softmax, which may be larger than planned.
-        key = _work_key(plan._replace(candidates=0)), None if fetched is None else fetched.data_ptr()
-        return self.replays.run(key, functools.partial(self.forward_backward, plan, fetched), batch, scalars)
+        key = work_key(plan._replace(candidates=0)), None if ngram_rows is None else ngram_rows.data_ptr()
+        return self.replays.run(key, forward_backward, batch, scalars)
 
-    def forward_backward(self, plan: Plan, fetched: Tensor | None, batch: Batch, scalars: Tensor) -> Tensor:
-        names = list(_per_step_scalars(plan))
-        tensors: Any = scalars.unbind()
-        plan = plan._replace(**dict(zip(names, tensors, strict=False)), future_weights=tensors[len(names) :])
-        compiled_forward = functools.partial(_compiled_forward, self.model, self.tying_only_embeds)
-        forward = {"forward": compiled_forward} if self.compile_whole else {}
-        with _attributes(self.model, **forward), _grouped_accumulation(self.not_tables):
-            return self.trainer.forward_backward(batch, plan, fetched)
-
-    def warm_up(self, work: Work, plan: Plan, fetched: Tensor | None) -> Tensor:
+    def warm_up(self, work: Work, plan: Plan, ngram_rows: Tensor | None) -> Tensor:
         """Run each of the micro-batches, which compiles whatever they need. Returns their summed loss."""
         total = torch.zeros((), device=self.kernels.device)
         try:
-            return sum((self(batch, plan, fetched) for batch in work.batches), total)
+            return sum((self(batch, plan, ngram_rows) for batch in work.batches), total)
         except Exception as problem:
-            if not (self.compile_whole and isinstance(problem, torch._dynamo.exc.TorchDynamoException)):
+            if not (self.kernels.whole_graph and isinstance(problem, torch._dynamo.exc.TorchDynamoException)):
                 raise
-            self.trainer.notes.append(f"not compiling the model ({_one_line(problem)})")
-            self.compile_whole = False
+            self.trainer.notes.append(f"not compiling the model ({one_line(problem)})")
+            self.kernels.whole_graph_failed = True
             if self.replays:
                 self.replays.buffers.clear()  # what has run so far ran other kernels
-        return self.warm_up(work, plan, fetched)
+        return self.warm_up(work, plan, ngram_rows)
 
-    def fingerprint(self, batch: Batch, plan: Plan, fetched: Tensor | None) -> Tensor:
+    def _fingerprint(self, batch: Batch, plan: Plan, ngram_rows: Tensor | None) -> Tensor:
         """One pass's loss, and the norms of its gradients. The small ones count as one: each is too noisy."""
-        grads: list[Any] = [x.grad for x in (*self.model.parameters(), fetched) if x is not None and x.grad is not None]
+        tensors = *self.model.parameters(), ngram_rows
+        grads: list[Any] = [x.grad for x in tensors if x is not None and x.grad is not None]
         torch._foreach_zero_(grads)
-        loss = self(batch, plan, fetched).clone()
+        loss = self(batch, plan, ngram_rows).clone()
         large = [grad for grad in grads if grad.numel() >= 1000]
         small = torch.cat([grad.flatten().float() for grad in grads if grad.numel() < 1000])
         norms = [grad.norm(dtype=torch.float32) for grad in (*large, small)]
@@ -3494,14 +3501,14 @@ class _Accelerator:
     def capture(self, jobs: Sequence[tuple[Work, Plan, Tensor | None]]) -> None:
         """Capture a graph for each job, and hold the first one's replay against a pass without."""
         assert self.replays is not None
-        work, plan, fetched = jobs[0]
+        work, plan, ngram_rows = jobs[0]
         try:
             _require_room_for_graphs(self.kernels.device)
             # Waiting for the GPU is what spoils most captures, and it is easier to recover from outside one.
             with _forbidding_syncs(self.kernels.device):
-                expected = self.fingerprint(work.batches[0], plan, fetched)
+                expected = self._fingerprint(work.batches[0], plan, ngram_rows)
         except (MemoryError, RuntimeError) as problem:
-            self.stop_replaying(_one_line(problem))
+            self._stop_replaying(one_line(problem))
             return
 
         self.replays.capturing = True
@@ -3510,20 +3517,15 @@ class _Accelerator:
         for its_work, its_plan, its_rows in largest_first:  # so that the later ones fit into its memory
             for batch in its_work.batches:
                 self(batch, its_plan, its_rows)
-        replayed = self.fingerprint(work.batches[0], plan, fetched)
+        replayed = self._fingerprint(work.batches[0], plan, ngram_rows)
         error = ((replayed - expected).abs() / expected.abs().clamp(min=1e-20)).max().item()
         if self.replays and not error <= 0.05:
-            self.stop_replaying(f"a replay differs from a plain pass by {error:.2g}")
+            self._stop_replaying(f"a replay differs from a plain pass by {error:.2g}")
 
-    def stop_replaying(self, reason: str) -> None:
+    def _stop_replaying(self, reason: str) -> None:
         self.replays = None
         self.kernels.cuda_graphs = False
         self.trainer.notes.append(f"not using CUDA graphs ({reason})")
-
-
-def _accelerate(trainer: Trainer) -> _Accelerator:
-    _check_replaced_names(trainer.model)
-    return _Accelerator(trainer)
 
 
 def _require_room_for_graphs(device: torch.device) -> None:
@@ -3556,64 +3558,56 @@ def _kinds_of_step(config: Config) -> list[Plan]:
         for size in softmax_sizes(config):
             if size >= plan.candidates:  # a micro-batch with many distinct targets moves up a size
                 variant = plan._replace(candidates=size)
-                kinds.setdefault(_work_key(variant), variant)
+                kinds.setdefault(work_key(variant), variant)
     return list(kinds.values())
 
 
-class _WatchedFalse:
-    """False, and counts how often it is asked."""
-
-    reads = 0
-
-    def __bool__(self) -> bool:
-        self.reads += 1
-        return False
-
-
-def _cut_off_parameters(trainer: Trainer, tied: Any = False) -> list[str]:
+def _cut_off_parameters(trainer: Trainer) -> list[str]:
     """Those that the loss does not depend on. It follows autograd's graph, since many gradients start at zero."""
-    config = trainer.config
-    plan = plan_step(config, config.steps - 1)._replace(tied=tied)
+    config, kernels = trainer.config, trainer.kernels
+    plan = plan_step(config, config.steps - 1)._replace(tied=False)
     micro_batches = [unpacked(config, np.zeros(17, np.int64))] * trainer.world.size
     work = trainer.loader.work(micro_batches, plan, training=True)
-    fetched = trainer.optimizer.fetch_rows(work)
-    with trainer._fast_forward_backward.plain_model():
-        reached = _leaves(trainer.model.loss(work.batches[0], plan, fetched))
-    if trainer.model.ngram and fetched in reached:
+    ngram_rows = trainer.optimizer.fetch_rows(work)
+
+    # A compiled graph would seem to reach all its inputs, so this is uncompiled.
+    uncompiled = FastKernels(kernels.device, kernels.dtype)
+    uncompiled.changed = kernels.changed
+    uncompiled.flash_attention, uncompiled.flash_attention_3 = kernels.flash_attention, kernels.flash_attention_3
+    reached = _leaves(trainer.model.with_kernels(uncompiled).loss(work.batches[0], plan, ngram_rows))
+    if trainer.model.ngram and ngram_rows in reached:
         reached.add(trainer.model.ngram.table)
     return [name for name, p in trainer.model.named_parameters() if p.requires_grad and p not in reached]
 
 
-def _warm_up(trainer: Trainer) -> float:
-    config, optimizer, accelerator = trainer.config, trainer.optimizer, trainer._fast_forward_backward
-    tied = _WatchedFalse()
-    if cut_off := _cut_off_parameters(trainer, tied):
+def warm_up(trainer: Trainer) -> float:
+    """Run each kind of step once, off the clock, and change nothing. Returns the first batch's training loss."""
+    config, optimizer, kernels = trainer.config, trainer.optimizer, trainer.kernels
+    if cut_off := _cut_off_parameters(trainer):
         trainer.notes.append(f"warning: these are cut off from the loss, and will not learn: {', '.join(cut_off)}")
-    accelerator.tying_only_embeds = tied.reads == 1  # a fork may read Plan.tied for more
 
     plans = _kinds_of_step(config)
-    kernels = accelerator.kernels
-    if not (accelerator.on_gpu or kernels.backend or kernels.cuda_graphs):
+    if kernels.device.type == "cpu" and not (kernels.backend or kernels.cuda_graphs):
         plans = [plans[0], plans[-1]]  # there is nothing to prepare, but a lack of memory should show now
     jobs, losses = [], []
     for plan in plans:
         ((_, work, _),) = trainer.loader.training([plan], Position())
-        fetched = optimizer.fetch_rows(work)
-        losses.append(accelerator.warm_up(work, plan, fetched) / sum(plan.micro_tokens))
-        optimizer.rehearse(plan)
-        jobs.append((work, plan, fetched if kernels.cuda_graphs else None))
-    trainer.validate(_validation_plan(config, 0), rehearsal=True)
-    trainer.validate(_validation_plan(config, config.steps), rehearsal=True)
+        ngram_rows = optimizer.fetch_rows(work)
+        losses.append(trainer.graphed_forward_backward.warm_up(work, plan, ngram_rows) / sum(plan.micro_tokens))
+        optimizer.warm_up(plan)
+        jobs.append((work, plan, ngram_rows if kernels.cuda_graphs else None))
+    trainer.validate(validation_plan(config, 0), warmup=True)
+    trainer.validate(validation_plan(config, config.steps), warmup=True)
 
-    if kernels.cuda_graphs and jobs[0][0].batches:  # a ninth rank of record 92 has none
-        accelerator.capture(jobs)
+    if kernels.cuda_graphs and jobs[0][0].batches:  # a rank beyond the micro-batches has none
+        trainer.graphed_forward_backward.capture(jobs)
         if kernels.cuda_graphs:
-            optimizer._capture(plans[0], trainer.notes)
+            optimizer.capture(plans[0], trainer.notes)
         for bank in optimizer.banks:
-            bank._clear_grads()
-    if accelerator.fp8_scales:
-        accelerator.fp8_scales.amaxes.zero_()
-    return trainer.world.sum(losses[0]).item()
+            bank.clear_grads()
+    if kernels.delayed_scales:
+        kernels.delayed_scales.amaxes.zero_()
+    return trainer.world.all_reduce(losses[0]).item()
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -3629,22 +3623,19 @@ class World:
     size: int = 1
     connected: bool = False
 
-    def sum(self, x: Tensor) -> Tensor:
-        """All-reduce, in place."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over the ranks, in place."""
         if self.connected:
             dist.all_reduce(x)
         return x
 
-    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """All-to-all: `sent[r]` of the rows go to rank r, and `received[r]` come from it."""
-        result, transfer = self._start_exchange(rows, sent, received)
-        wait([transfer])
-        return result
-
-    def _start_exchange(
+    def start_exchange(
         self, rows: Tensor, sent: list[int], received: list[int], out: Tensor | None = None
     ) -> tuple[Tensor, Any]:
-        """Returns where the rows will arrive, and something to wait for."""
+        """All-to-all: `sent[r]` of the rows go to rank r, and `received[r]` come from it.
+
+        Returns where they will arrive, and something to wait for.
+        """
         if not self.connected:
             return rows if out is None else out.copy_(rows), None
         out = rows.new_empty(sum(received), rows.shape[1]) if out is None else out
@@ -3680,7 +3671,7 @@ class World:
             raise outcome[0]
         return outcome[0]
 
-    def _on_each(self, action: Callable[[], Any]) -> Any:
+    def on_each(self, action: Callable[[], Any]) -> Any:
         """Do something on every rank. If it fails on any, it fails on all, so that none is left waiting."""
         result, problem = None, ""
         try:
@@ -3693,7 +3684,7 @@ class World:
             table = np.zeros((self.size, 1024), np.uint8)
             text = np.frombuffer(problem.encode(errors="replace")[:1024], np.uint8)
             table[self.rank, : len(text)] = text
-            rows = self.sum(torch.tensor(table, device=self.device)).cpu().numpy()
+            rows = self.all_reduce(torch.tensor(table, device=self.device)).cpu().numpy()
             problems = [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
             for rank, problem in enumerate(problems):
                 require(not problem, problem if len(set(problems)) == 1 else f"rank {rank}: {problem}")
@@ -3705,7 +3696,7 @@ class World:
 
     def barrier(self) -> None:
         """Wait until every rank is here, and its device has caught up."""
-        self.sum(torch.zeros(1, device=self.device))
+        self.all_reduce(torch.zeros(1, device=self.device))
         self.synchronize()
 
 
@@ -3715,7 +3706,7 @@ def wait(transfers: Iterable[Any]) -> None:
             transfer.wait()
 
 
-def _is_due(group: Group, plan: Plan) -> bool:
+def is_due(group: Group, plan: Plan) -> bool:
     """Does this step update the group? The steps from one update to the next are its cycle."""
     period = UPDATE_RULES[group.optimizer].every * (plan.slowdown if group.slows else 1)
     return (plan.step + 1) % period == 0
@@ -3728,23 +3719,22 @@ class Bank:
     this rank's shard. An update is: reduce-scatter the gradients, apply the rule to the shard, all-gather the weights.
     """
 
-    every = 1  # steps between updates
-    _replays: _Replays | None = None  # if its update is a CUDA graph
+    replays: Replays | None = None  # if its update is a CUDA graph
 
     def __init__(
-        self, members: dict[str, tuple[Tensor, Group]], unit: Sequence[int], kernels: Kernels, world: World,
-        sharded: bool = True, config: Config | None = None,
+        self, members: dict[str, tuple[Tensor, Group]], unit: Sequence[int], sharded: bool,
+        config: Config, kernels: FastKernels, world: World,
     ) -> None:  # fmt: skip
         self.kernels = kernels
         self.world = world
-        self.config = config or Config()
+        self.config = config
         self.sharded = sharded  # if not, every rank updates all of it
         self.unit = tuple(unit)
         self.parameters = {name: parameter for name, (parameter, _) in members.items()}
         self.groups = [group for _, group in members.values()]
         self.rule = UPDATE_RULES[self.groups[0].optimizer]
-        self.every = self.rule.every
-        self._slows = self.groups[0].slows
+        self.every = self.rule.every  # steps between updates
+        self.slows = self.groups[0].slows
 
         self.shapes = {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
         self.counts = [math.ceil(math.prod(shape) / math.prod(unit)) for shape in self.shapes.values()]  # in units
@@ -3774,7 +3764,7 @@ class Bank:
         self.weight = self.weights[self.own].detach()
         self.grad = self.grads[self.own].detach()
 
-    def _reclaim_grads(self) -> None:
+    def reclaim_grads(self) -> None:
         """After model.zero_grad(), autograd gives the parameters gradients of their own. Move those back here."""
         for parameter, view in self._grad_views:
             if parameter.grad is None:
@@ -3802,13 +3792,13 @@ class Bank:
         """This rank's weights, at the best precision that is kept."""
         return self.weight
 
-    def _slowdown(self, plan: Plan) -> int:
-        return int(plan.slowdown) if self._slows else 1
+    def slowdown(self, plan: Plan) -> int:
+        return int(plan.slowdown) if self.slows else 1
 
     def _numbers(self, plan: Plan) -> Tensor:
         """All that changes from update to update, in one copy: Now's fields and the biases, aligned to 16 bytes."""
         units = len(self.beta1)
-        slowdown = self._slowdown(plan)
+        slowdown = self.slowdown(plan)
         early, late = self._updates(plan.step)
         now = plan.lr, plan.momentum, plan.fast_beta, plan.fast_share, slowdown, max(slowdown, early + 2 * late)
         numbers = np.zeros(4 * len(now) + 2 * round_up(units, 4), np.float32)
@@ -3822,45 +3812,47 @@ class Bank:
     ) -> tuple[Parameters, Config, Now]:
         now, biases = numbers.tensor_split([4 * len(Now._fields)])
         bias1, bias2 = (row[: len(self.beta1)].view_as(self.beta1) for row in biases.view(2, -1))
-        rates = self._slowed if self._slowdown(plan) > 1 else (self.beta1, self.beta2, self.lr_mul, self.wd_mul)
+        rates = self._slowed if self.slowdown(plan) > 1 else (self.beta1, self.beta2, self.lr_mul, self.wd_mul)
         parameters = Parameters(weight, master, grad, state, *rates, bias1, bias2)
-        return parameters, _with_assigned_constants(self.config), Now(*now[::4].unbind())
+        return parameters, self.config, Now(*now[::4].unbind())
 
     def _updates(self, step: int) -> tuple[int, int]:
         """How many there have been, up to and including this step's: at the first pace, and slowed."""
         steps = step + 1
-        early_steps = min(steps, _step_count(self.config, "slow_tables_from", multiple=4)) if self._slows else steps
+        early_steps = min(steps, step_count(self.config, "slow_tables_from", multiple=4)) if self.slows else steps
         period = 2 * self.every
         return early_steps // self.every, steps // period - early_steps // period
 
-    def _clear_grads(self) -> None:
+    def clear_grads(self) -> None:
         self.grads.zero_()
 
-    def update(self, plan: Plan) -> None:
+    def update(self, plan: Plan, measure: bool = False) -> Sequence[Tensor]:
+        """Apply the rule. With `measure`, returns the gradient that it was given and the change that it made."""
         # For a few small matrices, a CPU would take longer to compile the rule than it could ever win back.
         too_small = self.weight.is_cpu and self.rule.takes == "matrices" and self.weight.numel() < 2**18
-        step = self.rule.step if too_small else self.kernels.fused(self.rule.step)
+        step = self.rule.step if too_small else self.kernels.compiled(self.rule.step)
 
         def apply(numbers: Tensor) -> Tensor:
             step(*self._rule_arguments(plan, numbers, self.weight, self.master, self.grad, self.state))
             return self.weight
 
-        if self._replays is None:
+        before = self.master.clone() if measure else None
+        if self.replays is None:
             apply(self._numbers(plan))
         else:
-            key = self, self._slowdown(plan), _with_assigned_constants(self.config)
-            self._replays.run(key, apply, self._numbers(plan))
+            self.replays.run((self, self.slowdown(plan)), apply, self._numbers(plan))
+        return () if before is None else (self.grad, before.sub_(self.master))
 
     @contextlib.contextmanager
-    def _restoring(self, weights: bool = True) -> Iterator[None]:
+    def restoring(self, weights: bool = True) -> Iterator[None]:
         """Undo whatever a block does to this rank's weights and optimizer state."""
         tensors = [self.weight, self.master] if weights else []
         before = [(tensor, tensor.clone()) for tensor in (*tensors, *self.state.values())]
         try:
             yield
         finally:
-            for tensor, copy in before:
-                tensor.copy_(copy)
+            for tensor, values in before:
+                tensor.copy_(values)
 
     def reduce(self) -> Any:
         """Start to sum the ranks' gradients. Returns something to wait for."""
@@ -3879,7 +3871,7 @@ class Bank:
         return all_gather(self.weights, self.weight, async_op=True)
 
 
-class MuonBank(Bank):
+class MatrixBank(Bank):
     """For any rule that takes matrices. Their updates are too small for bfloat16, so a float32 copy is kept."""
 
     def new_state(self) -> dict[str, Tensor]:
@@ -3889,12 +3881,6 @@ class MuonBank(Bank):
     @property
     def master(self) -> Tensor:
         return self.float_weight
-
-
-class AdamBank(Bank):
-    """For any rule that takes elements."""
-
-    every = 2
 
 
 class Route(NamedTuple):
@@ -3907,7 +3893,7 @@ class Route(NamedTuple):
     tokens: Any = None  # a Route for the tables that have a row for each token id
 
 
-class _SparseBank(AdamBank):
+class _SparseBank(Bank):
     """A table with a row for each token id, of which only the rows in use travel, in both directions.
 
     Every rank has a whole copy. But the rows of other ranks' shards are up to date only once they have been fetched.
@@ -3926,7 +3912,7 @@ class _SparseBank(AdamBank):
         if route is None or not self.stale:
             return None
         served = self.weight.index_select(0, route.served.distinct[route.served.inverse])
-        rows, transfer = self.world._start_exchange(served, route.sent, route.received)
+        rows, transfer = self.world.start_exchange(served, route.sent, route.received)
 
         def finish() -> None:
             wait([transfer])
@@ -3938,16 +3924,16 @@ class _SparseBank(AdamBank):
         if self.route is None:
             return super().reduce()
         used = self.grads.index_select(0, self.route.wanted)
-        self.arrived, transfer = self.world._start_exchange(used, self.route.received, self.route.sent)
+        self.arrived, transfer = self.world.start_exchange(used, self.route.received, self.route.sent)
         return transfer
 
-    def update(self, plan: Plan) -> None:
+    def update(self, plan: Plan, measure: bool = False) -> Sequence[Tensor]:
         if self.route is not None:
             rows = self.route.served.distinct[self.route.served.inverse]
             self.grad.copy_(self.zeros(*self.unit).index_add_(0, rows, self.arrived.float()))
             del self.arrived
-        super().update(plan)
         self.stale = True
+        return super().update(plan, measure)
 
     def gather(self) -> Any:
         self.stale = False
@@ -3965,95 +3951,93 @@ class RowBank(Bank):
     they are, and sends those back for the update. Nothing costs in proportion to the table's size.
     """
 
-    _measured: Callable[[Tensor, Tensor], None] | None = None  # is shown the rows' gradient and their change
     route: Route  # of this cycle
-    fetched: Tensor
+    rows_in_use: Tensor
 
     def allocate(self) -> None:
         (table,) = self.parameters.values()
         self.weight = table.detach()
         self.own = slice(self.world.rank * len(table), (self.world.rank + 1) * len(table))
         self._buffer = self.weight[:0]  # for the fetched rows
-        self._mid_cycle = False  # there are gradients that wait for the next update
-        self._carried: list[tuple[Tensor, Tensor]] = []  # such gradients from a checkpoint, as (rows, values)
+        self.mid_cycle = False  # there are gradients that wait for the next update
+        self.carried: list[tuple[Tensor, Tensor]] = []  # such gradients from a checkpoint, as (rows, values)
 
     def new_state(self) -> dict[str, Tensor]:
         shapes = self.rule.state(torch.zeros(1, *self.unit))  # zeros of the whole table's shape might not fit
         return {key: self.zeros(*state.shape[1:]) for key, state in shapes.items()}
 
-    def _room_for(self, rows: int) -> Tensor:
+    def _buffer_for(self, rows: int) -> Tensor:
         """A CUDA graph needs the fetched rows at the same address each time, so one buffer serves every cycle."""
         if len(self._buffer) < rows or self._buffer.grad is None:
-            self._buffer = self.weight.new_zeros(max(rows, _most_fetched(self.config, self.world.size)), *self.unit)
+            self._buffer = self.weight.new_zeros(max(rows, _most_rows_in_use(self.config, self.world.size)), *self.unit)
             self._buffer.requires_grad_().grad = torch.zeros_like(self._buffer)
         return self._buffer
 
     def fetch(self, route: Route) -> Tensor:
         """The rows that this rank's micro-batches read. Their gradients add up in its `.grad`."""
         training = torch.is_grad_enabled()
-        if training and self._mid_cycle:
+        if training and self.mid_cycle:
             require(
                 route is self.route, "the steps of one cycle of the n-gram table must come from one Loader.training"
             )
-            return self.fetched
+            return self.rows_in_use
 
         count = sum(route.received)
-        kept = self._room_for(count) if training and self.kernels.cuda_graphs else None
+        kept = self._buffer_for(count) if training and self.kernels.cuda_graphs else None
         served = self.weight.index_select(0, route.served.distinct[route.served.inverse])
         out = None if kept is None else kept.data[:count]
-        rows, transfer = self.world._start_exchange(served, route.sent, route.received, out)
+        rows, transfer = self.world.start_exchange(served, route.sent, route.received, out)
         wait([transfer])
         if not training:  # a validation may come in the middle of a cycle, and leaves that as it is
             return rows
 
         self.route = route
-        self.fetched = rows.requires_grad_() if kept is None else kept
-        if self.fetched.grad is None:
-            self.fetched.grad = torch.zeros_like(rows)
+        self.rows_in_use = rows.requires_grad_() if kept is None else kept
+        if self.rows_in_use.grad is None:
+            self.rows_in_use.grad = torch.zeros_like(rows)
         else:
-            self._fetched_grad().zero_()
-        while self._carried:
-            carried, values = self._carried.pop(0)
+            self.rows_grad().zero_()
+        while self.carried:
+            carried, values = self.carried.pop(0)
             slots = torch.searchsorted(route.wanted, carried.to(rows.device))
-            self._fetched_grad().index_add_(0, slots, values.to(rows))
-        return self.fetched
+            self.rows_grad().index_add_(0, slots, values.to(rows))
+        return self.rows_in_use
 
-    def _fetched_grad(self) -> Tensor:
-        assert self.fetched.grad is not None
-        return self.fetched.grad[: sum(self.route.received)]
+    def rows_grad(self) -> Tensor:
+        assert self.rows_in_use.grad is not None
+        return self.rows_in_use.grad[: sum(self.route.received)]
 
-    def _clear_grads(self) -> None:
-        self._mid_cycle = False
+    def clear_grads(self) -> None:
+        self.mid_cycle = False
         self.grads = self.weight[:0]
 
     def reduce(self) -> Any:
-        self.grads, transfer = self.world._start_exchange(self._fetched_grad(), self.route.received, self.route.sent)
+        self.grads, transfer = self.world.start_exchange(self.rows_grad(), self.route.received, self.route.sent)
         return transfer
 
-    def update(self, plan: Plan) -> None:
+    def update(self, plan: Plan, measure: bool = False) -> Sequence[Tensor]:
         run = (lambda function, *args: function(*args)) if self.weight.is_cpu else self.kernels.run
         rows, inverse = self.route.served
         weight = self.weight.index_select(0, rows)
         state = {key: tensor.index_select(0, rows) for key, tensor in self.state.items()}
         grad = run(_sum_rows, self.grads, inverse, weight)
-        before = weight.clone() if self._measured else None
+        before = weight.clone() if measure else None
         run(self.rule.step, *self._rule_arguments(plan, self._numbers(plan), weight, weight, grad, state))
-        if self._measured and before is not None:
-            self._measured(grad, before.sub_(weight))
         self.weight.index_copy_(0, rows, weight)
         for key, tensor in self.state.items():
             tensor.index_copy_(0, rows, state[key])
+        return () if before is None else (grad, before.sub_(weight))
 
     def gather(self) -> None:
         pass
 
 
-def _most_fetched(config: Config, ranks: int) -> int:
-    """Rows of the n-gram table that one rank may need in one cycle: two for each token."""
-    group = group_of("ngram.table", optimizer_groups(config))
+def _most_rows_in_use(config: Config, ranks: int) -> int:
+    """Rows of the n-gram table that one rank may need in one cycle: one for each hash of each token."""
+    group = group_of("ngram.table", config.recipe.groups)
     steps = UPDATE_RULES[group.optimizer].every * (2 if group.slows else 1)
-    longest = max(max(_micro_batch_lengths(config, stage)) for stage in recipe_of(config).stages)
-    return 2 * steps * longest * math.ceil(config.micro_batches / ranks)
+    longest = max(max(micro_batch_lengths(config, stage)) for stage in config.recipe.stages)
+    return len(config.recipe.hashes) * steps * longest * math.ceil(config.micro_batches / ranks)
 
 
 def _is_table(name: str, parameter: Tensor) -> bool:
@@ -4064,25 +4048,25 @@ def _is_among(name: str, members: str) -> bool:
     return any(fnmatch.fnmatchcase(f".{name}", f"*.{member}") for member in members.split())
 
 
-def _matching_groups(name: str, groups: dict[str, Group]) -> list[str]:
+def matching_groups(name: str, groups: dict[str, Group]) -> list[str]:
     return [key for key, group in groups.items() if _is_among(name, group.members)]
 
 
 def _group_or_none(name: str, groups: dict[str, Group]) -> Group | None:
-    return next((groups[key] for key in _matching_groups(name, groups)), None)
+    return next((groups[key] for key in matching_groups(name, groups)), None)
 
 
 def group_of(name: str, groups: dict[str, Group]) -> Group:
-    found = _matching_groups(name, groups)
-    require(len(found) == 1, f"the parameter {name} matches {len(found)} rows of GROUPS, and must match one: {found}")
+    found = matching_groups(name, groups)
+    require(len(found) == 1, f"the parameter {name} matches {len(found)} groups, and must match one: {found}")
     return groups[found[0]]
 
 
-def _move_and_cast(model: GPT, config: Config) -> None:
+def move_and_cast(model: GPT) -> None:
     """Store each parameter as its group says. One that has no group yet takes the run's dtype."""
     model.to(model.kernels.device)
     if model.kernels.dtype != torch.float32:
-        groups = recipe_of(config).groups
+        groups = model.config.recipe.groups
         for name, parameter in model.named_parameters():
             group = _group_or_none(name, groups)
             if group is None or not group.float32:
@@ -4095,83 +4079,86 @@ def _layout(model: GPT, name: str, parameter: Tensor, group: Group) -> tuple[typ
     shape = tuple(parameter.shape)
     require(
         (takes == "rows") == (name == "ngram.table"),
-        f'GROUPS gives {name} to "{group.optimizer}"; a rule that takes rows is for the n-gram table, which needs one',
+        f'the recipe gives {name} to "{group.optimizer}"; the n-gram table, and it alone, needs a rule that takes rows',
     )
     if takes == "rows":
         return RowBank, shape[1:], name
     if takes == "matrices":
-        require(len(shape) == 2, f'GROUPS gives {name} to "{group.optimizer}", which takes only matrices; use "adam"')
+        require(
+            len(shape) == 2, f'the recipe gives {name} to "{group.optimizer}", which takes only matrices; use "adam"'
+        )
         head_dim = getattr(model.get_submodule(name.rpartition(".")[0]), "qk_dim", model.config.head_dim)
         if name.endswith((".q", ".k")) and shape[0] % (2 * head_dim) == 0:
             shape = 2 * head_dim, shape[1]
-        return MuonBank, shape, name if _is_table(name, parameter) else "shared"
+        return MatrixBank, shape, name if _is_table(name, parameter) else "shared"
     if group.sparse:
-        require(shape[:1] == (model.config.padded_vocab,), f"GROUPS calls {name} sparse, but it has no row per token")
+        require(
+            shape[:1] == (model.config.padded_vocab,), f"the recipe calls {name} sparse, but it has no row per token"
+        )
         return _SparseBank, shape[1:], name
     if _is_table(name, parameter) or (len(shape) == 2 and parameter.numel() >= 2**18):
-        return AdamBank, shape[1:], name
-    return AdamBank, (8,), None  # the small ones share an all-reduce. 8 elements keep each aligned to 16 bytes
-
-
-def _blend_of(config: Config, name: str, group: Group) -> int | None:
-    """The index of a parameter's Blend, if it has one."""
-    is_matrix = UPDATE_RULES[group.optimizer].takes == "matrices"
-    for index, blend in enumerate(recipe_of(config).blends if config.average_weights else ()):
-        if _is_among(name, blend.members) or (is_matrix and "matrices" in blend.members.split()):
-            return index
-    return None
+        return Bank, shape[1:], name
+    return Bank, (8,), None  # the small ones share an all-reduce. 8 elements keep each aligned to 16 bytes
 
 
 class Optimizer:
     """Sorts the model's parameters into banks, and applies each bank's update rule."""
 
-    _measure: Callable[[Bank, Plan], None] | None = None  # on a step with metrics, it calls Bank.update
-
-    def __init__(self, config: Config, model: GPT, world: World) -> None:
+    def __init__(self, config: Config, model: GPT, world: World, kernels: FastKernels) -> None:
         self.config = config
-        groups = optimizer_groups(config)
-        _check_groups(model, groups)
+        self.world = world
+        _require_a_group_for_each(model)
         layouts: dict[tuple[Any, ...], dict[str, tuple[Tensor, Group]]] = {}
         for name, parameter in model.named_parameters():
-            group = group_of(name, groups)
-            blend = _blend_of(config, name, group)
+            group = group_of(name, config.recipe.groups)
+            blend = group.blend if config.average_weights else None
             key = *_layout(model, name, parameter, group), group.optimizer, group.slows, parameter.dtype, blend
             layouts.setdefault(key, {})[name] = parameter, group
         banks = [
-            kind(members, unit, model.kernels, world, tag is not None, config)
+            kind(members, unit, tag is not None, config, kernels, world)
             for (kind, unit, tag, *_), members in layouts.items()
         ]
         # Muon goes first: its arithmetic then hides the tables' long transfers.
         self.banks: list[Bank] = sorted(banks, key=lambda bank: bank.every)
         self.head = next(bank for bank in banks if "head" in bank.parameters)
         self.embed = next(bank for bank in banks if "embed" in bank.parameters)
-        require(self.head.rule == self.embed.rule, "head and embed start tied, so GROUPS must give them one optimizer")
+        require(self.head.rule == self.embed.rule, "head and embed start tied, so their groups need one optimizer")
         self.rows = next((bank for bank in banks if isinstance(bank, RowBank)), None)
         if self.rows:
             self.rows.shapes = dict.fromkeys(self.rows.shapes, (config.ngram_rows, config.table_dim))
-        self._sparse = [bank for bank in banks if isinstance(bank, _SparseBank)]
+        self.sparse = [bank for bank in banks if isinstance(bank, _SparseBank)]
 
-        blends = recipe_of(config).blends
-        self._blends = {bank: blends[key[-1]] for bank, key in zip(banks, layouts, strict=True) if key[-1] is not None}
-        self.averaged = list(self._blends)
-        for bank, blend in self._blends.items():
-            bank.state |= {average: bank.zeros(*bank.unit) for average in blend.shares}
+        self.blend_of: dict[Bank, str] = {bank: key[-1] for bank, key in zip(banks, layouts, strict=True) if key[-1]}
+        for bank, blend in self.blend_of.items():
+            require(bank is not self.rows, "the n-gram table is too large to average; drop its group's blend")
+            bank.state |= {average: bank.zeros(*bank.unit) for average in config.recipe.blends[blend].shares}
+
+        # For the norms: the groups that have parameters, and each unit's place among them.
+        groups = config.recipe.groups
+        self.group_names = {bank: [matching_groups(name, groups)[0] for name in bank.parameters] for bank in banks}
+        self.groups = [name for name in groups if any(name in names for names in self.group_names.values())]
+        self.slots = {
+            bank: bank.column([self.groups.index(name) for name in names]).flatten().long()
+            for bank, names in self.group_names.items()
+        }
 
     def fetch_rows(self, work: Work) -> Tensor | None:
         """Get ready for the forward passes of some work. Returns the rows of the n-gram table that they read."""
         for bank in self.banks:
-            bank._reclaim_grads()
-        arrivals = [bank.fetch(work.route and work.route.tokens) for bank in self._sparse]
-        fetched = self.rows.fetch(work.route) if self.rows and work.route else None
+            bank.reclaim_grads()
+        arrivals = [bank.fetch(work.route and work.route.tokens) for bank in self.sparse]
+        ngram_rows = self.rows.fetch(work.route) if self.rows and work.route else None
         for finish in filter(None, arrivals):
             finish()
-        return fetched
+        return ngram_rows
 
     @torch.no_grad()
-    def step(self, plan: Plan) -> None:
+    def step(self, plan: Plan, measure: bool = False) -> dict[str, Tensor]:
+        """With `measure`, returns this rank's part of the squared norms of the groups that it has updated."""
+        squares = torch.zeros(2, len(self.groups), device=self.world.device) if measure else None
         for bank in self.banks:
-            bank._reclaim_grads()
-        due = [bank for bank in self.banks if _is_due(bank.groups[0], plan)]
+            bank.reclaim_grads()
+        due = [bank for bank in self.banks if is_due(bank.groups[0], plan)]
         last = plan.step == self.config.steps - 1
         if plan.tied and self.embed in due:
             due.remove(self.embed)
@@ -4181,52 +4168,62 @@ class Optimizer:
         gathers = []
         for bank, reduction in zip(due, reductions, strict=True):
             wait([reduction])
-            if self._measure:
-                self._measure(bank, plan)
-            else:
-                bank.update(plan)
-            if bank not in self._sparse:
+            measured = bank.update(plan, measure)
+            if squares is not None and (bank.sharded or self.world.rank == 0):
+                for total, x in zip(squares, measured, strict=True):
+                    by_unit = torch.linalg.vector_norm(x.flatten(1), dim=1, dtype=torch.float32).square()
+                    total.index_add_(0, self.slots[bank].expand(len(x)), by_unit)
+            if bank not in self.sparse:
                 gathers.append(bank.gather())
-            bank._clear_grads()
+            bank.clear_grads()
         if self.rows:
-            self.rows._mid_cycle = self.rows not in due and not last
+            self.rows.mid_cycle = self.rows not in due and not last
         self._update_averages(plan)
         wait(gathers)
 
         if plan.step == untie_step(self.config) or (last and plan.tied):
             self.copy_head_to_embed()
         if last:
-            wait([bank.gather() for bank in self._sparse])
+            wait([bank.gather() for bank in self.sparse])
             self.move_to_average()
 
+        if squares is None:
+            return {}
+        updated = {name for bank in due for name in self.group_names[bank]}
+        return {
+            f"{kind}_norm/{name}": squares[i, j]
+            for i, kind in enumerate(("grad", "update"))
+            for j, name in enumerate(self.groups)
+            if name in updated
+        }
+
     def _update_averages(self, plan: Plan) -> None:
-        names = {name for blend in self._blends.values() for name in blend.shares}
-        for name in sorted(names):
-            if rate := AVERAGES[name](self.config, plan):
-                for bank in self.averaged:
-                    if name in bank.state:
-                        bank.state[name].lerp_(bank.master.float(), rate)
+        for name, average in self.config.recipe.averages.items():
+            banks = [bank for bank in self.blend_of if name in bank.state]
+            if banks and (rate := average_rate(self.config, average, plan.step)):
+                for bank in banks:
+                    bank.state[name].lerp_(bank.master.float(), rate)
 
     @torch.no_grad()
-    def rehearse(self, plan: Plan) -> None:
+    def warm_up(self, plan: Plan) -> None:
         """Run every collective and kernel of a step, and leave no trace."""
         for bank in self.banks:
             # A sharded table is too large to copy, and relies on the rate of zero.
-            with bank._restoring(weights=not isinstance(bank, RowBank)):
+            with bank.restoring(weights=not isinstance(bank, RowBank)):
                 wait([bank.reduce()])
                 bank.update(plan._replace(step=bank.every - 1, lr=0.0))
             wait([bank.gather()])
-            bank._clear_grads()
-        for bank in self._sparse:
-            bank.stale = True  # so that the next fetch is rehearsed too
+            bank.clear_grads()
+        for bank in self.sparse:
+            bank.stale = True  # so that the next fetch is warmed up too
 
     @torch.no_grad()
-    def _capture(self, plan: Plan, notes: list[str]) -> None:
+    def capture(self, plan: Plan, notes: list[str]) -> None:
         """Make a CUDA graph of each update of matrices, which is dozens of small kernels, or note why not."""
-        banks = [bank for bank in self.banks if isinstance(bank, MuonBank)]
+        banks = [bank for bank in self.banks if isinstance(bank, MatrixBank)]
 
         def change(bank: Bank) -> Tensor:
-            with bank._restoring():
+            with bank.restoring():
                 bank.grad.copy_(
                     torch.arange(bank.grad.numel(), device=bank.grad.device).square().sin().view_as(bank.grad)
                 )
@@ -4237,20 +4234,20 @@ class Optimizer:
         def give_up(reason: str) -> None:
             notes.append(f"not using CUDA graphs for the optimizer ({reason})")
             for bank in banks:
-                bank._replays = None
+                bank.replays = None
 
-        replays = _Replays(give_up)
+        replays = Replays(give_up)
         replays.capturing = True
         for bank in banks:
-            bank._replays = replays
+            bank.replays = replays
         for bank in banks:
             try:
                 with _forbidding_syncs(bank.world.device):
                     expected = change(bank)  # the first call runs without a graph
             except RuntimeError as problem:  # a fork's rule waits for the GPU
-                return give_up(_one_line(problem))
+                return give_up(one_line(problem))
             error = ((change(bank) - expected).norm() / expected.norm().clamp(min=1e-20)).item()
-            if bank._replays is None:
+            if bank.replays is None:
                 return None
             if not error <= 0.05:
                 return give_up(f"a replay differs from a plain update by {error:.2g}")
@@ -4264,8 +4261,8 @@ class Optimizer:
 
     def move_to_average(self) -> None:
         """Apply the recipe's blends."""
-        for blend in recipe_of(self.config).blends:
-            banks = [bank for bank in self.averaged if self._blends[bank] == blend]
+        for name, blend in self.config.recipe.blends.items():
+            banks = [bank for bank in self.blend_of if self.blend_of[bank] == name]
             parameters = [parameter for bank in banks for parameter in bank.parameters.values()]
             families = {"each": [[p] for p in parameters], "joint": [parameters], None: []}[blend.norm] if banks else []
             norms = [_joint_norm(family) for family in families]
@@ -4293,10 +4290,6 @@ SHARD_VERSION = 1
 SHARD_HEADER_BYTES = 1024
 # The SHA-256 of GPT-2's tokens and their ids, however a file lays them out.
 _GPT2_VOCABULARY = "855ec41a9d90094ebb1189ee8082e915505cf2dfe0691a4f39da9c020f9476b2"
-GPT2_FILES = {  # with the SHA-256 of the hub's copies
-    "merges.txt": "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
-    "vocab.json": "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
-}
 _SCAN_TOKENS = 1 << 22  # a shard is read this many at a time, so that memory does not grow with it
 
 
@@ -4330,7 +4323,7 @@ def _reading_tokenizer(what: str) -> Iterator[None]:
         yield
     except Exception as error:  # the hub client, the file system and JSON each have their own
         raise UsageError(
-            f"cannot load {what} ({_one_line(error)}); --tokenizer takes a tokenizer.json, a name on the hub, or a "
+            f"cannot load {what} ({one_line(error)}); --tokenizer takes a tokenizer.json, a name on the hub, or a "
             "folder with merges.txt and vocab.json of openai-community/gpt2; with --no-prefix-loss training needs none"
         ) from error
 
@@ -4369,7 +4362,7 @@ def _find_tokenizer(data: str, named: str | None, checkpoint: Path | None) -> tu
             settings = {name: int(record[name]) for name in ("vocab_size", "document_start") if own}
     if checkpoint:
         text = read_checkpoint(checkpoint).get("tokenizer")
-        if text or Config(**saved_settings(checkpoint)).gpt2_vocab:  # otherwise its tokenizer is not known
+        if text or saved_config(checkpoint).gpt2_vocab:  # otherwise its tokenizer is not known
             texts[str(checkpoint)] = text
     if named:
         with _reading_tokenizer(f"the tokenizer {named}"):
@@ -4468,8 +4461,7 @@ class Position:
     shard: int = 0  # counts on through the epochs
     piece: int = 0  # of that shard
     used: int = 0  # tokens of that piece
-    filler: int = 0  # where the sampled softmax takes its next negatives
-    cursors: tuple[int, ...] = ()  # the same with --negatives strided: how far each micro-batch of a step has walked
+    cursors: tuple[int, ...] = ()  # for each micro-batch of a step, where the sampled softmax takes its next negatives
 
 
 class OutOfData(Exception):
@@ -4490,11 +4482,8 @@ class Packer:
         self.at = replace(position)
         self.split = config.long_documents == "split"
         vocab = config.padded_vocab
-        self._strided = config.negatives == "strided"
-        self.fillers = (
-            20_011 * np.arange(vocab) % vocab if self._strided else np.random.RandomState(0).permutation(vocab)
-        )
-        if self._strided and not self.at.cursors:
+        self.negatives = 20_011 * np.arange(vocab) % vocab  # a permutation, since that number is a prime
+        if not self.at.cursors:
             self.at.cursors = tuple(i * vocab // config.micro_batches for i in range(config.micro_batches))
         self.passed = 0  # tokens taken or dropped
         self._lookahead = 1 if self.split else 0  # a split piece carries the target of its last input
@@ -4512,7 +4501,7 @@ class Packer:
             found.append(offset + np.flatnonzero(self.tokens[offset : offset + _SCAN_TOKENS] == config.start_token))
         starts = np.concatenate(found)
         if self.split:
-            longest = round(max(stage.longest_document for stage in recipe_of(config).stages) * config.window_unit)
+            longest = round(max(stage.longest_document for stage in config.recipe.stages) * config.window_unit)
             documents = itertools.pairwise(np.union1d(starts, [0, end]).tolist())
             starts = np.array([i for first, last in documents for i in range(first, last, longest)], dtype=np.int64)
         self.pieces = np.stack((starts, np.append(starts, end)[1:]), 1)
@@ -4554,7 +4543,7 @@ class Packer:
                 at.used = 0
         return spans
 
-    def _take_step(self, plan: Plan) -> list[list[np.ndarray]]:
+    def take_step(self, plan: Plan) -> list[list[np.ndarray]]:
         """`take` for each micro-batch. With --whole-steps, a step that runs into the next shard starts again there."""
         first_shard = self.at.shard
         taken: list[list[np.ndarray]] = []
@@ -4569,11 +4558,8 @@ class Packer:
                 taken = []
         return taken
 
-    def _step(self, plan: Plan) -> list[MicroBatch]:
-        return [self._joined(spans, plan, index) for index, spans in enumerate(self._take_step(plan))]
-
-    def micro_batch(self, count: int, plan: Plan) -> MicroBatch:
-        return self._joined(self.take(count, plan.longest_document), plan, index=0)
+    def step(self, plan: Plan) -> list[MicroBatch]:
+        return [self._joined(spans, plan, index) for index, spans in enumerate(self.take_step(plan))]
 
     def _joined(self, spans: list[np.ndarray], plan: Plan, index: int) -> MicroBatch:
         """The micro-batch number `index` of a step."""
@@ -4589,8 +4575,7 @@ class Packer:
         """The tokens of a sampled softmax: every target, plus negatives. None means the full softmax.
 
         Negatives are taken in order from one fixed permutation of the vocabulary, so all are sampled about equally.
-        shuffled: a random permutation, with one cursor that passes over none of it.
-        strided:  record 92's. Micro-batch number `index` has its own cursor, which moves further than it needs to.
+        Micro-batch number `index` has its own cursor in it, which moves further than it needs to, as in the record.
         """
         vocab = self.config.padded_vocab
         if size == vocab:
@@ -4601,13 +4586,11 @@ class Packer:
         size = next(larger for larger in softmax_sizes(self.config) if larger >= max(size, distinct))
         if size == vocab:
             return None
-        cursor = self.at.cursors[index] if self._strided else self.at.filler
-        upcoming = self.fillers.take(np.arange(cursor, cursor + size), mode="wrap")
+        cursor = self.at.cursors[index]
+        upcoming = self.negatives.take(np.arange(cursor, cursor + size), mode="wrap")
         taken = np.flatnonzero(~chosen[upcoming])[: size - distinct]
         chosen[upcoming[taken]] = True
-        if not self._strided:
-            self.at.filler = (cursor + int(taken.max(initial=-1)) + 1) % vocab
-        elif len(taken):
+        if len(taken):
             cursor = (cursor + min(vocab, int(1.7 * len(taken)) + 256)) % vocab
             self.at.cursors = (*self.at.cursors[:index], cursor, *self.at.cursors[index + 1 :])
         return np.flatnonzero(chosen)
@@ -4617,7 +4600,7 @@ class Work(NamedTuple):
     """One rank's part of a step, on its device."""
 
     batches: list[Batch]
-    route: Route | None  # with --ngram
+    route: Route | None  # with an n-gram table
 
 
 def _capacity(needed: int, usual: int) -> int:
@@ -4662,18 +4645,17 @@ class Loader:
         self.prefixes = prefixes
         self.padded = padded
         self._uploaded: dict[Any, Tensor] = {}
-        self._shards: dict[str, list[int]] | None = None  # the fingerprints that the run began with, if it has any
+        self.shards: dict[str, list[int]] | None = None  # the fingerprints that the run began with, if it has any
         self._val: np.ndarray | None = None
-        self._narrow = any(layer.narrow_qk for layer in layer_table(config))
         # After a resume in the middle of a cycle: for each rank, the rows whose gradients wait, by kind of table.
-        self._carried: dict[str, list[np.ndarray]] = {}
+        self.carried: dict[str, list[np.ndarray]] = {}
 
-        groups = optimizer_groups(config)
+        groups = config.recipe.groups
         self._table_group = group_of("ngram.table", groups) if config.ngram else None
         paces = {
             (UPDATE_RULES[group.optimizer].every, group.slows)
             for group in groups.values()
-            if group.sparse or group is self._table_group
+            if group.sparse or group == self._table_group
         }
         # Sparse tables share the n-gram table's cycles, or else travel whole.
         self._routes_tokens = world.connected and len(paces) == 1 and any(group.sparse for group in groups.values())
@@ -4702,7 +4684,7 @@ class Loader:
         columns, weights = [next_tokens], [1.0]  # -1 stands for no target
         if plan is not None:
             assert self.prefixes is not None
-            ahead = max(len(stage.future_weights) for stage in recipe_of(self.config).stages)  # one K for all stages
+            ahead = max(len(stage.future_weights) for stage in self.config.recipe.stages)  # one K for all stages
             for k in range(1, ahead):
                 columns.append(np.concatenate([np.append(micro.targets, [-1] * k)[k:] for micro in micros]))
             columns.append(self.prefixes[next_tokens])
@@ -4759,11 +4741,9 @@ class Loader:
         if training and self._routes_tokens:
             ids = [[_distinct(tokens, self.config.padded_vocab) for tokens in runs] for runs in inputs]
             route = route._replace(tokens=self._route_rows(with_carried(ids, "tokens"), self.config.padded_vocab)[0])
-        return route, slots[: sum(rows.size for rows in hashes[self.world.rank])].reshape(-1, 2)
-
-    def route(self, micros: Sequence[MicroBatch]) -> tuple[Route, np.ndarray]:
-        """The traffic of the sharded table, and where each of this rank's hashes lands among the fetched rows."""
-        return self._route_cycle([micros], training=False, carried={})
+        return route, slots[: sum(rows.size for rows in hashes[self.world.rank])].reshape(
+            -1, len(self.config.recipe.hashes)
+        )
 
     def _batch(self, micros: Sequence[MicroBatch], slots: np.ndarray | None, plan: Plan, training: bool) -> Batch:
         """Micro-batches end to end, as one forward pass."""
@@ -4784,10 +4764,7 @@ class Loader:
             documents = np.pad(documents, (0, _capacity(len(documents), usual) - len(documents)), "edge")
 
         hashes = [hash_tokens(self.config, micro.inputs) for micro in micros]
-        if slots is None:
-            hash_rows = self.rows(np.concatenate([rows for rows, _ in hashes]), length if padded else None)
-        else:
-            hash_rows = self.rows(slots, slots.size if padded else None)
+        slots = np.concatenate([rows for rows, _ in hashes]) if slots is None else slots
 
         def frequencies(values: Any, heads: str) -> Tensor:  # one tensor for both kinds would be compiled in as such
             return self._upload_once((heads, values.tobytes()), values.astype(np.float32), padded)
@@ -4798,13 +4775,13 @@ class Loader:
         return Batch(
             tokens=self.rows(tokens, min(usually_distinct, self.config.padded_vocab) if padded else None),
             position=self._upload_once(lengths, np.concatenate([np.arange(count) for count in lengths]), padded),
-            documents=self.upload(documents.astype(np.int32)),
-            longest=longest,
-            hash_rows=hash_rows,
+            cu_seqlens=self.upload(documents.astype(np.int32)),
+            max_seqlen=longest,
+            hash_rows=self.rows(slots, slots.size if padded else None),
             hash_signs=self.upload(np.concatenate([sign_rows for _, sign_rows in hashes])),
             frequencies=frequencies(plan.frequencies, "wide"),
             targets=[self.targets(sharing, plan if training else None) for sharing in softmaxes],
-            narrow_frequencies=frequencies(plan.narrow_frequencies, "narrow") if self._narrow else None,
+            narrow_frequencies=frequencies(plan.narrow_frequencies, "narrow"),
         )
 
     def work(self, micros: Sequence[MicroBatch], plan: Plan, training: bool = False) -> Work:
@@ -4832,17 +4809,17 @@ class Loader:
         return works
 
     def _paths(self, kind: str) -> list[Path]:
-        if self._shards is None:
+        if self.shards is None:
             return find_shards(self.config, kind)
-        return sorted(Path(self.config.data, name) for name in self._shards if kind in name)
+        return sorted(Path(self.config.data, name) for name in self.shards if kind in name)
 
     def _require_unchanged(self, path: Path) -> None:
-        same = self._shards is None or _still_is(self.config, path, self._shards[path.name])
+        same = self.shards is None or _still_is(self.config, path, self.shards[path.name])
         require(same, f"{path} has changed since the run began; put it back, and resume")
 
-    def _validation_tokens(self) -> np.ndarray:
+    def validation_tokens(self) -> np.ndarray:
         """A run keeps them in memory, so that all its validations score the same."""
-        if self._val is None or self._shards is None:
+        if self._val is None or self.shards is None:
             path = self._paths("val")[0]
             self._val = open_shard(path)[: self.config.val_tokens + 1].copy()
             self._require_unchanged(path)
@@ -4853,7 +4830,7 @@ class Loader:
         cycle = []
         for plan in plans:
             cycle.append(plan)
-            if self._table_group is None or _is_due(self._table_group, plan):
+            if self._table_group is None or is_due(self._table_group, plan):
                 yield cycle
                 cycle = []
         if cycle:
@@ -4871,7 +4848,7 @@ class Loader:
             first = packer.at.shard
             self._require_unchanged(paths[first % len(paths)])  # before too: to read a map that was cut short is fatal
             try:
-                return [(packer._step(plan), replace(packer.at)) for plan in cycle]
+                return [(packer.step(plan), replace(packer.at)) for plan in cycle]
             finally:
                 for shard in range(first, packer.at.shard + 1):
                     self._require_unchanged(paths[shard % len(paths)])
@@ -4881,7 +4858,7 @@ class Loader:
             return list(zip(cycle, self._cycle_work(steps, cycle, True, carried), reached, strict=True))
 
         def submit(cycle: list[Plan]) -> Future[list[tuple[Plan, Work, Position]]]:
-            carried, self._carried = self._carried, {}
+            carried, self.carried = self.carried, {}
             return preparing.submit(prepare, cycle, packing.submit(pack, cycle), carried)
 
         threads = 1 if self.world.device.type == "cpu" else 4  # a CPU's cores are busy training
@@ -4898,9 +4875,9 @@ class Loader:
         runs = [tokens[start : start + length + 1] for start in range(0, len(tokens) - 1, length)]
         return [runs[i : i + ranks] for i in range(0, len(runs), ranks)]
 
-    def _validation_work(self, plan: Plan, rehearsal: bool = False) -> Iterator[Work]:
-        rounds = self.validation(self._validation_tokens())
-        if rehearsal and len(rounds) > 2:
+    def validation_work(self, plan: Plan, warmup: bool = False) -> Iterator[Work]:
+        rounds = self.validation(self.validation_tokens())
+        if warmup and len(rounds) > 2:
             rounds = [rounds[0], rounds[-1]]  # the full shape, and the short last one
 
         def prepare(runs: list[np.ndarray]) -> Work:
@@ -4940,117 +4917,128 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _checked_layers(name: str) -> list[Layer]:
-    """A layer table, once it is clear that every field that is set will take effect."""
-    table = list(LAYERS[name])
-    require(len(table) >= 2, f'LAYERS["{name}"] needs at least two rows')
-    if all(layer.mixing is None for layer in table):
-        table[-1] = replace(table[-1], mixing="mudd")
+LONGEST_HASH = 16  # tokens
 
+
+def _check_layers(table: Sequence[Layer]) -> None:
+    """Every field that is set must take effect."""
+    require(len(table) >= 2, "the recipe needs at least two layers")
     saved: set[str] = set()
     for index, layer in enumerate(table):
-        where = f'row {index} of LAYERS["{name}"]'
-        require(layer.window in ("short", "long"), f'{where}: window must be "short" or "long"')
-        require(layer.mixing in (None, "scalars", "mudd"), f'{where}: mixing must be "scalars" or "mudd"')
-        require(not isinstance(layer.save_as, str), f'{where}: save_as is a tuple; write ("{layer.save_as}",)')
-        does_something = layer.attention or layer.mlp or layer.skip_from or layer.mixed
-        require(does_something, f"{where} has no attention, MLP or skip; remove it")
+        where = f"the recipe's layers.{index}"
         require(layer.mlp or not layer.second_mlp, f"{where} has a second MLP but no first")
         require(not (layer.narrow_qk and layer.key_shift), f"{where}: a narrow key has no unrotated half to shift")
+        require(not (layer.mudd and layer.skip_from), f"{where} has MUDD, which takes the place of its skip")
         if not layer.attention:
-            for option in ("window", "paired", "key_shift", "value_embed", "xsa", "reads", "narrow_qk", "narrow_v"):
-                unset = getattr(layer, option) == getattr(Layer, option)
-                require(unset, f"{where} sets {option}, which needs attention; drop that, or attention=False")
-            require(layer.mixing != "mudd", f'{where} has MUDD, which needs attention; give it mixing="scalars"')
-        for source in (layer.reads, layer.skip_from, "middle" if layer.mixing == "mudd" else None):
+            for name in (
+                "window",
+                "paired",
+                "key_shift",
+                "value_embed",
+                "xsa",
+                "reads",
+                "narrow_qk",
+                "narrow_v",
+                "mudd",
+            ):
+                unset = getattr(layer, name) == getattr(Layer, name)
+                require(unset, f"{where} sets {name}, which needs attention; drop that, or attention=False")
+        for source in (layer.reads, layer.skip_from, "middle" if layer.mudd else None):
             require(
                 not source or source in saved, f'{where} reads "{source}"; add that to the save_as of an earlier row'
             )
         saved.update(layer.save_as)
 
     for source in ("early", "middle", "late"):
-        require(source in saved, f'the output reads "{source}"; add that to the save_as of a row of LAYERS["{name}"]')
-    with_mudd = sum(layer.mixing == "mudd" for layer in table)
-    require(with_mudd <= 1, f'LAYERS["{name}"] has MUDD in {with_mudd} rows; give all but one mixing="scalars"')
-    return table
+        require(source in saved, f'the output reads "{source}"; add that to the save_as of one of the recipe\'s layers')
+    with_mudd = sum(layer.mudd for layer in table)
+    require(with_mudd <= 1, f"the recipe has MUDD in {with_mudd} layers; at most one may have it")
 
 
-def _check_stages(stages: Sequence[Stage]) -> None:
-    require(len(stages) >= 2, "STAGES needs at least two rows, since the last is the extension")
-    require(stages[-1].duration == 1, "the last row of STAGES lasts --extension-steps; set that, and drop its duration")
+def _check_stages(config: Config) -> None:
+    stages = config.recipe.stages
+    require(len(stages) >= 2, "the recipe needs at least two stages, since the last is the extension")
+    require(stages[-1].duration == 1, "the last stage lasts --extension-steps; set that, and drop its duration")
+    require(-len(stages) <= config.recipe.untie_stage < len(stages), "the recipe's untie_stage is none of its stages")
+    require(config.recipe.final_long_window > 0, "the recipe's final_long_window must be above 0")
     for index, stage in enumerate(stages):
-        for name in ("batch", "longest_document", "long_window", "duration"):
-            require(getattr(stage, name) > 0, f"row {index} of STAGES: {name} must be above 0")
+        where = f"the recipe's stages.{index}"
+        for name in ("longest_document", "short_window", "long_window"):
+            require(round(getattr(stage, name) * config.window_unit) > 0, f"{where}.{name} must be a token or more")
+        require(stage.duration > 0, f"{where}.duration must be above 0")
+        require(stage.lr >= 0, f"{where}.lr must be at least 0")
+        require(stage.future_weights, f"{where}.future_weights needs those of the next token")
+        require(
+            stage.batch > 0 and min(micro_batch_lengths(config, stage)), f"{where}.batch leaves a micro-batch empty"
+        )
+        require(min(stage.candidates, default=0) >= 0, f"{where}.candidates must be indices into --candidates")
+    if config.sampled_softmax:
+        sizes = 1 + max((index for stage in stages for index in stage.candidates), default=-1)
+        require(sizes, "--sampled-softmax: no stage of this recipe samples; use --preset record92")
+        require(len(config.candidates) == sizes, f"--candidates: give {sizes} sizes")
 
 
-def _check_groups(model: GPT, groups: dict[str, Group]) -> None:
-    """For parameters that have no group, say which row would give them one."""
-    for name, group in groups.items():
+def _check_hashes(config: Config) -> None:
+    require(config.recipe.hashes, "the recipe has no hashes; pass --no-bigram to go without")
+    for index, hash_ in enumerate(config.recipe.hashes):
+        where = f"the recipe's hashes.{index}"
+        for factors in (hash_.row_factors, hash_.sign_factors):
+            valid = 0 < len(factors) <= LONGEST_HASH and all(0 < factor < 2**40 for factor in factors)
+            require(valid, f"{where} needs 1 to {LONGEST_HASH} factors of each kind, above 0 and below 2^40")
+        require(0 <= hash_.region[0] < hash_.region[1] <= 1, f"{where}.region must be two rising numbers from 0 to 1")
+        start, end = (int(fraction * config.table_rows) for fraction in hash_.region)
+        require(end - start >= 2, f"{where} gets fewer than 2 rows; raise --{config.recipe.table}-rows")
+
+
+def _check_groups(config: Config) -> None:
+    recipe = config.recipe
+    for name, group in recipe.groups.items():
+        where = f"the recipe's groups.{name}"
         known = group.optimizer in UPDATE_RULES
-        require(known, f'GROUPS["{name}"] names the optimizer "{group.optimizer}"; add that to UPDATE_RULES')
+        require(known, f'{where} names the optimizer "{group.optimizer}"; UPDATE_RULES has {", ".join(UPDATE_RULES)}')
+        require(all(0 <= beta < 1 for beta in group.betas), f"{where}.betas must be at least 0 and below 1")
+        for cell in ("lr_mul", "wd_mul"):
+            require(0 <= getattr(group, cell) <= 1e6, f"{where}.{cell} must be at least 0 and at most 1e6")
+        require(group.blend in (None, *recipe.blends), f'{where} names the blend "{group.blend}", which it lacks')
+    for name, blend in recipe.blends.items():
+        unknown = set(blend.shares) - set(recipe.averages)
+        require(not unknown, f"the recipe's blends.{name} names averages that it lacks: {', '.join(unknown)}")
+    for name, average in recipe.averages.items():
+        require(average.every is None or average.every > 0, f"the recipe's averages.{name}.every must be above 0")
+    blended = any(group.blend for group in recipe.groups.values())
+    require(
+        blended or not config.average_weights, "--average-weights: this recipe has no blends; use --preset record92"
+    )
 
-    members: dict[str, dict[str, None]] = {"muon": {}, "adam": {}}
+
+def _require_a_group_for_each(model: GPT) -> None:
+    """For parameters that have no group, say which rows would give them one."""
+    recipe = model.config.recipe
+    matrices: dict[str, bool] = {}
+    others: dict[str, bool] = {}
     for name, parameter in model.named_parameters():
-        if not _matching_groups(name, groups):
+        if not matching_groups(name, recipe.groups):
             hidden_matrix = parameter.ndim == 2 and min(parameter.shape) > GATE_CHANNELS and "embed" not in name
-            members["muon" if hidden_matrix else "adam"][re.sub(r"^blocks\.\d+\.", "", name)] = None
-    templates = {
-        "muon": '"new_matrices": Group("{}", "muon", betas=(0, 0.9), wd_mul=1),',
-        "adam": '"new_others": Group("{}", "adam", betas=(0.9, 0.95)),',
-    }
-    rows = [templates[rule].format(" ".join(names)) for rule, names in members.items() if names]
-    require(not rows, f"some parameters have no optimizer group; add to GROUPS: {' '.join(rows)}")
-
-
-_GROUP_SETTINGS = ("lr_mul", "wd_mul", "beta1", "beta2")  # each holds GROUP=X overrides
-
-
-def optimizer_groups(config: Config) -> dict[str, Group]:
-    """The recipe's groups, with what the flags replace."""
-    groups = dict(recipe_of(config).groups)
-    for setting_name in _GROUP_SETTINGS:
-        for override in getattr(config, setting_name):
-            given = f"{flag(setting_name)} {override}"
-            name, _, text = override.partition("=")
-            valid = name in groups and re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text)
-            require(valid, f"{given}: give GROUP=X, with X at least 0 and GROUP one of {', '.join(groups)}")
-            group, value = groups[name], float(text)
-            require(value <= 1e6, f"{given}: must be at most 1e6")
-            changes: dict[str, Any] = {setting_name: value}
-            if setting_name.startswith("beta"):
-                require(value < 1, f"{given}: must be below 1")
-                unused = setting_name == "beta1" and group.optimizer.startswith(("muon", "anvil", "row"))
-                require(not unused, f"{given}: that group's optimizer has no first beta; Muon's is --momentum")
-                changes = {"betas": (value, group.betas[1]) if setting_name == "beta1" else (group.betas[0], value)}
-            groups[name] = group._replace(**changes)
-    return groups
-
-
-def _idle_overrides(config: Config, model: GPT) -> list[str]:
-    """Warnings for flags that name a group with no parameters. No error: a sweep may pass one to all variants."""
-    groups = optimizer_groups(config)
-    in_use = {key for name, _ in model.named_parameters() for key in _matching_groups(name, groups)}
-    return [
-        f"warning: {flag(name)} {override} has no effect: this model has no parameter in that group"
-        for name in _GROUP_SETTINGS
-        for override in getattr(config, name)
-        if override.partition("=")[0] not in in_use
-    ]
-
-
-def _needs_eight(config: Config) -> bool:
-    return config.sampled_softmax and config.negatives == "strided"
+            (matrices if hidden_matrix else others)[re.sub(r"^blocks\.\d+\.", "", name)] = True
+    rows = []
+    if matrices:
+        like = _group_or_none("mlp.up", recipe.groups) or Group("", "muon", (0, 0.9))
+        blend = f', blend="{like.blend}"' if like.blend else ""
+        rows.append(
+            f'"new_matrices": Group("{" ".join(matrices)}", "{like.optimizer}", betas=(0, 0.9), wd_mul=1{blend}),'
+        )
+    if others:
+        rows.append(f'"new_others": Group("{" ".join(others)}", "adam", betas=(0.9, 0.95)),')
+    require(not rows, f"some parameters have no optimizer group; add to the groups of {recipe.name}: {' '.join(rows)}")
 
 
 def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
     """Setting -> whether it is possible, and the rule."""
-    sizes, ends = list(c.candidates), list(c.candidates_until)
+    sizes = list(c.candidates)
     repeats_itself = c.loop_carry == "restart" and c.loop_gate == "none" and c.loop_passes > 1
     return {
         "heads": (c.heads % 2 == 0, "must be even, since heads are paired"),
         "head_dim": (c.head_dim % 8 == 0 and c.head_dim <= 256, "must be a multiple of 8, at most 256"),
-        "layers": (c.layers in LAYERS, f"must be one of {', '.join(LAYERS)}"),
-        "recipe": (c.recipe in RECIPES, f"must be one of {', '.join(RECIPES)}"),
         "windows": (len(c.windows) in (0, 2), "must be two numbers, the short window and the long one"),
         "earlier_windows": (
             not c.earlier_windows or (c.windows and len(c.earlier_windows) % 2 == 0),
@@ -5060,17 +5048,10 @@ def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
         "attention_scale": (c.attention_scale > 0, "must be above 0"),
         "narrow_attention_scale": (c.narrow_attention_scale > 0, "must be above 0"),
         "mix_groups": (c.dim % (c.mix_groups or 1) == 0, f"must divide the width, {c.dim}"),
-        "ngram_rows": (not c.ngram_halves or (c.ngram_rows % 2 == 0 and c.ngram_rows >= 4), "must be even, and over 2"),
         "short_average_rate": (c.short_average_rate is None or 0 < c.short_average_rate <= 1, "must be in (0, 1]"),
-        "negatives": (
-            not _needs_eight(c) or c.micro_batches == 8,
-            f"this gives each of 8 micro-batches its own candidates, so --micro-batches {c.micro_batches} would change "
-            "the loss; keep 8, or depart from record 92 with --negatives shuffled",
-        ),
         "vocab_size": (c.vocab_size <= 2**16, "must be at most 65536, since shards hold 16-bit tokens"),
         "document_start": (c.start_token < c.vocab_size, f"must be below --vocab-size {c.vocab_size}"),
         "bigram_dim": (not c.bigram or c.bigram_dim <= c.dim, f"must be at most the width, {c.dim}"),
-        "ngram": (c.bigram or not c.ngram, "extends the bigram hash; drop --no-bigram or add --no-ngram"),
         "loop_start": (c.loop_start <= 1, "must be from 0 to 1"),
         "loop_carry": (
             not repeats_itself,
@@ -5084,10 +5065,6 @@ def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
         "micro_batches": (16 * c.micro_batches <= c.step_tokens, f"must be at most {c.step_tokens // 16}"),
         "prefix_loss": (c.gpt2_vocab or not c.prefix_loss, f"needs GPT-2's vocabulary, --vocab-size {GPT2_VOCAB}"),
         "candidates": (sizes == sorted(sizes) and not any(n % 16 for n in sizes), "must be rising multiples of 16"),
-        "candidates_until": (
-            not ends or (len(ends) == len(sizes) and ends == sorted(ends) and ends[-1] <= 1),
-            f"must be {len(sizes)} rising numbers up to 1, one for each of --candidates",
-        ),
         "run_id": (
             c.run_id is None or re.fullmatch(r"\w[\w.=+,@ -]{0,199}", c.run_id),
             "must be a file name of letters, digits and . = + , @ - _",
@@ -5103,16 +5080,143 @@ def check_config(config: Config) -> None:
             require(valid, f"{flag(item.name)} {number}: must be a number of at least {least}")
     for name, (holds, rule) in _setting_rules(config).items():
         require(holds, f"{flag(name)} {getattr(config, name)}: {rule}")
-    stages = recipe_of(config).stages
-    _check_stages(stages)
-    if config.sampled_softmax and not config.candidates_until:
-        sizes = 1 + max((index for stage in stages for index in stage.candidates), default=-1)
-        require(len(config.candidates) == sizes, f"--candidates: give {sizes} sizes, or --candidates-until too")
+    _from_data(Recipe, _recipe_data(config.recipe), "")  # a fork's tables must have the types that they promise
+    _check_layers(config.recipe.layers)
+    _check_stages(config)
+    _check_hashes(config)
+    _check_groups(config)
     loop_span(config)
-    optimizer_groups(config)
 
 
-def _require_room_for_table(config: Config, world: World, kernels: Kernels) -> None:
+def idle_settings(c: Config) -> dict[str, str]:
+    """The settings that change nothing in this run, each with what it would need."""
+    attending = [layer for layer in layer_table(c) if layer.attention]
+    groups = c.recipe.groups.values()
+    has_slow_average = any("slow" in UPDATE_RULES[group.optimizer].state(torch.zeros(1, 1, 1)) for group in groups)
+    gated, looped = c.loop_gate != "none", c.loop_passes > 1
+    needs = {
+        "mlp_ratio": (c.mlp_dim is None, "--mlp-dim unset"),
+        "attention_scale": (any(not layer.narrow_qk for layer in attending), "a layer with wide q and k"),
+        "narrow_attention_scale": (any(layer.narrow_qk for layer in attending), "a layer with narrow q and k"),
+        "bigram_rows": (c.bigram and not c.ngram, "a bigram table; an n-gram table has --ngram-rows"),
+        "ngram_rows": (c.ngram, "an n-gram table; a bigram table has --bigram-rows"),
+        "bigram_dim sign_rows": (c.bigram, "the bigram hash"),
+        "mix_groups": (c.wide_output, "--wide-output"),
+        "loop_layers": (gated or looped, "the loop"),
+        "loop_min_passes loop_backprop loop_carry loop_start": (looped, "--loop-passes 2 or more"),
+        "loop_gate_init loop_norm": (gated, "a --loop-gate"),
+        "loop_gate_rank": (c.loop_gate == "gru", "--loop-gate gru"),
+        "slow_average_from": (has_slow_average, "ANVIL"),
+        "slow_tables_from": (any(group.slows for group in groups), "a group that slows"),
+        "candidates": (c.sampled_softmax, "a sampled softmax"),
+        "long_average_steps short_average_steps short_average_rate": (c.average_weights, "averaged weights"),
+        "whole_steps": (c.long_documents == "cut", "--long-documents cut"),
+    }
+    return {name: need for names, (holds, need) in needs.items() if not holds for name in names.split()}
+
+
+def _what_a_cell_needs(config: Config, path: str) -> str | None:
+    """The same for a cell of the recipe, such as groups.ngram.lr_mul."""
+    table, key, cell, *_ = *path.split("."), "", ""
+    if table == "layers" and key and int(key) not in table_rows_in_use(config):
+        return f"that row, which --depth {config.depth} leaves out"
+    if table in ("hashes", "table") and not config.bigram:
+        return "the bigram hash"
+    if (table in ("averages", "blends") or cell == "blend") and not config.average_weights:
+        return "averaged weights"
+    if table == "step_counts" and key not in ("", "steps") and getattr(config, key) is not None:
+        return f"{flag(key)} unset"
+    if table == "stages" and cell == "candidates" and not config.sampled_softmax:
+        return "--sampled-softmax"
+    if table == "stages" and cell.startswith("prefix") and (config.prefix_loss is False or not config.gpt2_vocab):
+        return "the prefix loss"
+    if (table == "final_long_window" or cell.endswith("_window")) and config.windows:
+        return "--windows unset"
+    if table == "untie_stage" and config.untied:
+        return "tied weights"
+    if table == "groups" and key:
+        group = config.recipe.groups[key]
+        if path.endswith("betas.0") and group.optimizer.startswith(("muon", "anvil", "row_adam")):
+            return "an optimizer with a first beta; Muon's is --momentum"
+        if (model := miniature(config)) and not any(_is_among(name, group.members) for name in model.state_dict()):
+            return "a parameter in that group"
+    return None
+
+
+_SWITCHES = ("bigram", "smear", "loop_passes", "loop_gate", "sampled_softmax", "average_weights", "wide_output")
+
+
+def _require_effect(config: Config, flags: dict[str, Any], without_flags: Config) -> None:
+    """A flag that changed nothing would have a sweep report "no difference" for a change that was never made.
+
+    But a later flag may switch off what an earlier one has tuned, as an ablation does after a sweep's common flags.
+    """
+
+    def needs(config: Config, name: str) -> dict[str, str | None]:
+        if name in EDIT_FLAGS:
+            edits = _edits({name: flags[name]})
+            return {typed: _what_a_cell_needs(config, edit.partition("=")[0]) for typed, edit in edits.items()}
+        if name == "fp8_layers":
+            fp8 = config.precision == "fp8" or (config.precision == "auto" and wants_gpu(config.device))
+            return {flag(name): None if fp8 else "FP8"}
+        return {flag(name): idle_settings(config).get(name)}
+
+    names = list(flags)
+    for i, name in enumerate(names):
+        for typed, need in needs(config, name).items() if flags[name] is not False else ():
+            if need:
+                undone = {later: getattr(without_flags, later) for later in names[i + 1 :] if later in _SWITCHES}
+                require(
+                    not needs(replace(config, **undone), name)[typed], f"{typed} has no effect here: it needs {need}"
+                )
+
+
+def miniature(config: Config) -> GPT | None:
+    """This run's model with narrow heads and small tables, on the CPU. None if a fork's cannot be built so small."""
+    small: dict[str, Any] = dict(
+        head_dim=8, mlp_dim=None, mix_groups=None, vocab_size=128, document_start=None,
+        bigram_rows=512, ngram_rows=512, bigram_dim=8, sign_rows=16, window_unit=2,
+    )  # fmt: skip
+    try:
+        with torch.device("cpu"):
+            return GPT(replace(config, **small)).eval()
+    except Exception:
+        return None
+
+
+@torch.no_grad()
+def model_signature(config: Config) -> list[float] | None:
+    """Some logits of the miniature, with fixed weights and tokens: what this source's model computes, in short.
+
+    Weights mean something only to the model that they were trained in. A checkpoint keeps this, to know it again.
+    """
+    if (model := miniature(config)) is None:
+        return None
+    for name, parameter in model.named_parameters():
+        noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(tuple(parameter.shape))
+        parameter.copy_(torch.tensor(0.2 * noise if parameter.ndim == 2 else 0.8 + 0.2 * noise))
+    small = model.config
+    plan = validation_plan(small, small.steps)._replace(tied=False, loop_passes=min(2, small.loop_passes))
+    tokens = np.random.RandomState(0).randint(small.vocab_size - 1, size=81)
+    tokens[[0, 20]] = small.start_token
+    try:
+        (batch,), route = Loader(small, World(torch.device("cpu"))).work([unpacked(small, tokens)], plan)
+        ngram_rows = model.ngram.table[route.wanted] if model.ngram and route else None
+        logits = model.logits(model(batch, plan, model.tables(plan, ngram_rows)))
+    except Exception:
+        return None
+    return (logits - logits.mean())[3::4, :4].flatten().tolist()
+
+
+def is_own_model(checkpoint: dict[str, Any], config: Config) -> bool:
+    """Does this source compute what the one that wrote the checkpoint did, given that run's settings?"""
+    if checkpoint["source"] == own_source():
+        return True
+    saved, own = checkpoint["signature"], model_signature(config)
+    return bool(saved and own) and relative_error([torch.tensor(own)], [torch.tensor(saved)]) < 3e-4
+
+
+def require_room_for_table(config: Config, world: World, kernels: Kernels) -> None:
     """Before the n-gram table is allocated. What all else takes is an estimate, fitted to record 92 at full size."""
     if not config.ngram or world.device.type not in ("cpu", "cuda"):
         return
@@ -5123,11 +5227,11 @@ def _require_room_for_table(config: Config, world: World, kernels: Kernels) -> N
     layers, size = layer_table(config), kernels.dtype.itemsize
     tables = 2 + sum(layer.value_embed for layer in layers)
     weights = config.dim * (tables * config.padded_vocab + 12 * config.dim * len(layers))
-    micro_tokens = max(max(_micro_batch_lengths(config, stage)) for stage in recipe_of(config).stages)
+    micro_tokens = max(max(micro_batch_lengths(config, stage)) for stage in config.recipe.stages)
     vectors = 18 * len(layers) * micro_tokens * min(config.fuse, config.micro_batches)  # activations, of width d
     vectors += 24 * min(config.val_micro_tokens, config.val_tokens)
     rest = weights * (2 * size + 16 // world.size) + vectors * config.dim * size
-    rest += 4 * _most_fetched(config, world.size) * config.table_dim * size
+    rest += 4 * _most_rows_in_use(config, world.size) * config.table_dim * size
 
     row_bytes = config.table_dim * size + 8  # with its optimizer state
     room = max(memory - rest, memory // 4)  # if the rest is what does not fit, the table is not to blame
@@ -5214,7 +5318,7 @@ def check_data(config: Config) -> tuple[dict[str, list[int]], list[str]]:
         for step in range(config.steps):
             plan = plan_step(config, step)
             if config.whole_steps:
-                packer._take_step(plan)
+                packer.take_step(plan)
                 packed += sum(plan.micro_tokens)
                 continue
             for count in plan.micro_tokens:
@@ -5268,7 +5372,7 @@ def describe_hardware(world: World) -> str:
     return f"{world.size} x CPU ({name}, {torch.get_num_threads()} threads)"
 
 
-def describe_run(config: Config, world: World, kernels: Kernels, argv: Sequence[str]) -> list[str]:
+def describe_run(config: Config, world: World, kernels: FastKernels, argv: Sequence[str]) -> list[str]:
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
     nodes = "--standalone" if ranks_here == world.size else f"--nnodes {world.size // ranks_here}"
     launcher = f"torchrun {nodes} --nproc-per-node {ranks_here}" if dist.is_initialized() else "python"
@@ -5277,7 +5381,7 @@ def describe_run(config: Config, world: World, kernels: Kernels, argv: Sequence[
         f"Running PyTorch {torch.__version__} compiled for CUDA {torch.version.cuda}",
         f"Hardware: {describe_hardware(world)}",
         f"Command: {launcher} {Path(__file__).name} {shlex.join(argv)}".rstrip().replace("\n", "\\n"),
-        f"Settings: {json.dumps(asdict(config))}",
+        f"Settings: {json.dumps(config_data(config))}",
         f"Kernels: {kernels.summary()}",
     ]
 
@@ -5290,10 +5394,15 @@ def peak_memory_mib(device: torch.device) -> tuple[int, int]:
     return resident, resident
 
 
-def sample_command(config: Config, checkpoint: Path) -> str:
-    script = Path(__file__).with_name("tools") / "sample.py"
+def tool_command(name: str) -> list[str]:
+    """How to start one of the tools, from a checkout or once installed."""
+    script = Path(__file__).with_name("tools") / f"{name}.py"
     python = os.path.relpath(sys.executable) if Path(sys.executable).is_relative_to(Path.cwd()) else sys.executable
-    words = [python, os.path.relpath(script)] if script.exists() else ["gpt-sample"]
+    return [python, os.path.relpath(script)] if script.exists() else [f"gpt-{name}"]
+
+
+def sample_command(config: Config, checkpoint: Path) -> str:
+    words = tool_command("sample")
     words.append(str(checkpoint))
     if config.tokenizer and config.gpt2_vocab:
         words += ["--tokenizer", config.tokenizer]
@@ -5314,7 +5423,7 @@ class Log:
         self.active = world.rank == 0
         self.path = Path(config.out, f"{config.run_id}.txt")
         self.bar: Any = None
-        self._reader_left = False  # the console is a pipe that has been closed
+        self.reader_left = False  # the console is a pipe that has been closed
 
     def _text(self) -> str:
         return self.path.read_text("utf-8", "replace") if self.path.exists() else ""
@@ -5326,7 +5435,7 @@ class Log:
         has_steps = re.search(r"^step:[1-9]", text, re.MULTILINE)
         return self.path.exists() and ours and not has_steps and not list_checkpoints(run_folder(self.config))
 
-    def _finished(self) -> bool:
+    def finished(self) -> bool:
         return bool(re.search(r"\npeak memory allocated: \d+ MiB reserved: \d+ MiB\s*\Z", self._text()[-200:]))
 
     def check(self, resuming: bool) -> None:
@@ -5340,20 +5449,20 @@ class Log:
         elif self.path.exists():
             settings = re.search(r"^Settings: (\{.*\})$", self._text(), re.MULTILINE)
             try:
-                logged = restore_settings(json.loads(settings[1] if settings else ""))
+                logged = json.loads(settings[1] if settings else "")
             except ValueError:
                 raise UsageError(f"{self.path} is not this trainer's log; choose another --run-id") from None
-            check_same_run(logged, asdict(self.config), self.path)
+            require_same_run(logged, self.config, self.path, in_both=True)
         elif older:
             newest = _newest_good(run_folder(self.config), warn=False)
-            check_same_run(saved_settings(newest), asdict(self.config), newest)
+            require_same_run(read_checkpoint(newest)["settings"], self.config, newest, in_both=True)
 
     def open(self, header: Sequence[str], step: int, resuming: bool) -> None:
         with _writing(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             mode = "w" if self._never_began() else "a" if resuming else "x"
             self.file = self.path.open(mode, encoding="utf-8", errors="backslashreplace", buffering=1)
-        self._show("\n".join([f"Log: {self.path}", *(line for line in header if not line.startswith("Settings"))]))
+        self.show("\n".join([f"Log: {self.path}", *(line for line in header if not line.startswith("Settings"))]))
 
         fresh = self.file.tell() == 0
         if fresh:
@@ -5369,19 +5478,19 @@ class Log:
         if self.active:
             self._write(text)
             if not (routine and self.bar):
-                self._show(text)
+                self.show(text)
 
     def _write(self, text: str) -> None:
         with _writing(self.path):
             self.file.write(text + "\n")
 
-    def _show(self, text: str) -> None:
+    def show(self, text: str) -> None:
         """A console that has gone is no reason to lose the run. If it was a pipe, the run saves itself and stops."""
         try:
             tqdm.write(text)
             sys.stdout.flush()
         except OSError as error:
-            self._reader_left = isinstance(error, BrokenPipeError)
+            self.reader_left = isinstance(error, BrokenPipeError)
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def step(self, step: int, seconds: float, val_loss: float | None = None) -> None:
@@ -5406,6 +5515,20 @@ class Log:
             yield lambda plan: bar.update(sum(plan.micro_tokens))
 
 
+def log_validation(log: Log, trainer: Trainer, progress: Progress, plan: Plan, loss: float) -> None:
+    log.step(progress.step, progress.seconds, loss)
+    log.line(f"  train_loss:{progress.train_loss:.4f} {trainer.gauges()}")
+    if trainer.config.loop_passes > 1 or trainer.model.loop:
+        log.line(f"  {_loop_diagnostics(trainer, plan)}")
+    _log_notes(trainer, log)
+    how = trainer.kernels.fp8_head
+    if trainer.kernels.fp8 and how.clip:
+        clipped = (trainer.model.head.detach().abs() > how.limit).float().mean().item()
+        if clipped:
+            remedy = "--set fp8_head.clip=false lets them grow"
+            log.line(f"warning: FP8 clips {100 * clipped:.2g}% of the LM head's weights at {how.limit}; {remedy}")
+
+
 @torch.no_grad()
 def _loop_diagnostics(trainer: Trainer, plan: Plan) -> str:
     """What the loop does on the first validation micro-batch. Each figure is a mean over its positions.
@@ -5417,33 +5540,38 @@ def _loop_diagnostics(trainer: Trainer, plan: Plan) -> str:
     model = trainer.model
     figures: dict[str, list[Tensor]] = {"loop_moves": [], "loop_means": []}
     spreads = []
+    states: list[Tensor] = []  # the span's input, and then each pass's output
 
-    def watched_pass(x: Tensor, *args: Any) -> Tensor:
-        result = type(model).loop_pass(model, x, *args)
-        state = result.float()
+    def watch_input(block: Block, inputs: tuple[Any, ...]) -> None:
+        if not states:
+            states.append(inputs[0])
+
+    def watch_pass(block: Block, inputs: tuple[Any, ...], output: Tensor) -> None:
+        state = output.float()
         size = state.square().mean(1).sqrt()
-        figures["loop_moves"].append(((state - x).square().mean(1).sqrt() / size).mean())
+        figures["loop_moves"].append(((state - states.pop()).square().mean(1).sqrt() / size).mean())
         figures["loop_means"].append((state.mean(1).abs() / size).mean())
-        return result
+        states.append(output)
 
     def watch_gate(loop: LoopGate, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         spreads.append(loop.opening(*inputs).std(correction=0))
 
-    work = next(trainer.loader._validation_work(plan))
-    fetched = trainer.optimizer.fetch_rows(work)
-    with contextlib.ExitStack() as watching:
-        watching.enter_context(_attributes(model, loop_pass=watched_pass))
+    work = next(trainer.loader.validation_work(plan))
+    tables = model.tables(plan, trainer.optimizer.fetch_rows(work))
+    with contextlib.ExitStack() as hooks:
+        hooks.enter_context(model.blocks[model.span[0]].register_forward_pre_hook(watch_input))
+        hooks.enter_context(model.blocks[model.span[-1]].register_forward_hook(watch_pass))
         if model.loop:
-            watching.enter_context(model.loop.register_forward_hook(watch_gate))
+            hooks.enter_context(model.loop.register_forward_hook(watch_gate))
         model.eval()
         for batch in work.batches:
-            model(batch, plan, fetched)
+            model(batch, plan, tables)
         model.train()
     figures["gate_spread"] = spreads[-1:] or [torch.zeros(())]
     return " ".join(f"{name}:{','.join(f'{x.item():.3f}' for x in values)}" for name, values in figures.items())
 
 
-class _Clock:
+class Clock:
     """Counts the training time in `progress.seconds`. It starts and stops only when the device has caught up."""
 
     def __init__(self, world: World, progress: Progress) -> None:
@@ -5528,9 +5656,9 @@ class Monitor:
 
     def post(self, step: int, loss: Tensor) -> None:
         report = F.pad(loss[None], (0, 32))  # the loss, then a flag at each signal's number
-        if number := self.caught or (signal.SIGPIPE if self.log._reader_left else 0):
+        if number := self.caught or (signal.SIGPIPE if self.log.reader_left else 0):
             report[number].fill_(1)
-        self.reports.append((step, _to_host(self.world.sum(report))))
+        self.reports.append((step, _to_host(self.world.all_reduce(report))))
 
     def read(self, leave: int) -> None:
         """Read all reports but the newest `leave`."""
@@ -5548,7 +5676,7 @@ class Monitor:
             raise UsageError(f"non-finite {kind} loss ({loss}) at step {step}; no checkpoint was overwritten")
 
 
-class _Metrics:
+class Metrics:
     """Writes metrics.jsonl and feeds TensorBoard and W&B. Like Monitor's, a step's figures are read one step late."""
 
     def __init__(self, trainer: Trainer, progress: Progress) -> None:
@@ -5562,13 +5690,6 @@ class _Metrics:
         self.waiting: tuple[dict[str, Any], list[str], Callable[[], list[float]]] | None = None
         self.tokens = 0  # since the last row
         self.last_seconds = progress.seconds
-
-        groups = optimizer_groups(config)
-        banks = trainer.optimizer.banks
-        self.names = {bank: [_matching_groups(name, groups)[0] for name in bank.parameters] for bank in banks}
-        self.groups = {name: group for name, group in groups.items() if any(name in x for x in self.names.values())}
-        # For each unit of a bank, the index of its group.
-        self.slots = {b: b.column([list(self.groups).index(x) for x in self.names[b]]).flatten().long() for b in banks}
 
     def __enter__(self) -> None:
         if self.config.run_id:  # a script may train without one
@@ -5614,7 +5735,8 @@ class _Metrics:
             try:
                 wandb_run = wandb.init(
                     project=os.environ.get("WANDB_PROJECT", "looped-nanogpt"), name=self.config.run_id, dir=folder,
-                    id=id_file.read_text(), resume="allow", config=asdict(self.config), settings={"console": "off"},
+                    id=id_file.read_text(), resume="allow", config=config_data(self.config),
+                    settings={"console": "off"},
                 )  # fmt: skip
             except wandb.Error as error:
                 raise UsageError(f"--wandb: {error}; run `wandb login`, or set WANDB_MODE=offline") from error
@@ -5622,57 +5744,33 @@ class _Metrics:
             wandb_run.define_metric("*", step_metric="step")  # W&B's own step could not go back on a resume
             self.sinks.append(wandb_run.log)
 
-    @contextlib.contextmanager
-    def measuring(self, plan: Plan, clock: _Clock) -> Iterator[dict[str, Tensor]]:
-        """Around a step. What is put into the dictionary is summed over the ranks, and joins the step's row."""
+    def due(self, plan: Plan) -> bool:
+        """Does this step get a row?"""
         config, step = self.config, plan.step + 1
+        return step == config.steps or any(n and step % n == 0 for n in (config.metrics_every, config.val_every))
+
+    def post(self, plan: Plan, loss: Tensor, squared_norms: dict[str, Tensor], seconds: float) -> None:
+        """After each step, with what Trainer.step has returned."""
+        config = self.config
+        self.write()
         self.tokens += sum(plan.micro_tokens)
-        figures: dict[str, Tensor] = {}
-        if step < config.steps and not any(n and step % n == 0 for n in (config.metrics_every, config.val_every)):
-            yield figures
-            self.write()
+        if not self.due(plan):
             return
 
-        squares = torch.zeros(2, len(self.groups), device=self.world.device)  # of the gradients and of the updates
-        updated: set[str] = set()
-
-        def measure(bank: Bank, plan: Plan) -> None:
-            def add(*tensors: Tensor) -> None:
-                if bank.sharded or self.world.rank == 0:
-                    for total, x in zip(squares, tensors, strict=True):
-                        by_unit = torch.linalg.vector_norm(x.flatten(1), dim=1, dtype=torch.float32).square()
-                        total.index_add_(0, self.slots[bank].expand(len(x)), by_unit)
-
-            updated.update(self.names[bank])
-            if isinstance(bank, RowBank):
-                with _attributes(bank, _measured=add):
-                    bank.update(plan)
-            else:
-                before = bank.master.clone()
-                bank.update(plan)
-                add(bank.grad, before.sub_(bank.master))
-
-        with _attributes(self.trainer.optimizer, _measure=measure):
-            yield figures
-        self.write()
-
-        seconds = clock.read()
-        row = {"step": step, "train_time": seconds, "tokens_per_second": self.tokens / (seconds - self.last_seconds)}
+        rate = self.tokens / (seconds - self.last_seconds)
+        row = {"step": plan.step + 1, "train_time": seconds, "tokens_per_second": rate}
         row |= {"memory_mib": peak_memory_mib(self.world.device)[0], "momentum": plan.momentum}
-        for name, group in self.groups.items():
+        for name in self.trainer.optimizer.groups:
+            group = config.recipe.groups[name]
             base = config.muon_lr if UPDATE_RULES[group.optimizer].takes == "matrices" else config.adam_lr
             row[f"lr/{name}"] = base * plan.lr * group.lr_mul
         self.tokens, self.last_seconds = 0, seconds
 
-        summed = self.world.sum(torch.cat((torch.stack([*figures.values()]).float(), squares.flatten())))
-        grad_norms, update_norms = summed[len(figures) :].sqrt().chunk(2)
+        summed = self.world.all_reduce(torch.stack([loss, *squared_norms.values()]))
+        grad_norms, update_norms = summed[1:].sqrt().view(2, -1)
         gates = self.gates()
-        values = torch.cat((summed[: len(figures)], GRAD_SCALE * grad_norms, update_norms, *gates.values()))
-        # A group that this step has not updated has no norms.
-        norms = [
-            f"{kind}_norm/{name}" if name in updated else "" for kind in ("grad", "update") for name in self.groups
-        ]
-        self.waiting = row, [*figures, *norms, *gates], _to_host(values)
+        values = torch.cat((summed[:1], GRAD_SCALE * grad_norms, update_norms, *gates.values()))
+        self.waiting = row, ["train_loss", *squared_norms, *gates], _to_host(values)
 
     @torch.no_grad()
     def gates(self) -> dict[str, Tensor]:
@@ -5692,7 +5790,7 @@ class _Metrics:
         """Write the row that waits, if there is one."""
         if self.waiting:
             (row, names, arrive), self.waiting = self.waiting, None
-            row |= {name: value for name, value in zip(names, arrive(), strict=True) if name} | more
+            row |= dict(zip(names, arrive(), strict=True)) | more
             for sink in self.sinks:
                 sink(row)
 
@@ -5707,8 +5805,7 @@ class _Metrics:
 # ----------------------------------------------------------------------------------------------------------------------
 # 15. Checkpoints
 
-CHECKPOINT_VERSION = 1
-_STREAMED_VERSION = 2  # the same archive, but with the n-gram table in entries of its own, written piece by piece
+CHECKPOINT_VERSION = 3  # tools/upgrade.py knows the earlier ones
 _PIECE_BYTES = 1 << 26
 _PARTIAL = "partial.tmp"  # a checkpoint's name until it is whole
 _SLOWEST_DISK = 25e6  # bytes per second
@@ -5722,8 +5819,12 @@ def patience(config: Config) -> int:
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """Oldest first."""
-    found = [path for path in folder.glob("step_*.pt") if path.stem[5:].isdigit()]
-    return sorted(found, key=lambda path: int(path.stem[5:]))
+    found = [path for path in folder.glob("step_*.pt") if re.fullmatch(r"step_\d+(\.v\d+)?", path.stem)]
+    return sorted(found, key=lambda path: (_step_of(path), path.suffixes[:-1]))  # a converted one follows its original
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name[5:].partition(".")[0])
 
 
 def find_checkpoint(path: Path) -> Path:
@@ -5749,7 +5850,7 @@ def _set_aside_later(folder: Path, step: int) -> list[str]:
     """Checkpoints beyond the one that a run goes on from are damaged, or abandoned. They must not count as newest."""
     lines = []
     for path in list_checkpoints(folder):
-        if int(path.stem[5:]) > step:
+        if _step_of(path) > step:
             aside = path.rename(path.with_name(f"{path.stem}.set-aside-{uuid.uuid4().hex[:6]}.pt"))
             lines.append(f"warning: {path.name} is later than where this run goes on, and is now {aside}")
     return lines
@@ -5781,21 +5882,21 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         _verified_crc(path, _identity(path))
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         version = {**checkpoint}["version"]
-        if version == _STREAMED_VERSION:
+        if "streamed" in checkpoint:
             _map_table(checkpoint, path)
     except (PermissionError, FileNotFoundError):
         raise
     except Exception as error:  # a damaged archive can raise nearly anything
-        raise _Damaged(f"{path} is damaged, or is not this trainer's checkpoint ({_one_line(error)[:80]})") from error
-    known = version in (CHECKPOINT_VERSION, _STREAMED_VERSION)
-    require(known, f"{path} has format version {version}; this trainer reads up to {_STREAMED_VERSION}")
+        raise _Damaged(f"{path} is damaged, or is not this trainer's checkpoint ({one_line(error)[:80]})") from error
+    known = version in range(1, CHECKPOINT_VERSION + 1)
+    require(known, f"{path} has format version {version}; this trainer reads up to {CHECKPOINT_VERSION}")
     parts = "settings", "source", "progress", "position", "shards", "weights", "optimizer", "pending"
     require(all(part in checkpoint for part in parts), f"{path} is not this trainer's checkpoint")
     return checkpoint
 
 
 def _map_table(checkpoint: dict[str, Any], path: Path) -> None:
-    """Put the streamed entries where version 1 has them."""
+    """The n-gram table and its state are entries of their own in the archive: put them with the other tensors."""
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
         root = archive.namelist()[0].partition("/")[0]
         for key, (dtype, shape) in checkpoint["streamed"].items():
@@ -5839,42 +5940,13 @@ def _append_table(path: Path, pieces: Iterable[tuple[str, Tensor]]) -> None:
                     file.write(piece.view(torch.uint8).numpy().data.cast("B"))
 
 
-def restore_settings(saved: dict[str, Any]) -> dict[str, Any]:
-    """JSON and argparse give lists where Config has tuples."""
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
-
-
-def _completed_settings(saved: dict[str, Any]) -> dict[str, Any]:
-    """A log's or checkpoint's settings. Any that did not exist yet take the value they had then."""
-    return {item.name: item.metadata.get("was", item.default) for item in fields(Config)} | restore_settings(saved)
-
-
-def saved_settings(path: Path) -> dict[str, Any]:
-    saved = _completed_settings(read_checkpoint(path)["settings"])
-    unknown = sorted(set(saved) - {item.name for item in fields(Config)})
-    require(
-        not unknown, f"{path} has settings that this source lacks ({', '.join(unknown)}); use the source in its log"
-    )
-    return saved
-
-
-def _same_setting(name: str, one: Any, other: Any) -> bool:
-    if name == "recipe" and one in RECIPES and other in RECIPES:  # all else that a recipe says is in other settings
-        in_settings: Any = dict(layers="", settings={}, by_size={})
-        return RECIPES[one]._replace(**in_settings) == RECIPES[other]._replace(**in_settings)
-    return one == other
-
-
-def check_same_run(saved: dict[str, Any], wanted: dict[str, Any], origin: Path) -> None:
-    saved = _completed_settings(saved)
-    for item in fields(Config):
-        was = saved[item.name]
-        same = item.metadata.get("free") or _same_setting(item.name, wanted.get(item.name, was), was)
-        require(
-            same,
-            f"{flag(item.name)} {wanted.get(item.name)} conflicts with {origin}, which has {was}; "
-            "--init-from starts a new run from a checkpoint's weights",
-        )
+def saved_config(path: Path) -> Config:
+    checkpoint = read_checkpoint(path)
+    if checkpoint["version"] < CHECKPOINT_VERSION:
+        converted = path.with_name(f"{path.stem}.v{CHECKPOINT_VERSION}.pt")
+        command = shlex.join([*tool_command("upgrade"), str(path), str(converted)])
+        raise UsageError(f"{path} is in an earlier format; convert it, and use the new file or its folder: {command}")
+    return config_from_data(checkpoint["settings"], path)
 
 
 @contextlib.contextmanager
@@ -5891,10 +5963,9 @@ def _writing(path: Path, comfort: str = "") -> Iterator[None]:
 
 
 def write_checkpoint(
-    checkpoint: dict[str, Any], path: Path, keep: int, table: Iterable[tuple[str, Tensor]] | None = None
+    checkpoint: dict[str, Any], path: Path, partial: Path, table: Iterable[tuple[str, Tensor]] | None = None
 ) -> None:
-    """The file gets its name only once it is whole and on the disk. Older ones go only after that."""
-    partial = path.with_name(_PARTIAL)
+    """The file is written as `partial`, and gets its name only once it is whole and on the disk."""
     with _writing(path, "; earlier checkpoints are untouched"):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -5907,9 +5978,6 @@ def write_checkpoint(
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    for old in list_checkpoints(path.parent)[:-keep]:
-        if old != path:
-            old.unlink()
 
 
 def _pending_grads(optimizer: Optimizer) -> dict[str, tuple[Tensor, Tensor]]:
@@ -5919,12 +5987,12 @@ def _pending_grads(optimizer: Optimizer) -> dict[str, tuple[Tensor, Tensor]]:
     """
     pending = {}
     for bank in optimizer.banks:
-        bank._reclaim_grads()
+        bank.reclaim_grads()
         if isinstance(bank, RowBank):
-            if bank._mid_cycle:
-                read = bank._fetched_grad().any(1)
-                pending["ngram.table"] = bank.route.wanted[read].cpu(), bank._fetched_grad()[read].cpu()
-        elif bank.every > 1 or bank._slows:
+            if bank.mid_cycle:
+                read = bank.rows_grad().any(1)
+                pending["ngram.table"] = bank.route.wanted[read].cpu(), bank.rows_grad()[read].cpu()
+        elif bank.every > 1 or bank.slows:
             for name, parameter in bank.parameters.items():
                 grad = torch.atleast_2d(parameter.grad)
                 rows = grad.flatten(1).any(1).nonzero()[:, 0]
@@ -5977,7 +6045,7 @@ def import_state(optimizer: Optimizer, world: World, path: Path, only_weights: b
                 _copy_overlap(own, saved[key], bank.offsets[name] - bank.own.start)
             for pending in checkpoint["pending"][world.rank :: world.size]:
                 if name in pending and isinstance(bank, RowBank):
-                    bank._carried.append(pending[name])
+                    bank.carried.append(pending[name])
                 elif name in pending:
                     rows, values = pending[name]
                     grad = torch.atleast_2d(parameter.grad)
@@ -5991,18 +6059,18 @@ def _restore(trainer: Trainer, path: Path, only_weights: bool = False) -> None:
     """import_state, and the state that the optimizer does not hold."""
     import_state(trainer.optimizer, trainer.world, path, only_weights)
     checkpoint = read_checkpoint(path)
-    if scales := trainer._fast_forward_backward.fp8_scales:
+    if scales := trainer.kernels.delayed_scales:
         for name, row in zip(scales.names, scales.scales, strict=True):
             row.copy_(checkpoint.get("fp8_scales", {}).get(name, row))
     if only_weights:
         return
 
     # The first cycle's routes must bring home the gradients that were waiting.
-    sparse = [name for bank in trainer.optimizer._sparse for name in bank.parameters]
+    sparse = [name for bank in trainer.optimizer.sparse for name in bank.parameters]
     for kind, names in (("ngram", ["ngram.table"]), ("tokens", sparse)):
         by_rank = [checkpoint["pending"][rank :: trainer.world.size] for rank in range(trainer.world.size)]
         rows = [[one[name][0].numpy() for one in pending for name in names if name in one] for pending in by_rank]
-        trainer.loader._carried[kind] = [np.concatenate([np.zeros(0, np.int64), *arrays]) for arrays in rows]
+        trainer.loader.carried[kind] = [np.concatenate([np.zeros(0, np.int64), *arrays]) for arrays in rows]
 
 
 def check_weights(model: GPT, path: Path, may_add_loop: bool = False) -> None:
@@ -6020,43 +6088,47 @@ def check_weights(model: GPT, path: Path, may_add_loop: bool = False) -> None:
 def _require_finite(optimizer: Optimizer, world: World, step: int) -> None:
     """Each rank looks at its own shards, on its device: rank 0's CPU would take minutes over an n-gram table."""
     extremes = torch.stack([x.float() for bank in optimizer.banks for x in bank.master.aminmax()])  # NaN if any is
-    faults = world.sum((~extremes.isfinite()).sum())
+    faults = world.all_reduce((~extremes.isfinite()).sum())
     require(faults.item() == 0, f"the weights are not finite after step {step}; nothing was saved")
 
 
-def _save(trainer: Trainer, progress: Progress, position: Position, shards: dict[str, list[int]]) -> Path:
+def save_checkpoint(trainer: Trainer, progress: Progress, position: Position, shards: dict[str, list[int]]) -> Path:
+    """`position` and `shards` say where the loader is, and in which files."""
     config = trainer.config
     _require_finite(trainer.optimizer, trainer.world, progress.step)
     if plan_step(config, progress.step).tied:
         trainer.optimizer.copy_head_to_embed()
     # A tokenizer other than GPT-2's is kept whole, so its place no longer matters.
-    places = {"data": config.data, "tokenizer": None if trainer._tokenizer else config.tokenizer}
+    places = {"data": config.data, "tokenizer": None if trainer.tokenizer else config.tokenizer}
     places = {name: os.path.abspath(x) if x and os.path.exists(x) else x for name, x in places.items()}
     checkpoint = {
         "version": CHECKPOINT_VERSION,
-        "settings": asdict(config) | places,
+        "settings": config_data(config) | places,
         "source": own_source(),
         "progress": asdict(progress),
         "position": asdict(position),
         "shards": shards,
-        "tokenizer": trainer._tokenizer,
+        "tokenizer": trainer.tokenizer,
         **export_state(trainer.optimizer, trainer.world, with_table=False),
     }
-    if scales := trainer._fast_forward_backward.fp8_scales:
+    if scales := trainer.kernels.delayed_scales:
         checkpoint["fp8_scales"] = dict(zip(scales.names, scales.scales.cpu(), strict=True))
     pieces: Iterator[tuple[str, Tensor]] = iter(())
     if bank := trainer.optimizer.rows:
         tensors = {"weight": bank.weight, **bank.state}
         checkpoint["streamed"] = {key: (x.dtype, (config.ngram_rows, *x.shape[1:])) for key, x in tensors.items()}
-        checkpoint["version"] = _STREAMED_VERSION
         pieces = _table_pieces(bank)
     path = run_folder(config) / f"step_{progress.step:06d}.pt"
 
     def write() -> None:
         try:
-            write_checkpoint(checkpoint, path, config.keep_checkpoints, pieces if bank else None)
+            checkpoint["signature"] = model_signature(config)
+            write_checkpoint(checkpoint, path, path.with_name(_PARTIAL), pieces if bank else None)
         finally:
             deque(pieces, maxlen=0)  # even after an error, the other ranks wait to send theirs
+        for old in list_checkpoints(path.parent)[: -config.keep_checkpoints]:
+            if old != path:
+                old.unlink()
 
     if trainer.world.rank:
         deque(pieces, maxlen=0)
@@ -6080,22 +6152,172 @@ def _require_same_data(changed: Sequence[str], config: Config, path: Path) -> No
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# 16. Command line
+# 16. Settings as data: in logs and checkpoints, and under --set
 
-# A size sets all that any size sets, so that a later one undoes an earlier one.
-FULL = {name: getattr(Config, name) for settings in SIZES.values() for name in settings}
-PRESETS: dict[str, dict[str, Any]] = {
-    **{name: FULL | settings for name, settings in SIZES.items()},
-    **{name: dict(recipe=name, layers=recipe.layers) | recipe.settings for name, recipe in RECIPES.items()},
-    **ADD_ONS,
+_NOT_CELLS = ("settings", "by_size")  # of Recipe: these are in Config by the time that it is stored
+
+
+def _recipe_data(recipe: Recipe) -> dict[str, Any]:
+    try:
+        data = json.loads(json.dumps(asdict(recipe)))
+    except TypeError as error:
+        raise UsageError(
+            f"a recipe is stored in logs, so it may hold only numbers, text and tuples ({error})"
+        ) from None
+    return {name: value for name, value in data.items() if name not in _NOT_CELLS}
+
+
+def config_data(config: Config) -> dict[str, Any]:
+    """The settings, as JSON has them."""
+    return json.loads(json.dumps(vars(config) | {"recipe": _recipe_data(config.recipe)}))
+
+
+_type_hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+
+
+def _from_data(hint: Any, value: Any, path: str) -> Any:
+    """JSON's form of a value of this type -> the value. `path` is its place in the recipe."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+
+    def expect(holds: object, kind: str) -> None:
+        require(holds, f"the recipe's {path[1:]} must be {kind}, not {json.dumps(value)[:60]}")
+
+    if origin in (typing.Union, types.UnionType):
+        optional = value is None and types.NoneType in arguments
+        return None if optional else _from_data(arguments[0], value, path)
+    if is_dataclass(hint):
+        hints = _type_hints(hint)
+        expect(isinstance(value, dict) and set(value) <= set(hints), f"an object with some of {', '.join(hints)}")
+        needed = [item.name for item in fields(hint) if item.default is MISSING and item.default_factory is MISSING]
+        expect(set(needed) <= set(value), f"an object with {', '.join(needed)}")
+        cells = {name: _from_data(hints[name], cell, f"{path}.{name}") for name, cell in value.items()}
+        return typing.cast(Any, hint)(**cells)
+    if origin is dict:
+        expect(isinstance(value, dict), "an object")
+        return {key: _from_data(arguments[1], cell, f"{path}.{key}") for key, cell in value.items()}
+    if origin is tuple:
+        expect(isinstance(value, list), "a list")
+        kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
+        expect(len(kinds) == len(value), f"a list of {len(kinds)}")
+        return tuple(_from_data(kind, value[i], f"{path}.{i}") for i, kind in enumerate(kinds))
+    if origin is Literal:
+        expect(value in arguments, f"one of {', '.join(arguments)}")
+    elif hint is float:
+        expect(type(value) in (int, float) and abs(value) < 1e15, "a number")
+    elif hint in (bool, int, str):
+        expect(type(value) is hint, {bool: "true or false", int: "a whole number", str: "text"}[hint])
+    return value
+
+
+def _with_tuples(settings: dict[str, Any]) -> dict[str, Any]:
+    """JSON and argparse give lists where Config has tuples."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
+
+
+def config_from_data(data: dict[str, Any], origin: object) -> Config:
+    """The reverse of config_data. A setting that did not exist yet takes the value it had then."""
+    unknown = sorted(set(data) - {item.name for item in fields(Config)})
+    advice = "use the source in its log"
+    require(not unknown, f"{origin} has settings that this source lacks ({', '.join(unknown)}); {advice}")
+    try:
+        recipe = _from_data(Recipe, data["recipe"], "")
+    except UsageError as error:
+        raise UsageError(f"{origin} has a recipe that this source cannot read ({error}); {advice}") from None
+    earlier = {item.name: item.metadata["was"] for item in fields(Config) if "was" in item.metadata}
+    return Config(**earlier | _with_tuples(data) | {"recipe": recipe})
+
+
+def _cells(data: Any, path: str = "") -> dict[str, Any]:
+    """Nested tables as one: "recipe.stages.1.lr" -> its value."""
+    if isinstance(data, list) and data and isinstance(data[0], dict):
+        data = dict(enumerate(data))
+    if not isinstance(data, dict):
+        return {path[1:]: data}
+    return {name: cell for key, value in data.items() for name, cell in _cells(value, f"{path}.{key}").items()}
+
+
+def differences(data: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
+    """Where stored settings and these are not the same run's: the flag or cell -> the stored value, and this one."""
+    stored, own = _cells(data), _cells(config_data(config))
+    incidental = {"size", "recipe.edits", *idle_settings(config)}
+    return {
+        f"the recipe's {name[7:]}" if name.startswith("recipe.") else flag(name): (stored.get(name), own.get(name))
+        for name in own | stored
+        if name not in incidental and stored.get(name) != own.get(name)
+    }
+
+
+def require_same_run(data: dict[str, Any], config: Config, origin: Path, in_both: bool = False) -> None:
+    """With `in_both`, a setting that one side lacks is no conflict: a log's header may be older than this source."""
+    free = {flag(item.name) for item in fields(Config) if item.metadata.get("free")}
+    for name, (was, now) in differences(data, config).items():
+        require(
+            name in free or (in_both and None in (was, now)),
+            f"{name} {now} conflicts with {origin}, which has {was}; "
+            "--init-from starts a new run from a checkpoint's weights",
+        )
+
+
+def _parsed(text: str) -> Any:
+    """What follows the = of --set: JSON, a number or a word."""
+    for parse in (json.loads, float):
+        with contextlib.suppress(ValueError, RecursionError):
+            return parse({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    return text
+
+
+def edited(recipe: Recipe, edit: str) -> Recipe:
+    """The recipe with one cell changed: "stages.1.lr=1.6". An object may also go one past a table's last row."""
+    path, equals, text = edit.partition("=")
+    require(equals, "give PATH=VALUE, as in stages.1.lr=1.6")
+    value = _parsed(text)
+    if path == "layers" and isinstance(value, str):
+        require(value in LAYERS, f"the layer tables are {', '.join(LAYERS)}")
+        value = _recipe_data(replace(recipe, layers=LAYERS[value]))["layers"]
+
+    data = _recipe_data(recipe)
+    cells = {name: cell for name, cell in data.items() if name not in ("name", "edits")}  # shares its tables
+    holder: Any = cells
+    *steps, last = path.split(".")
+    for depth, step in enumerate([*steps, last]):
+        keys = range(len(holder)) if isinstance(holder, list) else holder if isinstance(holder, dict) else ()
+        key = int(step) if isinstance(holder, list) and re.fullmatch(r"\d{1,6}", step) else step
+        at_end = depth == len(steps)
+        new_row = at_end and depth == 1 and isinstance(value, dict) and (isinstance(holder, dict) or key == len(keys))
+        place = ".".join(steps[:depth]) or "the recipe"
+        require(key in keys or new_row, f"{place} has no {step}; it has {', '.join(map(str, keys)) or 'no parts'}")
+        if not at_end:
+            holder = holder[key]
+        elif isinstance(holder, list):
+            holder[int(key) : int(key) + 1] = [value]
+        else:
+            holder[key] = value
+
+    if edit in recipe.edits and data | cells == _recipe_data(recipe):  # made before, and nothing has undone it
+        return recipe
+    changed = _from_data(Recipe, data | cells | {"edits": [*recipe.edits, edit]}, "")
+    return replace(changed, settings=recipe.settings, by_size=recipe.by_size)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# 17. Command line
+
+# Flags that change the recipe. All but --set are short for a form of it. Each gives its cell, and its help.
+EDIT_FLAGS = {
+    "layers": ("layers", f"the layer table: {', '.join(LAYERS)}"),
+    "lr_mul": ("groups.{}.lr_mul", "GROUP=X replaces the lr_mul of an optimizer group"),
+    "wd_mul": ("groups.{}.wd_mul", "GROUP=X replaces its wd_mul"),
+    "beta1": ("groups.{}.betas.0", "GROUP=X replaces an Adam group's first beta"),
+    "beta2": ("groups.{}.betas.1", "GROUP=X replaces a group's second beta"),
+    "set": ("{}", "PATH=VALUE replaces any cell of the recipe: stages.1.lr=1.6"),
 }
 
-# --help shows these first, and then the others in Config's order, under a title that starts at the field named here.
-_EVERYDAY = ("data", "steps", "seed", "run_id", "out", "repeat_data", "checkpoint_every", "muon_lr", "adam_lr")
+# --help shows these. --help-all adds the others in Config's order, under a title that starts at the field named here.
+_EVERYDAY = ("data", "repeat_data", "steps", "seed", "run_id", "checkpoint_every", "init_from", "loop_passes")
 _TITLES = {
     "heads": "model",
     "loop_layers": "the loop",
-    "recipe": "schedule",
+    "steps": "schedule",
     "muon_lr": "optimizers",
     "mtp": "loss",
     "seed": "data and validation",
@@ -6104,19 +6326,38 @@ _TITLES = {
 }
 
 
-def _settings_by_title() -> dict[str, list[Field[Any]]]:
-    sections: dict[str, list[Field[Any]]] = {"everyday": []}
+def settings_by_title() -> dict[str, list[Field[Any]]]:
+    sections: dict[str, list[Field[Any]]] = {}
     title = "model"
     for item in fields(Config):
         title = _TITLES.get(item.name, title)
-        sections.setdefault("everyday" if item.name in _EVERYDAY else title, []).append(item)
-    sections["everyday"].sort(key=lambda item: _EVERYDAY.index(item.name))
+        if item.name not in ("recipe", "size"):
+            sections.setdefault(title, []).append(item)
     return sections
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see --help)")
+
+
+class _SettingsParser(Parser):
+    """--help fits one screen: it leaves out the flags in `rare`, which --help-all shows."""
+
+    rare: list[argparse.Action]
+
+    def format_help(self) -> str:
+        formatter = argparse.HelpFormatter(self.prog, max_help_position=26, width=118)
+        formatter.add_text(f"usage: {self.prog} [--preset NAME] [flags]")
+        formatter.add_text(self.description)
+        formatter.add_arguments([action for action in self._actions if action not in self.rare])
+        return formatter.format_help()
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(argparse.ArgumentParser.format_help(parser), end="")
+        parser.exit()
 
 
 def _flag_options(hint: Any) -> dict[str, Any]:
@@ -6135,20 +6376,30 @@ def _flag_options(hint: Any) -> dict[str, Any]:
 
 def settings_parser(description: str) -> Parser:
     """A flag for each field of Config. Only the flags that were given appear in the result."""
-    parser = Parser(
+    parser = _SettingsParser(
         description=description,
         usage="%(prog)s [--preset NAME] [flags]",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    parser.add_argument("--preset", action="append", choices=PRESETS, help="a size, recipe or add-on; flags come last")
-    hints = typing.get_type_hints(Config)
-    for title, items in _settings_by_title().items():
+    parser.add_argument("--help-all", action=_HelpAll, nargs=0, help="show every flag")
+    kinds = f"a size ({', '.join(SIZES)}), a recipe ({', '.join(RECIPES)}) or {', '.join(ADD_ONS)}; may be repeated"
+    parser.add_argument("--preset", action="append", choices=[*SIZES, *RECIPES, *ADD_ONS], metavar="NAME", help=kinds)
+
+    actions = []
+    group = parser.add_argument_group("the recipe")
+    for name, (_, text) in EDIT_FLAGS.items():
+        how: dict[str, Any] = {"metavar": "NAME"} if name == "layers" else _flag_options(tuple[str, ...])
+        actions.append(group.add_argument(flag(name), help=text, **how))
+    for title, items in settings_by_title().items():
         group = parser.add_argument_group(title)
         for item in items:
             default = "" if item.default in (None, ()) else f" (full: {item.default})"
             text = (item.metadata.get("doc", "") + default).replace("%", "%%")
-            group.add_argument(flag(item.name), help=text, **_flag_options(hints[item.name]))
+            actions.append(
+                group.add_argument(flag(item.name), help=text, **_flag_options(_type_hints(Config)[item.name]))
+            )
+    parser.rare = [action for action in actions if action.dest not in (*_EVERYDAY, "set")]
     return parser
 
 
@@ -6164,88 +6415,127 @@ def wants_gpu(device: str) -> bool:
     return device != "cpu" and torch.cuda.is_available()
 
 
-def _stacked_presets(presets: Sequence[str], device: str, saved: dict[str, Any] | None) -> dict[str, Any]:
-    """Presets from left to right, over a checkpoint's settings or else over the size that suits the device."""
+def _edits(settings: dict[str, Any]) -> dict[str, str]:
+    """The changes to the recipe among some flags, or in a preset: as typed -> as `edited` takes it."""
+    edits = {f"--layers {settings['layers']}": f"layers={settings['layers']}"} if "layers" in settings else {}
+    for name, (cell, _) in EDIT_FLAGS.items():
+        for text in settings.get(name, ()) if name != "layers" else ():
+            key, equals, value = text.partition("=")
+            require(equals, f"{flag(name)} {text}: give {'PATH=VALUE' if name == 'set' else 'GROUP=X'}")
+            edits[f"{flag(name)} {text}"] = f"{cell.format(key)}={value}"
+    return edits
+
+
+def _laid_over(config: Config, changes: dict[str, Any]) -> Config:
+    """With the settings of a preset, or with flags."""
+    recipe = config.recipe
+    for typed, edit in _edits(changes).items():
+        try:
+            recipe = edited(recipe, edit)
+        except UsageError as error:
+            raise UsageError(f"{typed}: {error}") from None
+    settings = {name: value for name, value in changes.items() if name not in EDIT_FLAGS}
+    return replace(config, recipe=recipe, **settings)
+
+
+def _defaults(*presets: dict[str, Any]) -> dict[str, Any]:
+    """What undoes these presets."""
+    return {name: getattr(Config, name) for preset in presets for name in preset if name not in EDIT_FLAGS}
+
+
+def _in_this_source(stored: Recipe) -> Recipe:
+    """The recipe of that name as this file has it, with the same changes by --set."""
+    return functools.reduce(edited, stored.edits, RECIPES[stored.name]) if stored.name in RECIPES else stored
+
+
+_MODEL_CELLS = ("layers", "hashes", "table")  # of Recipe: with the settings under "model", what the weights fix
+
+
+def _over_a_checkpoint(saved: Config, size: str | None, name: str | None) -> Config:
+    """A checkpoint's settings, with a size and a recipe on top if either is named."""
+    if not (size or name):
+        return saved
+    old = _in_this_source(saved.recipe)
+    config = replace(saved, recipe=old, size=size or saved.size)
+    presets = []
+    if name and name != old.name:  # it undoes the old one
+        config = replace(config, recipe=RECIPES[name])
+        undone = _defaults(old.settings, *old.by_size.values())
+        presets.append({key: SIZES.get(config.size, {}).get(key, value) for key, value in undone.items()})
+        if saved.init_from:  # the model stays
+            stored = _recipe_data(saved.recipe)
+            presets.append({"set": [f"{cell}={json.dumps(stored[cell])}" for cell in _MODEL_CELLS]})
+    if size:
+        presets.append(_defaults(*SIZES.values()) | SIZES[size])
+    if size or name != old.name:  # otherwise the checkpoint has these already, and perhaps flags on top
+        presets += [config.recipe.settings, config.recipe.by_size.get(config.size, {})]
+    config = functools.reduce(_laid_over, presets, config)
+
+    if saved.init_from:  # the weights have fixed the model, whatever a preset says
+        config = replace(config, **{item.name: getattr(saved, item.name) for item in settings_by_title()["model"]})
+    return config
+
+
+def make_config(given: dict[str, Any], saved: Config | None = None) -> Config:
+    """The settings of a run, from its flags and, if it is resumed or fine-tuned, its checkpoint's."""
+    flags = _with_tuples(given)
+    presets = flags.pop("preset", ())
     size = next((name for name in reversed(presets) if name in SIZES), None)
-    recipe = next((name for name in reversed(presets) if name in RECIPES), None)
+    name = next((name for name in reversed(presets) if name in RECIPES), None)
+
     if saved is None:
-        size = size or ("full" if wants_gpu(device) else "tiny")
-        settings = dict(PRESETS[size])
+        size = size or ("full" if wants_gpu(flags.get("device", "auto")) else "tiny")
+        recipe = RECIPES[name or next(iter(RECIPES))]
+        config = Config(recipe=recipe, size=size)
+        config = functools.reduce(_laid_over, [SIZES[size], recipe.settings, recipe.by_size.get(size, {})], config)
     else:
-        settings = dict(saved)  # it already holds whatever depends on its size
-        if saved.get("init_from") and recipe and recipe != saved["recipe"]:  # a later recipe undoes an earlier one
-            settings |= {name: getattr(Config, name) for name in PRESETS.get(saved["recipe"], ())}
-    for name in presets:
-        if name == recipe:  # a later recipe undoes an earlier one
-            settings |= PRESETS[name] | _by_size(name).get(size or "", {})
-        elif name not in RECIPES and name not in ADD_ONS:
-            settings |= PRESETS[name]
-    if recipe and recipe not in _YIELDS_TO_A_LATER_SIZE:
-        settings |= PRESETS[recipe] | _by_size(recipe).get(size or "", {})
-    if saved and recipe and recipe == saved.get("recipe") and not size:  # its size's values outrank the recipe's
-        settings |= {name: saved[name] for changes in _by_size(recipe).values() for name in changes}
-    for name in presets:
-        if name in ADD_ONS:
-            settings = _laid_over(settings, PRESETS[name])
-    return settings
+        config = _over_a_checkpoint(saved, size, name)
+    if name and not (saved and saved.init_from):  # fine-tuning keeps the loop that the weights were trained with
+        config = replace(config, loop_passes=1, loop_gate="none")
+
+    config = functools.reduce(_laid_over, [ADD_ONS[name] for name in presets if name in ADD_ONS], config)
+    if saved and saved.init_from and saved.loop_passes > 1 and saved.loop_start == 0:  # that loop has begun
+        config = replace(config, loop_start=0.0)
+    if (config.loop_passes, config.loop_gate) == (1, "none") and flags.get("loop_passes", 1) > 1:
+        config = replace(config, loop_gate="add")  # passes bring the gate, unless a flag says otherwise
+    without_flags, config = config, _laid_over(config, flags)
+    check_config(config)
+    _require_effect(config, flags, without_flags)
+    return config
 
 
-def _laid_over(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """settings | changes, except that the optimizer groups that the changes do not name keep their values."""
-    result = settings | changes
-    for name in _GROUP_SETTINGS:
-        by_group = {text.partition("=")[0]: text for text in (*settings.get(name, ()), *changes.get(name, ()))}
-        result[name] = tuple(sorted(by_group.values()))
-    return result
-
-
-def _fixed_by_weights(saved: dict[str, Any]) -> list[str]:
-    names = [item.name for item in _settings_by_title()["model"]]
-    return names + ["loop_start"] * (saved["loop_start"] == 0 and saved["loop_passes"] > 1)
-
-
-def _inherited_settings(path: Path) -> dict[str, Any]:
+def _inherited_config(path: Path) -> Config:
     """--init-from: a checkpoint's settings, with the state that its schedule had reached frozen into them."""
-    old = Config(**saved_settings(path))
-    step = read_checkpoint(path)["progress"]["step"]
-    validated = _validation_plan(old, step)
+    checkpoint, old = read_checkpoint(path), saved_config(path)
+    advice = "fine-tune it with the source in its log"
+    require(is_own_model(checkpoint, old), f"the model that wrote {path} is not this file's; {advice}")
+    recipe = _in_this_source(old.recipe)  # the schedule and the optimizers are this file's, so an edit of them counts
+    for cell in _MODEL_CELLS:
+        same = getattr(recipe, cell) == getattr(old.recipe, cell)
+        require(same, f"the {cell} of {path} and of this file's {recipe.name} differ; {advice}")
+
+    step = checkpoint["progress"]["step"]
+    validated = validation_plan(old, step)
     trained = plan_step(old, min(step, old.steps - 1))
-    history = zip(*_window_history(old, validated.stage), strict=True)
-    settings = asdict(old) | dict(
+    history = zip(*window_history(old, validated.stage), strict=True)
+    # What counts the old run's steps, or names its output and its hardware, starts afresh.
+    afresh = {name for recipe in RECIPES.values() for name in recipe.step_counts if name != "steps"}
+    afresh |= {"out", "run_id", "device", "tensorboard", "wandb"}
+    return replace(
+        old,
+        recipe=recipe,
         init_from=str(path),
         windows=tuple(trained.window_tokens.values()),
         earlier_windows=tuple(itertools.chain(*history)),
         val_window=validated.window_tokens["long"],
         untied=not validated.tied,
         loop_start=0.0 if validated.loop_passes > 1 else old.loop_start,
+        **{name: getattr(Config, name) for name in afresh},
     )
-    # What counts the old run's steps, or names its output and its hardware, starts afresh.
-    afresh = {name for recipe in RECIPES.values() for name in recipe.step_counts if name != "steps"}
-    afresh |= {"out", "run_id", "device", "tensorboard", "wandb"}
-    return settings | {name: getattr(Config, name) for name in afresh}
 
 
-def make_config(given: dict[str, Any], saved: dict[str, Any] | None = None) -> Config:
-    """The settings of a run, from its flags and, if it is resumed, its checkpoint."""
-    flags = restore_settings(given)
-    settings = _stacked_presets(flags.pop("preset", ()), flags.get("device", "auto"), saved)
-    if saved and saved.get("init_from"):  # the weights have fixed the model, whatever a preset says
-        settings |= {name: saved[name] for name in _fixed_by_weights(saved)}
-    settings = _laid_over(settings, flags)
-    config = Config(**settings)
-
-    if saved is None:
-        config = replace(_with_assigned_constants(config), **{name: settings[name] for name in flags})
-        for name in _GROUP_SETTINGS:
-            named = {text.partition("=")[0] for text in settings[name]}
-            misses = config.ngram and "bigram" in named and "ngram" not in named
-            require(not misses, f"{flag(name)} bigram=X: --ngram replaces that table; write {flag(name)} ngram=X")
-    check_config(config)
-    return config
-
-
-def _resolve(given: dict[str, Any], resume: str | None) -> tuple[Config, Path | None, str | None]:
-    """The settings, the checkpoint to go on from, and the text of the tokenizer."""
+def resolve(given: dict[str, Any], resume: str | None = None) -> tuple[Config, Path | None, str | None]:
+    """A command's settings, the checkpoint to go on from, and the text of the tokenizer."""
     if resume == "auto":
         require("run_id" in given, "--resume auto needs a fixed --run-id")
         folder = Path(given.get("out", Config.out), given["run_id"])
@@ -6253,14 +6543,16 @@ def _resolve(given: dict[str, Any], resume: str | None) -> tuple[Config, Path | 
     path = _newest_good(Path(resume)) if resume else None
     saved = None
     if path:
-        saved = saved_settings(path)
-        if path.resolve().parent.name == saved["run_id"]:  # the run follows its folder, wherever that is now
-            saved["out"] = os.path.relpath(path.resolve().parents[1])
+        if obstacle := read_checkpoint(path).get("not_resumable"):
+            raise UsageError(f"{path} cannot be resumed: {obstacle}")
+        saved = saved_config(path)
+        if path.resolve().parent.name == saved.run_id:  # the run follows its folder, wherever that is now
+            saved = replace(saved, out=os.path.relpath(path.resolve().parents[1]))
     elif given.get("init_from"):
         given = given | {"init_from": str(_newest_good(Path(given["init_from"])))}
-        saved = _inherited_settings(Path(given["init_from"]))
+        saved = _inherited_config(Path(given["init_from"]))
 
-    data = given.get("data", (saved or {}).get("data", Config.data))
+    data = given.get("data", saved.data if saved else Config.data)
     weights = path or (Path(given["init_from"]) if given.get("init_from") else None)
     tokenizer, follows = _find_tokenizer(data, given.get("tokenizer"), weights)
     for name, value in follows.items():
@@ -6269,13 +6561,8 @@ def _resolve(given: dict[str, Any], resume: str | None) -> tuple[Config, Path | 
         require(agrees, f"{flag(name)} {given.get(name)} does not suit the data's tokenizer; drop that flag")
     config = make_config(follows | given, saved)
     if path and saved:
-        check_same_run(saved, asdict(config), path)
+        require_same_run(config_data(saved), config, path)
     return config, path, tokenizer
-
-
-def resolve_run(given: dict[str, Any], resume: str | None) -> tuple[Config, Path | None]:
-    """The settings, and the checkpoint to go on from."""
-    return _resolve(given, resume)[:2]
 
 
 def _launcher_number(name: str, default: int) -> int:
@@ -6287,7 +6574,7 @@ def _launcher_number(name: str, default: int) -> int:
 def _require_enough_micro_batches(config: Config) -> None:
     size = _launcher_number("WORLD_SIZE", 1)
     require(
-        size <= config.micro_batches or _needs_eight(config),  # there, further ranks only share the table
+        size <= config.micro_batches or config.sampled_softmax,  # there, more micro-batches change the loss
         f"{size} ranks need --micro-batches {size} or more, not {config.micro_batches}",
     )
 
@@ -6331,7 +6618,7 @@ def _require_agreement(world: World, facts: dict[str, Any], advice: str) -> None
             ours, theirs = facts.get(name), first.get(name)
             require(ours == theirs, f"{name} differs from rank 0's ({ours} against {theirs}); {advice}")
 
-    world._on_each(compare)
+    world.on_each(compare)
 
 
 def _require_same_start(world: World, config: Config, checkpoint: Path | None) -> None:
@@ -6339,7 +6626,7 @@ def _require_same_start(world: World, config: Config, checkpoint: Path | None) -
     found = weights and f"{weights.name}, checksum {_verified_crc(weights, _identity(weights)):x}"
     _require_agreement(world, {"the checkpoint": found}, "every node must be able to read the one that is resumed")
     may_differ = "data", "tokenizer", "init_from", "out", "run_id", "device", "fuse"
-    settings = {flag(name): value for name, value in asdict(config).items() if name not in may_differ}
+    settings = {flag(name): value for name, value in _cells(config_data(config)).items() if name not in may_differ}
     code = {"the CRC-32 of the source": zlib.crc32(own_source().encode()), "torch's version": str(torch.__version__)}
     _require_agreement(world, code | settings, "start every node alike")
 
@@ -6365,8 +6652,8 @@ def _is_left_alone(log: Log, resume: str | None) -> bool:
         with contextlib.ExitStack() as briefly:
             _lock_run(log.config, briefly)
     log.check(resuming=resume is not None)
-    if resume == "auto" and log._finished():
-        log._show(f"{log.path} is of a run that has finished; there is nothing to do")
+    if resume == "auto" and log.finished():
+        log.show(f"{log.path} is of a run that has finished; there is nothing to do")
         return True
     return False
 
@@ -6383,7 +6670,7 @@ def _logged_warm_up(trainer: Trainer, log: Log) -> float:
     patience = "; a first compilation takes a few minutes" if trainer.config.compile else ""
     log.line(f"warming up, off the clock{patience}")
     started = time.perf_counter()
-    first_loss = trainer.warm_up()
+    first_loss = warm_up(trainer)
     _log_notes(trainer, log)
     log.line(f"warm-up took {time.perf_counter() - started:.1f} s")
     return first_loss
@@ -6404,14 +6691,14 @@ def _checked_start(
 
 
 def _resolve_or_tell_all(given: dict[str, Any], resume: str | None) -> tuple[Config, Path | None, str | None]:
-    """As `_resolve`, but an error reaches every node."""
+    """As `resolve`, but an error reaches every node."""
     try:
-        config, checkpoint, tokenizer = _resolve(given, resume)
+        config, checkpoint, tokenizer = resolve(given, resume)
         _require_enough_micro_batches(config)
     except (UsageError, OSError) as error:
         # Other nodes may see other files, and would wait for this one. So it joins them, to tell them.
         with join_world(Config(device=given.get("device", "auto"), micro_batches=2**20)) as world:
-            world._on_each(functools.partial(require, False, str(error)))
+            world.on_each(functools.partial(require, False, str(error)))
         raise
     return config, checkpoint, tokenizer
 
@@ -6419,12 +6706,14 @@ def _resolve_or_tell_all(given: dict[str, Any], resume: str | None) -> tuple[Con
 def _build_trainer(config: Config, world: World, prefixes: np.ndarray, checkpoint: Path | None) -> Trainer:
     """A fine-tuning run gets its weights here. A resumed run's are only checked: they are loaded after warm-up."""
     torch.manual_seed(config.seed)  # the stock model draws nothing as it trains, but a fork's dropout would
-    kernels = world._on_each(lambda: select_kernels(config, world.device))
-    _agree_on_kernels(kernels, world)
-    world._on_each(lambda: _require_room_for_table(config, world, kernels))
+    kernels = world.on_each(lambda: select_kernels(config, world.device))
+    agree_on_kernels(kernels, world)
+    world.on_each(lambda: require_room_for_table(config, world, kernels))
     trainer = Trainer(config, world, kernels, prefixes)
     if checkpoint:
         check_weights(trainer.model, checkpoint)
+        same = is_own_model(read_checkpoint(checkpoint), saved_config(checkpoint))
+        require(same, f"the model that wrote {checkpoint} is not this file's; resume it with the source in its log")
     elif config.init_from:
         check_weights(trainer.model, Path(config.init_from), may_add_loop=True)
         _restore(trainer, Path(config.init_from), only_weights=True)
@@ -6447,7 +6736,7 @@ def _open_output(
     if (partial := run_folder(config) / _PARTIAL).is_file():  # of a write that was killed, and perhaps huge
         partial.unlink()
     _require_room_for_checkpoints(trainer, step)
-    log.open(describe_run(config, trainer.world, trainer.model.kernels, argv) + data_lines, step, resuming)
+    log.open(describe_run(config, trainer.world, trainer.kernels, argv) + data_lines, step, resuming)
     for line in _set_aside_later(run_folder(config), step):
         log.line(line)
 
@@ -6455,11 +6744,11 @@ def _open_output(
 def _log_warnings(trainer: Trainer, log: Log, checkpoint: Path | None) -> None:
     config, world = trainer.config, trainer.world
     if checkpoint and read_checkpoint(checkpoint)["source"] != own_source():
-        log.line("warning: the source has changed since the checkpoint was written")
+        log.line("warning: the source has changed since the checkpoint was written; the recipe is the checkpoint's")
     if world.size > config.micro_batches:
         log.line(f"warning: {world.size - config.micro_batches} ranks get no micro-batch, and only share the weights")
-    for warning in _idle_overrides(config, trainer.model):
-        log.line(warning)
+    if config.sampled_softmax and config.micro_batches != Config.micro_batches:
+        log.line("warning: each micro-batch has its own sampled softmax, so the loss differs from that with 8 of them")
 
 
 def run(argv: Sequence[str]) -> int:
@@ -6471,22 +6760,22 @@ def run(argv: Sequence[str]) -> int:
     config, checkpoint, tokenizer = _resolve_or_tell_all(given, resume)
 
     with join_world(config) as world, contextlib.ExitStack() as locks:
-        world._on_each(lambda: None)  # hears of any such error
+        world.on_each(lambda: None)  # hears of any such error
         _require_same_start(world, config, checkpoint)
         run_id = world.on_first(lambda: config.run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
         config = replace(config, run_id=run_id)
         log = Log(config, world)
         if world.on_first(lambda: _is_left_alone(log, resume)):
             return 0
-        shards, data_lines, progress, position, prefixes = world._on_each(lambda: _checked_start(config, checkpoint))
+        shards, data_lines, progress, position, prefixes = world.on_each(lambda: _checked_start(config, checkpoint))
         _require_agreement(world, {f"the shard {name}": x for name, x in shards.items()}, "give all the same data")
         if dry_run:
             print(*data_lines, sep="\n")
             return 0
 
         trainer = _build_trainer(config, world, prefixes, checkpoint)
-        trainer._tokenizer = tokenizer
-        trainer.loader._shards = shards
+        trainer.tokenizer = tokenizer
+        trainer.loader.shards = shards
 
         world.on_first(lambda: _open_output(trainer, log, locks, argv, data_lines, progress.step, resume is not None))
         _log_warnings(trainer, log, checkpoint)
@@ -6510,7 +6799,7 @@ def _explained(error: BaseException) -> str | None:
         cause = next((line for line in text.splitlines() if "error:" in line and "Error:" not in line), text)
         return f"torch.compile has failed ({' '.join(cause.split())[:200]}); mend the compiler, or pass --no-compile"
     if isinstance(error, dist.DistError) or re.search(r"gloo.*(Connection|Timed out|Broken pipe|error)", text):
-        return f"lost touch with another rank, which may have said why it stopped ({_one_line(error)})"
+        return f"lost touch with another rank, which may have said why it stopped ({one_line(error)})"
     return None
 
 
@@ -6543,180 +6832,6 @@ def guarded(command: Callable[[Sequence[str]], int | None]) -> int:
 def main() -> int:
     return guarded(run)
 
-
-# ----------------------------------------------------------------------------------------------------------------------
-# 17. Earlier names
-#
-# Scripts that import this file may call, or assign, anything that a release has offered. A run needs none of the
-# functions below, except the first four, which look for such assignments.
-
-MUON_LR = Config.muon_lr
-MUON_DECAY = Config.muon_weight_decay
-ADAM_LR = Config.adam_lr
-ADAM_DECAY = Config.adam_weight_decay
-CAP = Config.softcap
-FAST_BY_SIZE = RECIPES["fast"].by_size if "fast" in RECIPES else {}
-_AS_WRITTEN = {"stages": STAGES, "groups": GROUPS, "pull": AVERAGE_PULL}
-_YIELDS_TO_A_LATER_SIZE = {"fast"}  # any other recipe gives the same run before or after a size
-
-
-def _with_assigned_constants(config: Config) -> Config:
-    """A value that a script has assigned to one of these constants replaces the default of its setting."""
-    constants: dict[str, Any] = dict(
-        muon_lr=MUON_LR, muon_weight_decay=MUON_DECAY, adam_lr=ADAM_LR, adam_weight_decay=ADAM_DECAY, softcap=CAP
-    )
-    assigned = {name: x for name, x in constants.items() if x != getattr(Config, name) == getattr(config, name)}
-    return replace(config, **assigned) if assigned else config
-
-
-def recipe_of(config: Config) -> Recipe:
-    """RECIPES[config.recipe], following any script that has assigned STAGES, GROUPS or AVERAGE_PULL."""
-    recipe = RECIPES[config.recipe]
-    if recipe.blends is BLENDS and _AS_WRITTEN["pull"] != AVERAGE_PULL:
-        recipe = recipe._replace(blends=[BLENDS[0]._replace(shares={"average": AVERAGE_PULL})])
-    return recipe._replace(
-        stages=STAGES if recipe.stages is _AS_WRITTEN["stages"] else recipe.stages,
-        groups=GROUPS if recipe.groups is _AS_WRITTEN["groups"] else recipe.groups,
-    )
-
-
-def _by_size(recipe: str) -> dict[str, dict[str, Any]]:
-    return FAST_BY_SIZE if recipe == "fast" else RECIPES[recipe].by_size
-
-
-def _check_replaced_names(model: GPT) -> None:
-    """A script that replaces something that the model no longer calls would otherwise train the stock model."""
-    for (owner, name), (function, successor) in _EARLIER.items():
-        if owner is None:
-            current = [globals().get(name, function)]
-        else:
-            instances = [module for module in model.modules() if isinstance(module, owner)]
-            current = [vars(module).get(name, getattr(type(module), name)) for module in instances]
-        unchanged = not successor or all(found is function for found in current)
-        require(unchanged, f"{name} has been replaced, but training no longer calls it; change {successor} instead")
-
-
-_EARLIER: dict[tuple[Any, str], tuple[Any, str | None]] = {}
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def _earlier(successor: str | None, owner: type | None = None) -> Callable[[Function], Function]:
-    """Note what has taken a function's place. Given an owner, the function becomes a method of that class."""
-
-    def keep(function: Function) -> Function:
-        name = function.__name__.lstrip("_")
-        _EARLIER[owner, name] = function, successor
-        if owner is not None and name not in vars(owner):
-            setattr(owner, name, function)
-        return function
-
-    return keep
-
-
-@_earlier("add_to_leading_channels")
-def plus(x: Tensor, narrow: Tensor) -> Tensor:
-    return add_to_leading_channels(x, narrow)
-
-
-@_earlier("rotary_cos_sin")
-def rotary_turns(position: Tensor, frequencies: Tensor, paired: bool) -> Tensor:
-    return rotary_cos_sin(position, frequencies, paired)
-
-
-@_earlier("apply_rotary")
-def rotate(x: Tensor, turns: Tensor, first: Tensor | None = None) -> Tensor:
-    return apply_rotary(x, turns, first)
-
-
-@_earlier("yarn_schedule")
-def rotary_state(head_dim: int, long_windows: Sequence[int]) -> tuple[np.ndarray, float]:
-    return yarn_schedule(head_dim, long_windows, Config.rope_base, Config.attention_scale)
-
-
-def is_large(name: str) -> bool:
-    return name.rpartition(".")[2] in ("q", "k", "v", "o", "up", "down", "head", "embed", "value_embed", "table")
-
-
-def region(method: Function) -> Function:
-    return method  # the model is compiled from outside
-
-
-def fp8_head_forward(x: Tensor, head: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x, head = to_fp8(x, FP8_STATE_SCALE), to_fp8(head, FP8_HEAD_SCALE)
-    return fp8_matmul(x, head, FP8_STATE_SCALE, FP8_HEAD_SCALE, fast=True), x, head
-
-
-def fp8_head_backward(grad: Tensor, x: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
-    x_grad = fp8_matmul(grad, head.T, FP8_GRAD_SCALE, FP8_HEAD_SCALE)
-    return x_grad, fp8_matmul(grad.T, x.T, FP8_GRAD_SCALE, FP8_STATE_SCALE)
-
-
-@_earlier(None, Kernels)
-def _learn_in_fp8(self: Kernels, head: Tensor, head_grad: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
-    return self._learn_in_fp8(_head_to_fp8(head, self.clip_fp8_head), head_grad, chunk[:3], CAP)
-
-
-@_earlier(None, AdamBank)
-def _round_narrow(self: AdamBank) -> None:
-    """Nothing is left to do: parameters are stored in the dtype that their group asks for."""
-
-
-@_earlier("GPT.loss", GPT)
-def _losses(self: GPT, batch: Batch, plan: Plan, fetched: Tensor | None = None) -> Tensor:
-    """The loss at each position. With gradients enabled, this is the backward pass too."""
-    head = self if "train_losses" in vars(self) else _Head(self)
-    parts = self(batch, plan, fetched).split([len(targets.ids) for targets in batch.targets])
-    if not torch.is_grad_enabled():
-        return torch.cat(list(map(head.val_losses, parts, batch.targets)))
-    losses = torch.cat(list(map(head.train_losses, parts, batch.targets)))
-    losses.sum().backward()
-    return losses.detach()
-
-
-@_earlier("Attention.forward", Attention)
-def _project(
-    self: Attention, read: Tensor, extra: Tensor | None, turns: Tensor, first: Tensor, recall: Recall | None
-) -> tuple[Tensor, ...]:
-    """The q, k and v that Attention.forward attends with, and its head gate."""
-    seen: list[Tensor] = []
-
-    def attend(*qkv: Tensor) -> Tensor:
-        seen.extend(x.reshape(len(read), self.heads, -1) for x in qkv)
-        return qkv[0]
-
-    layer = self.layer
-    shared: Any = None, first, None, None, {layer.paired: turns}, {(layer.window, layer.paired): attend}
-    Attention.forward(self, read, extra, Context(*shared, saved={layer.reads or "": read}), recall)  # type: ignore[misc]
-    attn_input = recall.gate(rms(read), recall.candidate) if recall else rms(read)
-    assert self.head_gate is not None
-    return *seen, gate(attn_input, self.head_gate)
-
-
-@_earlier("Attention.forward", Attention)
-def _finish(self: Attention, y: Tensor, v: Tensor, opened: Tensor) -> Tensor:
-    if self.xsa is not None:
-        y = self.exclude_own_value(y, v, self.xsa.tanh())
-    return F.linear((y * opened[..., None]).flatten(1), self.o_scale * self.o)
-
-
-@_earlier("Block.forward", Block)
-def _update(self: Any, x: Tensor, attended: Any, x0: Tensor, hashed: Tensor | None, mix: dict[str, Tensor]) -> Tensor:
-    attended = attended if isinstance(attended, Tensor) else self.attention.finish(*attended)
-    x = mix["attn_keep"] * x + mix["attn_add"] * attended + mix["x0_add"] * x0
-    if hashed is not None and "bigram_add" in mix:
-        x = add_to_leading_channels(x, mix["bigram_add"] * hashed)
-    return mix["mlp_keep"] * x + mix["mlp_add"] * self.mlp(x)
-
-
-@_earlier("Block.forward", Block)
-def _bypass(self: Any, x: Tensor, saved: Tensor | None, x0: Tensor) -> Tensor:
-    if self.skip is not None:
-        x = x + self.skip(saved, x0)
-    return self.mix["mlp_keep"] * x + self.mix["mlp_add"] * self.mlp(x)
-
-
-# Every name without a leading underscore is for scripts to use, and stays from release to release.
-__all__ = [name for name in globals() if not name.startswith("_") and name not in _IMPORTED]
 
 if __name__ == "__main__":
     sys.exit(main())

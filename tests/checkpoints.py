@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from support import CPU, ROOT, TOY, write_shard
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tools.trained import Trained, checkpoint_parser
 
 import train_gpt as tg
-from tools.trained import Trained, checkpoint_parser
 
 
 def load(path, *flags):

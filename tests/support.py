@@ -21,19 +21,26 @@ ENV = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else
 
 VOCAB = 128
 TOY = dict(
-    vocab_size=VOCAB, heads=2, head_dim=8, bigram_rows=251, bigram_dim=8, sign_rows=16, ngram_rows=1000, steps=12,
+    vocab_size=VOCAB, heads=2, head_dim=8, bigram_dim=8, sign_rows=16, steps=12,
     step_tokens=256, window_unit=2, val_tokens=1000, val_micro_tokens=256, val_every=4, device="cpu", precision="fp32",
 )  # fmt: skip
 
 
+def toy_settings(**settings):
+    """TOY, with small tables of the kind that these settings have."""
+    named = f"{settings.get('preset')} {settings.get('set')}"
+    table = {"ngram_rows": 1000} if "record92" in named or "table=ngram" in named else {"bigram_rows": 251}
+    return TOY | table | {"compile": False} | settings
+
+
 def toy_config(**settings):
-    return tg.make_config(TOY | {"compile": False} | settings)
+    return tg.make_config(toy_settings(**settings))
 
 
 def toy_flags(**settings):
     """The flags of a run that takes a second or two."""
     flags = []
-    for name, value in (TOY | {"compile": False} | settings).items():
+    for name, value in toy_settings(**settings).items():
         if isinstance(value, bool):
             flags.append(tg.flag(name if value else f"no_{name}"))
         else:
@@ -99,7 +106,7 @@ def val_losses(log):
 
 def opened_trainer(config, kernels=None, spread=0.2):
     """A trainer in which every gate, table and zero-initialised matrix has been moved off its start."""
-    kernels = kernels or tg.Kernels(CPU)
+    kernels = kernels or tg.FastKernels(CPU)
     trainer = tg.Trainer(config, tg.World(kernels.device), kernels, np.arange(config.padded_vocab) // 2 - 1)
     for name, parameter in trainer.model.named_parameters():
         noise = np.random.RandomState(sum(name.encode())).standard_normal(parameter.shape)

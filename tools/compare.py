@@ -13,13 +13,13 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
     sys.exit(importlib.import_module("tools.compare").main())
 
-from . import report
-from .cli import UsageError, guarded, need, note
-from .files import _write
-from .likeness import _by_settings
-from .logs import Group, read_group
-from .metrics import _gather
-from .plot import _plot_metrics, plot
+from .common.cli import UsageError, guarded, need, note
+from .common.files import write_whole
+from .runs import report
+from .runs.groups import Group, read_group
+from .runs.likeness import by_settings
+from .runs.metrics import gather_metrics
+from .runs.plot import plot, plot_metrics
 
 
 def diff(base: Group, other: Group) -> Iterator[str]:
@@ -53,7 +53,7 @@ def extract(groups: Sequence[Group], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if target.is_symlink() or (target.exists() and target.read_text("utf-8", "replace") != run.source):
         raise UsageError(f"{target} exists and is not this source; choose another folder")
-    _write(target, run.source.encode())
+    write_whole(target, run.source.encode())
     print(f"wrote {target}")
     if command := run.header_line("Command"):
         try:
@@ -63,7 +63,7 @@ def extract(groups: Sequence[Group], folder: Path) -> None:
 
 
 def _split(group: Group) -> list[Group]:
-    parts = _by_settings(group.runs)
+    parts = by_settings(group.runs)
     if len(parts) < 2:
         return [group]
     return [Group(f"{group.name} {settings}", runs) for settings, runs in parts.items()]
@@ -96,7 +96,7 @@ def run(argv: Sequence[str]) -> None:
     groups = [read_group(name, note) for name in args.groups]
     if args.split:
         groups = [part for group in groups for part in _split(group)]
-    metrics = _gather(groups, args.metric, note) if args.metric else None
+    metrics = gather_metrics(groups, args.metric, note) if args.metric else None
     if args.extract:
         extract(groups, args.extract)
     elif args.diff:
@@ -105,7 +105,7 @@ def run(argv: Sequence[str]) -> None:
         result = report.compare(groups, args.target)
         print(json.dumps(result, indent=1) if args.json else report.render(result, args.markdown))
     if metrics:
-        _plot_metrics([group.name for group in groups], metrics, args.plot)
+        plot_metrics([group.name for group in groups], metrics, args.plot)
     elif args.plot:
         plot(groups, args.target, args.plot)
 

@@ -18,11 +18,12 @@ if __spec__ is None:  # started by path
 
 import train_gpt as tg
 
-from . import accuracy, cli, hellaswag
-from .plot import new_figure
-from .shard_origin import _check_vocabulary, _was_replaced
-from .text import _target_bytes
-from .trained import Trained, checkpoint_parser
+from .common import cli
+from .inference import accuracy, hellaswag
+from .inference.shard_origin import check_vocabulary, was_replaced
+from .inference.text import target_bytes
+from .inference.trained import Trained, checkpoint_parser
+from .runs.plot import new_figure
 
 
 def _shard_at(config: tg.Config, path: Path) -> Path:
@@ -50,9 +51,9 @@ def _checked_shards(trained: Trained, given: Sequence[Path] | None) -> list[Path
     shards = []
     for path in given or [folder]:
         shard = _shard_at(trained.config, path)
-        _check_vocabulary(trained, shard)
-        stands_for_the_runs = path.is_dir() or shard.name in trained._shards
-        if stands_for_the_runs and shard.parent.resolve() == folder.resolve() and _was_replaced(trained, shard):
+        check_vocabulary(trained, shard)
+        stands_for_the_runs = path.is_dir() or shard.name in trained.shards
+        if stands_for_the_runs and shard.parent.resolve() == folder.resolve() and was_replaced(trained, shard):
             changed = f"{shard} has changed since this checkpoint was written"
             tg.require(given, f"{changed}; to score it as it is now, name it with --data")
             cli.note(f"warning: {changed}, so its loss cannot be compared with the log's")
@@ -64,8 +65,8 @@ def score_shards(trained: Trained, shards: Sequence[np.ndarray]) -> dict[str, fl
     nats = sum(trained.losses(runs).sum().item() for shard in shards for runs in trained.loader.validation(shard))
     count = sum(len(shard) - 1 for shard in shards)
     result = {"val_loss": nats / count, "tokens": count}
-    if trained._has_tokenizer():
-        size = _target_bytes(trained.tokenizer(), shards, trained.config)
+    if trained.has_tokenizer():
+        size = target_bytes(trained.tokenizer(), shards, trained.config)
         result["bits_per_byte"] = nats / math.log(2) / max(1, size)
     return result
 

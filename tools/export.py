@@ -6,7 +6,6 @@ import json
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +17,10 @@ if __spec__ is None:  # started by path
 
 import train_gpt as tg
 
-from .cli import note
-from .portable_source import _WRAPPER, _source_files
-from .text import _need, _parse_tokenizer
-from .trained import Trained, _model_parser
+from .common.cli import note
+from .hf.portable_source import WRAPPER, source_files
+from .inference.text import need_packages, parse_tokenizer
+from .inference.trained import Trained, model_parser
 
 # Paths and names, which should not be published by accident
 _PRIVATE_SETTINGS = ("data", "out", "tokenizer", "run_id", "init_from")
@@ -34,13 +33,14 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
 
 def _write_configs(trained: Trained, folder: Path) -> None:
     config = trained.config
+    settings = trained.trainer.config_data(config)
     special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), config.start_token)
     model_config = {
         "model_type": "looped_gpt",
         "architectures": ["LoopedGPTForCausalLM"],
         "auto_map": {
-            "AutoConfig": f"{_WRAPPER}.LoopedGPTConfig",
-            "AutoModelForCausalLM": f"{_WRAPPER}.LoopedGPTForCausalLM",
+            "AutoConfig": f"{WRAPPER}.LoopedGPTConfig",
+            "AutoModelForCausalLM": f"{WRAPPER}.LoopedGPTForCausalLM",
         },
         "loop_passes": trained.plan.loop_passes,
         "dtype": str(trained.model.head.dtype).removeprefix("torch."),
@@ -52,12 +52,12 @@ def _write_configs(trained: Trained, folder: Path) -> None:
         "tie_word_embeddings": False,
         **special,
         "step": trained.plan.step,
-        "settings": {name: value for name, value in asdict(config).items() if name not in _PRIVATE_SETTINGS},
+        "settings": {name: value for name, value in settings.items() if name not in _PRIVATE_SETTINGS},
     }
     _write_json(folder / "config.json", model_config)
 
     # The padding of the vocabulary takes part in the softmax, as in training, but is no text.
-    padding = list(range(trained._real_vocab(), config.padded_vocab))
+    padding = list(range(trained.real_vocab(), config.padded_vocab))
     _write_json(folder / "generation_config.json", special | {"suppress_tokens": padding or None})
 
 
@@ -82,8 +82,8 @@ def _gpt2_tokenizer(folder: str | None) -> Any:
 def _write_tokenizer(trained: Trained, folder: Path) -> None:
     from tokenizers.processors import TemplateProcessing
 
-    if trained._own_tokenizer:
-        tokenizer = _parse_tokenizer(trained._own_tokenizer, "the checkpoint's tokenizer")
+    if trained.own_tokenizer:
+        tokenizer = parse_tokenizer(trained.own_tokenizer, "the checkpoint's tokenizer")
     else:
         tokenizer = _gpt2_tokenizer(trained.config.tokenizer)
     start_id = trained.config.start_token
@@ -147,9 +147,9 @@ def _write_folder(trained: Trained, out: Path) -> None:
         staging = Path(name)
         try:
             _write_configs(trained, staging)
-            for file, text in _source_files(trained._trainer.own_source()).items():
+            for file, text in source_files(trained.trainer.own_source()).items():
                 (staging / file).write_text(text, encoding="utf-8")
-            if trained._has_tokenizer():
+            if trained.has_tokenizer():
                 _write_tokenizer(trained, staging)
             _require_room(out, sorted(path.name for path in staging.iterdir()))  # before the slow part
             _write_weights(trained, staging)
@@ -160,7 +160,7 @@ def _write_folder(trained: Trained, out: Path) -> None:
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _model_parser(__doc__)
+    parser = model_parser(__doc__)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="no file in it is overwritten")
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="unset: the one it was trained in")
     parser.set_defaults(device="cpu")
@@ -169,7 +169,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def run(argv: Sequence[str]) -> None:
     args = _parse(argv)
-    _need("safetensors", "tokenizers")
+    need_packages("safetensors", "tokenizers")
     tg.require(args.out.is_dir() or not args.out.exists(), f"--out {args.out} is a file; give a folder")
     _require_room(args.out, ["config.json"])
     if args.precision is None:  # the run's setting may be "auto", which means another thing on this machine
@@ -178,7 +178,7 @@ def run(argv: Sequence[str]) -> None:
 
     trained = Trained(args)
     _write_folder(trained, args.out)
-    if not trained._has_tokenizer():
+    if not trained.has_tokenizer():
         note("no tokenizer was written: this model was trained on bare token ids")
     print(f"Wrote {args.out}. Load it with: AutoModelForCausalLM.from_pretrained(DIR, trust_remote_code=True)")
 

@@ -16,31 +16,26 @@ if __spec__ is None:  # started by path
 
 import train_gpt as tg
 
-from .cli import note
-from .inputs import _Inputs, _Runs
-from .kv_cache import _cache_problem, _Decoder
-from .text import _stream
-from .traced_decoder import _TracedDecoder
-from .trained import Trained, checkpoint_parser
+from .common.cli import note
+from .inference.inputs import Inputs, Runs
+from .inference.kv_cache import Decoder, cache_problem
+from .inference.text import stream_text
+from .inference.trained import Trained, checkpoint_parser
 
 
-def _checked_decoder(trained: Trained) -> _Decoder | None:
-    """The fastest way to use the KV cache that agrees with the model's plain forward pass, if any does."""
-    if trained.loop_until is None:  # a trace cannot decide when to stop looping
-        traced = _TracedDecoder(trained.model, trained.inputs)
-        if _cache_problem(traced, trained.config) is None:
-            return traced
+def _checked_decoder(trained: Trained) -> Decoder | None:
+    """The KV cache, if it agrees with the model's plain forward pass."""
 
-    def with_two_passes(runs: _Runs) -> _Inputs:
-        batch, plan, fetched = trained.inputs(runs)
-        return batch, plan._replace(loop_passes=2), fetched
+    def with_two_passes(runs: Runs) -> Inputs:
+        batch, plan, tables = trained.inputs(runs)
+        return batch, plan._replace(loop_passes=2), tables
 
     tried = trained.inputs if trained.loop_until is None else with_two_passes
-    problem = _cache_problem(_Decoder(trained.model, tried), trained.config)
+    problem = cache_problem(Decoder(trained.model, tried))
     if problem:
         note(f"not using the KV cache ({problem}), so each token takes a pass over the whole text")
         return None
-    return _Decoder(trained.model, trained.inputs, trained.loop_until)
+    return Decoder(trained.model, trained.inputs, trained.loop_until)
 
 
 def _growing_logits(trained: Trained, tokens: list[int]) -> Iterator[torch.Tensor]:
@@ -55,8 +50,8 @@ def _growing_logits(trained: Trained, tokens: list[int]) -> Iterator[torch.Tenso
         with torch.inference_mode():  # less overhead for each small operation than no_grad
             past = decoder.advance(tokens, past)
             logits = trained.model.logits(past.state)[0].cpu()
-        if past.passes_used is not None:
-            trained.passes_used.append(past.passes_used[-1:].cpu())
+        if trained.loop_until is not None:
+            trained.passes_used.append(torch.tensor([past.passes_used]))
         yield logits
 
 
@@ -64,7 +59,7 @@ def generate(trained: Trained, prompt: Sequence[int], temperature: float, top_k:
     """Endless tokens."""
     tokens = list(prompt)
     generator = torch.Generator().manual_seed(seed)
-    real = trained._real_vocab()
+    real = trained.real_vocab()
     for logits in _growing_logits(trained, tokens):
         top, ids = logits[:real].topk(min(top_k or real, real))
         choice = 0
@@ -92,7 +87,7 @@ def run(argv: Sequence[str]) -> None:
     print(tokenizer.decode(prompt), end="", flush=True)
     tokens = generate(trained, [start, *prompt], args.temperature, args.top_k, args.seed)
     document = itertools.takewhile(start.__ne__, itertools.islice(tokens, args.tokens))
-    for piece in _stream(tokenizer, prompt, document):
+    for piece in stream_text(tokenizer, prompt, document):
         print(piece, end="", flush=True)
     print()
     if trained.loop_until is not None:

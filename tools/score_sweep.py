@@ -19,18 +19,20 @@ if __spec__ is None:  # started by path
 
 import train_gpt as tg
 
-from . import accuracy, cli, stats
-from .files import _lines, _stored, _write
-from .logs import read_log
-from .report import render_table
-from .trained import Trained
+from .common import cli
+from .common.files import read_lines, stored_file, write_whole
+from .inference import accuracy
+from .inference.trained import Trained
+from .runs import stats
+from .runs.logs import read_log
+from .runs.report import render_table
 
 _Scores = dict[str, dict[str, dict[str, float]]]  # variant -> seed -> figure -> value
 _COMPARED = {"trained": "as trained", "longer": "longer, with more passes", "drift": "mean / rms"}
 
 
 def _score_run(folder: Path, longer: range, more_passes: int) -> dict[str, float]:
-    log = _stored(folder.with_suffix(".txt")) or folder.with_suffix(".txt")
+    log = stored_file(folder.with_suffix(".txt")) or folder.with_suffix(".txt")
     runs = read_log(log)
     final = runs[-1].final if runs else None
     if final is None or final.seconds is None:
@@ -54,7 +56,9 @@ def _score_run(folder: Path, longer: range, more_passes: int) -> dict[str, float
         "trained": mean_accuracy(difficulties, passes),
         "longer": mean_accuracy(longer, more_passes if passes > 1 else 1),
     }
-    drifts = re.findall(r"^  loop_moves:\S+ loop_means:(?:\S*,)?(\d{1,9}\.\d+) ", "".join(_lines(log)), re.MULTILINE)
+    drifts = re.findall(
+        r"^  loop_moves:\S+ loop_means:(?:\S*,)?(\d{1,9}\.\d+) ", "".join(read_lines(log)), re.MULTILINE
+    )
     if drifts:
         figures["drift"] = float(drifts[-1])  # after the last pass, at the last validation
     return figures
@@ -73,7 +77,7 @@ def _read_scores(path: Path) -> dict[str, _Scores]:
     if not path.exists():
         return {}
     try:
-        kept = json.loads("".join(_lines(path)))
+        kept = json.loads("".join(read_lines(path)))
     except (ValueError, RecursionError):
         kept = None
     tg.require(_is_nested(kept, 3), f"{path} is damaged; restore it, or remove it to score the checkpoints again")
@@ -124,7 +128,7 @@ def _run(argv: Sequence[str]) -> None:
         if tg.list_checkpoints(folder) and folder.name not in scores.get(folder.parent.name, {}):
             figures = _score_run(folder, longer, args.loop_passes)
             scores.setdefault(folder.parent.name, {})[folder.name] = figures
-            _write(path, json.dumps(kept, indent=1).encode() + b"\n")
+            write_whole(path, json.dumps(kept, indent=1).encode() + b"\n")
     tg.require(scores, f"{args.folder} holds no checkpoints; sweep with --checkpoint-at-end")
     tg.require(args.base in scores, f"--base {args.base}: the variants are {', '.join(scores)}")
     print(render_table(_table(scores, args.base), args.markdown))

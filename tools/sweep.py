@@ -21,24 +21,23 @@ if __spec__ is None:  # started by path
 
 import train_gpt as tg
 
-from . import report, stats
-from .cli import UsageError, guarded, need, note
-from .logs import Group
-from .plot import _plot_grid, plot
-from .sweep_readme import _check_readme, _update_readme
-from .sweep_runs import _locked, launch, run_all
-from .sweep_variants import (
+from .common.cli import UsageError, guarded, need, note
+from .runs import report, stats
+from .runs.groups import Group
+from .runs.plot import plot, plot_grid
+from .sweeping.processes import launch, locked, run_all
+from .sweeping.readme import check_readme, update_readme
+from .sweeping.variants import (
     OWN_FLAGS,
-    _crossed,
-    _Fork,
-    _is_done,
-    _last_run,
-    _parse_grid,
-    _Point,
-    _Stock,
-    _trainer,
+    Fork,
+    GridPoint,
+    Stock,
+    cross_with_grid,
     is_done,
+    last_run,
+    parse_grid,
     parse_variants,
+    trainer_of,
     variant_config,
 )
 
@@ -55,14 +54,14 @@ __all__ = [
 ]
 
 
-def _draw_grid(groups: Sequence[Group], points: dict[str, _Point], path: Path) -> str | None:
+def _draw_grid(groups: Sequence[Group], points: dict[str, GridPoint], path: Path) -> str | None:
     """Returns a line on the best point, or None if no run has finished."""
     losses = {group.name: loss for group in groups if (loss := stats.finals(group, "loss"))}
     if not losses:
         return None
     settings = next(iter(points.values()))
     grid = {setting: list(dict.fromkeys(point[setting] for point in points.values())) for setting in settings}
-    _plot_grid(grid, [(points[name], loss) for name, loss in losses.items()], path)
+    plot_grid(grid, [(points[name], loss) for name, loss in losses.items()], path)
     best = min(losses, key=lambda name: losses[name].mean)
     return f"Lowest mean loss: {best}. The best of many is partly lucky, so confirm it on other seeds."
 
@@ -72,10 +71,10 @@ def write_record(
     logs: dict[str, list[Path]],
     target: float,
     argv: Sequence[str],
-    points: dict[str, _Point] | None = None,
+    points: dict[str, GridPoint] | None = None,
 ) -> str:
     """Write the README and the plots, and return the tables for the console. `points` are the variants' on a grid."""
-    runs = {log: _last_run(log) for paths in logs.values() for log in paths}
+    runs = {log: last_run(log) for paths in logs.values() for log in paths}
     groups = [Group(name, [run for log in paths if (run := runs[log])]) for name, paths in logs.items()]
     groups = [group for group in groups if group.runs]
     missing = [f"{name}/{log.stem}" for name, paths in logs.items() for log in paths if not runs[log]]
@@ -94,7 +93,7 @@ def write_record(
         paragraphs += [report.escape_markdown(best), "![Final loss against each setting](grid.png)"]
     if missing:
         paragraphs.append(f"Failed before writing a log: {report.escape_markdown(', '.join(missing))}.")
-    _update_readme(folder / "README.md", report.escape_markdown(folder.resolve().name), "\n\n".join(paragraphs))
+    update_readme(folder / "README.md", report.escape_markdown(folder.resolve().name), "\n\n".join(paragraphs))
     return shown
 
 
@@ -118,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _work_left(
-    trainers: dict[str, _Stock | _Fork], logs: dict[str, list[Path]], seeds: Sequence[int]
+    trainers: dict[str, Stock | Fork], logs: dict[str, list[Path]], seeds: Sequence[int]
 ) -> tuple[list[tuple[str, int, Path]], set[Path]]:
     """The runs still to do, in order, and the logs of those that can go on from a checkpoint."""
     names = list(trainers)
@@ -128,8 +127,8 @@ def _work_left(
         first = index % len(names)  # each seed starts one variant later, so that drift hits all alike
         for name in names[first:] + names[:first]:
             log = logs[name][index]
-            earlier = _last_run(log)
-            if _is_done(log, earlier, trainers[name]):
+            earlier = last_run(log)
+            if is_done(log, earlier, trainers[name]):
                 continue
             queue.append((name, seed, log))
             has_checkpoint = log.exists() and tg.list_checkpoints(log.with_suffix(""))
@@ -152,15 +151,15 @@ def run(argv: Sequence[str]) -> int:
     variants = parse_variants(args.variant or ["base="], argv[cut + 1 :], args.script)
     points = None
     if args.grid:
-        variants, points = _crossed(variants, _parse_grid(args.grid), named=bool(args.variant))
-    trainers = {name: _trainer(name, words) for name, words in variants.items()}
+        variants, points = cross_with_grid(variants, parse_grid(args.grid), named=bool(args.variant))
+    trainers = {name: trainer_of(name, words) for name, words in variants.items()}
     if args.jobs > 1 and any(tg.wants_gpu(trainer.device) for trainer in trainers.values()):
         raise UsageError("--jobs is for CPU runs: these would all take the same GPUs")
     logs = {name: [args.out / name / f"seed{seed}.txt" for seed in args.seeds] for name in variants}
-    _check_readme(args.out / "README.md")
+    check_readme(args.out / "README.md")
 
     args.out.mkdir(parents=True, exist_ok=True)
-    with _locked(args.out) as lock:
+    with locked(args.out) as lock:
         for name, trainer in trainers.items():
             trainer.check_folder(args.out / name)
         queue, resumable = _work_left(trainers, logs, args.seeds)
@@ -170,7 +169,7 @@ def run(argv: Sequence[str]) -> int:
             note(f"stopped by {signal.Signals(stop).name}; the same command goes on from here")
             return 128 + stop
         print(write_record(args.out, logs, args.target, argv, points))
-    runs = [_last_run(log) for paths in logs.values() for log in paths]
+    runs = [last_run(log) for paths in logs.values() for log in paths]
     return 0 if all(run and run.status == "finished" for run in runs) else 1
 
 

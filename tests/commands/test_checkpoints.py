@@ -10,9 +10,9 @@ import time
 import pytest
 import torch
 from support import ENV, ROOT, command, learnable_tokens, refusal, run, toy_flags, val_losses, write_shard
+from tools.logs import read_log
 
 import train_gpt as tg
-from tools.logs import read_log
 
 EVERYTHING = dict(
     preset="fast", ngram=True, average_weights=True, candidates=(32, 48, 96), loop_passes=2, loop_gate="add",

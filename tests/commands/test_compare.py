@@ -8,9 +8,9 @@ import sys
 import pytest
 from scipy import stats
 from support import ENV, ROOT, SHARED, needs_shared, refusal, run, val_losses
+from tools.logs import read_log
 
 from tools import compare
-from tools.logs import read_log
 
 RULE = "=" * 100
 SOURCE = f'import os\n"""\nstep:10/10 val_loss:1.0000 train_time:1ms step_avg:1.00ms\n{RULE}\n"""\n# {"-" * 100}\n'

@@ -13,10 +13,10 @@ import pytest
 from experiment_support import compared, example, log_text, put
 from scipy import stats
 from support import SHARED, needs_shared, refusal
+from tools.logs import read_log
 from xopen import xopen
 
 from tools import compare, files, logs, plot
-from tools.logs import read_log
 
 LOG = log_text(3.25, seed=1, source="import os\nx = {\n    0: 'a',\n}\n")
 CONSOLE = LOG[LOG.index("step:0") :]

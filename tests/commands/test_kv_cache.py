@@ -5,10 +5,10 @@ import torch
 from checkpoints import load, random_checkpoint
 from forks import load_fork
 from support import VOCAB, learnable_tokens
-
-from tools import sample
 from tools.kv_cache import _Decoder
 from tools.traced_decoder import _TracedDecoder
+
+from tools import sample
 
 START = VOCAB - 1
 TEXT = [token % START for token in learnable_tokens(1, 26).tolist()]

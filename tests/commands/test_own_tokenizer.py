@@ -16,9 +16,9 @@ from checkpoints import (
     write_text_shard,
 )
 from support import refusal, write_shard
+from tools.text import _OwnTokenizer, _stream
 
 from tools import evaluate, sample
-from tools.text import _OwnTokenizer, _stream
 
 
 @pytest.mark.parametrize("kind", ["bytes", "characters"])

@@ -29,12 +29,13 @@ Run = dict[str, dict[int, float]]  # each figure of metrics.jsonl, by step
 VOCAB = 1000
 # Each of these is passed, unless the flags name it, or the trainer's error does.
 SMALL = {
-    "--vocab-size": VOCAB, "--bigram-rows": 4096, "--ngram-rows": 8192, "--sign-rows": 256,
-    "--candidates": "384 512 768", "--negatives": "shuffled",  # record 92's own need 8 micro-batches
+    "--vocab-size": VOCAB, "--sign-rows": 256,
     "--steps": 12, "--step-tokens": 384, "--micro-batches": 2, "--fuse": 1, "--window-unit": 8,
     "--muon-lr": 0.006, "--adam-lr": 0.002,  # at the recipes' rates, rounding alone soon drives two runs apart
     "--val-tokens": 512, "--val-micro-tokens": 256, "--val-every": 6, "--metrics-every": 1,
 }  # fmt: skip
+SMALL_BIGRAM_TABLE = {"--bigram-rows": 4096}
+SMALL_RECORD92 = {"--ngram-rows": 8192, "--candidates": "384 512 768"}
 # For the root mean square, over the steps, of the relative difference. README.md has what they were measured from.
 TOLERANCES = {"train_loss": 0.005, "val_loss": 0.005, "grad_norm": 0.3, "update_norm": 0.2}
 FLOAT32_SCALE = 0.01  # of those, with --precision fp32
@@ -59,7 +60,8 @@ def write_data(folder: Path) -> None:
 
 def with_small_defaults(flags: list[str], machine: Machine, script: Path) -> list[str]:
     work = machine.work
-    defaults: dict[str, object] = {flag: value for flag, value in SMALL.items() if flag not in flags}
+    small_settings = SMALL | (SMALL_RECORD92 if "record92" in flags else SMALL_BIGRAM_TABLE)
+    defaults: dict[str, object] = {flag: value for flag, value in small_settings.items() if flag not in flags}
     if "--data" in flags:
         defaults.pop("--vocab-size", None)
     else:

@@ -25,7 +25,12 @@ def meet_in_a_file() -> None:
 def summary() -> str:
     generated = [count for name, count in launches.ran.items() if name.startswith("triton_")]
     named = [f"{name} {count}" for name, count in sorted(launches.ran.items()) if not name.startswith("triton_")]
-    return f"emulator: ran {', '.join(named)}; {sum(generated)} launches of {len(generated)} kernels from Inductor"
+    counters = torch._dynamo.utils.counters
+    traced = counters["aot_autograd"]["total"] - counters["aot_autograd"]["autograd_cache_hit"]
+    return (
+        f"emulator: ran {', '.join(named)}; {sum(generated)} launches of {len(generated)} kernels from Inductor; "
+        f"{traced} graphs traced anew, {counters['graph_break'].total()} graph breaks"
+    )
 
 
 def main() -> int:

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 from support import VOCAB, batch_of, learnable_tokens, opened_trainer, toy_config
+from tools.settling import _Settling
 
 import train_gpt as tg
-from tools.settling import _Settling
 
 TOKENS = learnable_tokens(0, 65)
 

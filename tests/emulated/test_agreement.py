@@ -1,0 +1,79 @@
+"""Training on the emulated H100, held against the CPU path, or against itself without CUDA graphs."""
+
+import random
+import re
+
+import pytest
+from emulated import EMULATOR, LOOP, MAIN_MODEL, emulate, run_check
+from forks import DOCUMENTED, write_fork
+from support import write_shard
+
+UNCOMPILED = "--depth 3 --no-compile"
+SHORT = "--depth 2 --no-compile --steps 5"
+EVERY_FAST_PATH = "FlashAttention-3", "FP8 in the layers", "the Triton MLP", "the Triton transpose", "CUDA graphs"
+
+
+def test_the_main_model_compiled(tmp_path):
+    """One test, because each step finds the compiled code of the one before."""
+    printed = run_check(f"{MAIN_MODEL} --steps 8")
+    assert "precision=fp8 attention=flash loss=triton compile=inductor" in printed
+    assert all(f"using {path}" in printed for path in EVERY_FAST_PATH)
+    assert "split keys" not in printed
+    assert "; 0 graphs traced anew, 0 graph breaks" in run_check(f"{MAIN_MODEL} --steps 8", "--exact")
+
+
+def test_the_emulator_itself():
+    assert emulate(EMULATOR / "self_test.py", options=("--ranks", 3)).count("passed: ") == 7 + 3
+
+
+def test_record88_with_the_loop_compiled():
+    assert "_relu_squared_kernel" in run_check("--depth 2 --steps 6", "--attention", "FA2")
+
+
+CASES = {
+    "record88, bf16, 2 ranks": (f"--preset record88 {UNCOMPILED} --precision bf16 --steps 8", "--ranks 2"),
+    "record88, recurrent, exact": (f"--preset record88 --preset recurrent {SHORT} --loop-min-passes 8", "--exact"),
+    "record92, recurrent": (f"--preset record92 --preset recurrent {SHORT} --loop-min-passes 7", ""),
+    "record92, fp32": (f"--preset record92 {UNCOMPILED} --precision fp32 {LOOP} --steps 8", ""),
+    "record92, bf16, FA2, 3 ranks": (
+        f"--preset record92 {SHORT} --precision bf16 --micro-batches 4 --step-tokens 256",
+        "--ranks 3 --attention FA2",
+    ),
+    "record92, 8 ranks": (f"--preset record92 {SHORT} --micro-batches 8 --step-tokens 256", "--ranks 8"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_run_agrees(name):
+    flags, options = CASES[name]
+    assert run_check(flags, *options.split()).endswith("passed\n")
+
+
+def test_the_documented_forks_agree_and_drop_only_what_they_change(tmp_path):
+    write_fork(tmp_path, *DOCUMENTED.values())
+    printed = run_check(
+        "--depth 5 --loop-layers 1 --steps 6 --no-compile", "--script", "fork.py", checkout=tmp_path, status=1
+    )
+    assert re.findall(r"FAILED: ([^(\n]*)", printed) == [
+        "not using the fused training loss ",
+        "not using the Triton MLP in 5 of 5 layers ",
+    ]
+
+
+def test_a_softmax_that_is_first_met_in_mid_run_compiles_outside_a_capture(tmp_path):
+    """Warm-up's batch has too many distinct targets for 96 candidates. Some later ones do not."""
+    chance = random.Random(1)
+
+    def documents(count, distinct):
+        return [999 if i % 40 == 0 else chance.randrange(distinct) for i in range(count)]
+
+    write_shard(tmp_path / "train_0.bin", documents(1100, 999) + documents(1200, 40) + documents(20_000, 999))
+    write_shard(tmp_path / "val_0.bin", documents(2000, 999))
+    flags = f"--preset record92 --depth 2 --steps 6 --candidates 96 512 768 --no-flash-attention --data {tmp_path}"
+    run_check(f"{flags} --vocab-size 1000 --long-documents cut --no-whole-steps", "--exact")
+
+
+def test_inductor_transposes_nothing_byte_by_byte(tmp_path):
+    printed = emulate("tests/emulated/scattered_stores.py")
+    tiled, fused = map(int, re.findall(r"scattered stores: (\d+)", printed))
+    assert tiled == 0 and fused > 0

@@ -1,0 +1,55 @@
+"""The checks can fail: each of these bugs, planted in a copy of the trainer, is caught."""
+
+import pytest
+from emulated import run_check
+from forks import write_fork
+
+RECORD88 = "--preset record88 --depth 2 --no-compile --steps 6"
+RECORD92 = "--preset record92 --depth 2 --no-compile --steps 6"
+
+# The edit; the flags and check.py's options; and what it then says.
+BUGS = {
+    "a wrong sign in the Triton MLP's backward": (
+        ("product * 2 * tl.sqrt(", "product * -2 * tl.sqrt("),
+        (RECORD88,),
+        "FAILED: not using the Triton MLP",
+    ),
+    "Muon's rate baked into its graph": (
+        ("(plan)), apply, self", "(plan)), lambda x: apply(torch.cat((x.new_full((1,), plan.lr), x[1:]))), self"),
+        (RECORD88,),
+        "FAILED: update_norm/",
+    ),
+    "document boundaries left stale in a graph": (
+        ("if isinstance(pair[0], Tensor)]", "if isinstance(pair[0], Tensor) and pair[0].dtype != torch.int32]"),
+        (RECORD88, "--exact"),
+        "FAILED: train_loss differs",
+    ),
+    "the loss read before its copy's event": (
+        ("            arrival.synchronize()\n", "            pass\n"),
+        (RECORD88,),
+        "non-finite training loss",
+    ),
+    "no wait for the gradients' collectives": (
+        ("            wait([reduction])\n", ""),
+        (RECORD92, "--ranks", 2),
+        "non-finite",
+    ),
+    "the small tensors' all-reduce dropped": (
+        ("return dist.all_reduce(self.grads, async_op=True)", "return None"),
+        (RECORD88, "--ranks", 2),
+        "FAILED: grad_norm/",
+    ),
+    "FP8's delayed scales with each other's range": (
+        ("[1.03 / 448, 1.25 / 57_344]", "[1.03 / 57_344, 1.25 / 448]"),
+        (RECORD92,),
+        "FAILED: grad_norm/",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught(name, tmp_path):
+    edit, arguments, symptom = BUGS[name]
+    write_fork(tmp_path, [edit])
+    status = 1 if symptom.startswith("FAILED") else 2
+    assert symptom in run_check(*arguments, "--script", "fork.py", checkout=tmp_path, status=status)

@@ -1,0 +1,252 @@
+"""The checks of test_parity.py for record 92's files."""
+
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from reference_case import CPU, Case, config_of, draw, reference_name, rng, stream
+from support import write_shard
+
+import train_gpt as tg
+
+FAMILIES = {
+    "embed": ("embed",), "head": ("head",), "qk": (".q", ".k"), "vo": (".v", ".o"),
+    "mlp": (".up", ".down", ".up2", ".down2"),
+}  # fmt: skip
+
+
+def close(expected):
+    return pytest.approx(expected, rel=1e-5)
+
+
+def crc(*arrays):
+    return zlib.crc32(np.concatenate(arrays).astype("<u2").tobytes())
+
+
+def stages_of(spec):
+    """The recipe's, with a file's stage ends, and its batch sizes if it has any."""
+    durations = [*np.diff([0, *spec["stage_ends"][:-1]]).tolist(), 1]
+    stages = [replace(stage, duration=steps) for stage, steps in zip(tg.STAGES_92, durations, strict=True)]
+    for i, given in enumerate(spec.get("stages", ())):
+        batch = given["micro_tokens"] / spec["stages"][0]["micro_tokens"]
+        stages[i] = replace(stages[i], batch=batch, longest_document=given["max_doc"] / spec["window_unit"])
+    return stages
+
+
+def assert_attention(plan, expected):
+    assert list(plan.window_tokens.values()) == expected["windows"]
+    assert plan.attention_scale == close(expected["wide"]["scale"])
+    assert plan.frequencies.tolist() == close(expected["wide"]["frequencies"])
+    assert plan.narrow_attention_scale == close(expected["narrow"]["scale"])
+    assert plan.narrow_frequencies.tolist() == close(expected["narrow"]["frequencies"])
+
+
+def assert_hashes(config, tokens, expect):
+    rows, sign_rows = tg.hash_tokens(config, tokens)
+    assert rows.T.tolist() == [expect["bigram_rows"], expect["trigram_rows"]]
+    assert sign_rows.T.tolist() == [expect["bigram_sign_rows"], expect["trigram_sign_rows"]]
+
+
+def table_steps(config, name):
+    group = tg.group_of(name, config.recipe.groups)
+    return [step for step in range(config.steps) if tg.is_due(group, tg.plan_step(config, step))]
+
+
+def forward_plan(case):
+    """The trainer's own plan, at the end of stages that have the file's windows."""
+    spec, unit = case.spec, case.config.window_unit
+    stages = [
+        replace(tg.STAGES_92[0], short_window=short / unit, long_window=long / unit, duration=1)
+        for short, long in spec["window_history"] + spec["window_history"][-1:]
+    ]
+    plan = tg.plan_step(config_of(spec, stages), case.config.steps - 1)
+    windows = {name: round(tokens) for name, tokens in plan.window_tokens.items()}
+    weights = {name: spec[name] for name in ("future_weights", "prefix_weight")}
+    return plan._replace(window_tokens=windows, tied=False, **weights)
+
+
+def check_forward(spec, monkeypatch, tmp_path, plain=False):
+    case, expect = Case(spec), spec["expect"]
+    config, trainer, model = case.config, case.trainer, case.model
+    if plain:
+        model = model.with_kernels(tg.Kernels(CPU))
+    plan = forward_plan(case)
+    assert_attention(plan, expect["attention"])
+    tokens = stream(case.seed, "batch", spec["tokens"] + 1, spec["mean_doc"])
+    micro = tg.unpacked(config, tokens)
+    assert micro.inputs[: len(expect["first_tokens"])].tolist() == expect["first_tokens"]
+    assert_hashes(config, micro.inputs, expect)
+
+    packer = tg.Packer(config, [write_shard(tmp_path / "train.bin", tokens)], tg.Position())
+    candidates = packer.candidates(micro.targets, spec["candidates"], spec["micro_batch"])
+    assert crc(candidates) == expect["candidates_crc32"]
+    assert packer.at.cursors[spec["micro_batch"]] == expect["cursor_after"]
+
+    def losses(micro, training):
+        work = trainer.loader.work([micro], plan, training)
+        (batch,), (targets,) = work.batches, work.batches[0].targets
+        states = model(batch, plan, model.tables(plan, trainer.optimizer.fetch_rows(work)))
+        kernels = model.kernels
+        return (kernels.train_losses if training else kernels.val_losses)(model, states, targets), states, targets
+
+    def as_expected(name):
+        return pytest.approx(expect[name], abs=spec["tolerance"]["loss"])
+
+    assert losses(micro, True)[0].tolist() == as_expected("full_train_loss")
+    with torch.no_grad():
+        assert losses(micro, False)[0].tolist() == as_expected("val_loss")
+
+    streams = []
+    for block in model.blocks:
+        block.register_forward_hook(lambda module, args, output: streams.append(output))
+    sampled, states, targets = losses(micro._replace(candidates=candidates), True)
+    for i, (x, expected) in enumerate(zip(streams, expect["stream_after_layer"], strict=True)):
+        case.assert_probe(f"x{i}", case.array("", x), expected)
+    case.assert_probe("final", case.array("", states), expect["final_state"])
+    assert sampled.tolist() == as_expected("train_loss")
+    (with_prefix,) = (
+        trainer.loader.work([micro._replace(candidates=candidates)], plan._replace(prefix_weight=1.0), True)
+        .batches[0]
+        .targets
+    )
+    prefixes = torch.where(with_prefix.weights[:, -1] > 0, targets.candidates[targets.ids[:, -1]], -1)
+    assert prefixes.tolist() == expect["prefix_targets"]
+
+    sampled.sum().backward()
+    grads = {name: parameter.grad for name, parameter in case.parameters.items()}
+    rows = trainer.optimizer.rows
+    grads["ngram.table"] = torch.zeros_like(rows.weight).index_copy(0, rows.route.wanted, rows.rows_in_use.grad)
+    for name, expected in expect["grad"].items():
+        case.assert_probe(name, case.array(name, grads[name]), expected)
+
+
+def watch_averaging(case, monkeypatch, before=lambda: None):
+    """Returns a dictionary that will hold the last weights, and the factors that restored the families' norms."""
+    optimizer, seen = case.trainer.optimizer, {}
+    move_to_average = optimizer.move_to_average
+
+    def family_norms():
+        weights = case.weights()
+        members = {family: [name for name in weights if name.endswith(ends)] for family, ends in FAMILIES.items()}
+        members["embed"] = ["embed"]
+        return {family: np.sqrt(sum((weights[name] ** 2).sum() for name in members[family])) for family in members}
+
+    def watched():
+        seen["weights"], seen["before"] = case.weights(), before()
+        masters = [bank.master.clone() for bank in optimizer.banks]
+        with monkeypatch.context() as patch:  # once without the rescaling, to see what that does
+            patch.setattr(tg, "_joint_norm", lambda tensors: torch.ones(()))
+            move_to_average()
+        blended = family_norms()
+        for bank, master in zip(optimizer.banks, masters, strict=True):
+            bank.weight.copy_(bank.master.copy_(master))
+        move_to_average()
+        seen["scales"] = {family: norm / blended[family] for family, norm in family_norms().items()}
+
+    monkeypatch.setattr(optimizer, "move_to_average", watched)
+    return seen
+
+
+def check_optimizer(spec, monkeypatch, tmp_path):
+    case, expect = Case(spec, stages=stages_of(spec)), spec["expect"]
+    config, optimizer = case.config, case.trainer.optimizer
+    assert tg.untie_step(config) == expect["untie_after_step"]
+    assert table_steps(config, "ngram.table") == table_steps(config, "attention.value_embed") == expect["table_steps"]
+    groups = {
+        reference_name(name): tg.group_of(name, config.recipe.groups) for name, _ in case.model.named_parameters()
+    }
+    adam = {name: [*g.betas, g.lr_mul, g.wd_mul] for name, g in groups.items() if "adam" in g.optimizer}
+    assert adam == expect["adam"]
+
+    def rows_read(step, name):
+        return rng(case.seed, f"rows{step}:{name}").random_sample(len(case.parameters[name])) < 0.15
+
+    before, averaging = case.weights(), watch_averaging(case, monkeypatch)
+    for cycle in case.trainer.loader._cycles(tg.plan_step(config, step) for step in range(config.steps)):
+        reads = [np.flatnonzero(rows_read(plan.step, "ngram.table")) for plan in cycle]
+        route, _ = case.trainer.loader._route_rows([reads], config.ngram_rows)
+        for plan in cycle:
+            fetched = optimizer.fetch_rows(tg.Work([], route))
+            for name, parameter in case.parameters.items():
+                # The trainer hands over the sum of the micro-batches, not the mean.
+                grad = case.stored(name, draw(case.seed, f"grad{plan.step}:{name}", parameter.shape)) / tg.GRAD_SCALE
+                if name.endswith(("table", "value_embed")):
+                    grad[~rows_read(plan.step, name)] = 0
+                if name == "ngram.table":
+                    fetched.grad += grad[route.wanted]
+                else:
+                    (case.parameters["head"] if name == "embed" and plan.tied else parameter).grad += grad
+            optimizer.step(plan)
+
+    for key, after in (("change", averaging["weights"]), ("change_after_averaging", case.weights())):
+        for name, expected in expect[key].items():
+            case.assert_probe(name, after[name] - before[name], expected)
+    assert averaging["scales"] == pytest.approx(expect["family_scales"], rel=spec["tolerance"]["family_scale"])
+
+
+def check_train(spec, monkeypatch, tmp_path):
+    for name, count in spec["shards"].items():
+        write_shard(tmp_path / f"{name}.bin", stream(spec["seed"], name, count, spec["mean_doc"]))
+    case, expect = (
+        Case(spec, stages=stages_of(spec), data=str(tmp_path), step_tokens=8 * spec["stages"][0]["micro_tokens"]),
+        spec["expect"],
+    )
+    config, trainer, before, val_losses = case.config, case.trainer, case.weights(), {}
+    tolerance, final_plan = spec["tolerance"], tg.plan_step(config, config.steps)
+    assert tg.untie_step(config) == expect["untie_after_step"]
+    assert_attention(final_plan, expect["final_attention"])
+    tg.warm_up(trainer)
+    averaging = watch_averaging(case, monkeypatch, before=lambda: trainer.validate(final_plan))
+
+    feed = trainer.loader.training([tg.plan_step(config, step) for step in range(config.steps)], tg.Position())
+    for (plan, work, _), expected in zip(feed, expect["steps"], strict=True):
+        if plan.step % config.val_every == 0:
+            val_losses[str(plan.step)] = trainer.validate(plan)
+        assert crc(*(batch.tokens.distinct[batch.tokens.inverse] for batch in work.batches)) == expected["input_crc32"]
+        assert sum(len(batch.cu_seqlens) - 1 for batch in work.batches) == expected["documents"]
+        sets = [batch.targets[0].candidates for batch in work.batches]
+        assert (None if sets[0] is None else crc(*sets)) == expected["candidates_crc32"]
+        for name in ("candidates", "lr", "momentum", "prefix_weight"):
+            assert getattr(plan, name) == close(expected[name]), name
+        assert_attention(plan, expect["stage_attention"][plan.stage])
+        assert trainer.step(work, plan)[0].item() == pytest.approx(expected["train_loss"], abs=tolerance["loss"])
+    val_losses[str(config.steps)] = trainer.validate(final_plan)
+
+    assert val_losses == pytest.approx(expect["val_loss"], abs=tolerance["loss"])
+    assert averaging["before"] == pytest.approx(expect["val_loss_before_averaging"], abs=tolerance["loss"])
+    assert averaging["scales"] == pytest.approx(expect["family_scales"], rel=tolerance["family_scale"])
+    after = case.weights()
+    for name, expected in expect["distance_moved"].items():
+        moved = after[name] - before[name]
+        assert np.linalg.norm(moved.ravel()) == pytest.approx(expected, rel=case.tolerance("distance", moved)), name
+
+
+def check_schedule(spec, monkeypatch, tmp_path):
+    config, expect = config_of(spec), spec["expect"]
+    starts, plans = tg.stage_starts(config), [tg.plan_step(config, step) for step in range(config.steps)]
+    assert [*starts[1:], config.steps] == expect["stage_ends"]
+    assert tg.untie_step(config) == expect["untie_after_step"]
+    assert tg.scheduled_tokens(config) == expect["total_tokens"]
+    for start, expected in zip(starts, expect["stages"], strict=True):
+        assert plans[start].micro_tokens == (expected["micro_tokens"],) * 8
+        assert plans[start].longest_document == expected["max_doc"]
+        assert_attention(plans[start], expected)
+    for step, expected in expect["steps"].items():
+        plan = plans[int(step)]
+        figures = plan._asdict() | {"phi_omega": (plan.fast_beta, plan.fast_share)}
+        for name, value in expected.items():
+            assert figures[name] == close(value), (step, name)
+    assert table_steps(config, "ngram.table") == table_steps(config, "attention.value_embed") == expect["table_steps"]
+
+    names = {"A1": "long", "A2": "short_fourths", "A3": "short_updates", "A4": "long_fourths"}
+    for name, expected in expect["averages"].items():
+        average = config.recipe.averages[names[name]]
+        rates = {plan.step: rate for plan in plans if (rate := tg.average_rate(config, average, plan.step))}
+        assert list(rates) == (expected.get("steps") or list(range(expected["first_step"], config.steps)))
+        assert list(rates.values()) == close([1] + [expected["rate"]] * (len(rates) - 1))
+    assert_hashes(config, stream(spec["seed"], "batch", spec["tokens"], spec["mean_doc"]), expect)
+
+
+CHECKS = {"forward": check_forward, "optimizer": check_optimizer, "train": check_train, "schedule": check_schedule}

@@ -1,0 +1,1 @@
+"""Errors, files and forks: what the commands share."""

@@ -1,0 +1,1 @@
+"""What an export carries, for Hugging Face transformers."""

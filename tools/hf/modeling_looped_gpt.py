@@ -1,0 +1,158 @@
+"""The trainer's GPT as a Hugging Face transformers model. export.py puts this file beside the weights.
+
+Nothing of the model is defined here: this only turns padded batches into the trainer's flat runs of tokens, and back.
+"""
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
+
+import train_gpt as tg
+
+from ..inference.inputs import Inputs, Runs, model_inputs
+from ..inference.kv_cache import Decoder, Past, cache_problem
+
+
+class LoopedGPTConfig(PreTrainedConfig):
+    """`settings` are the run's, and `step` is the checkpoint's: windows and RoPE's frequencies depend on it.
+
+    `loop_passes` is how often the looped span runs. It may be changed at any time.
+    """
+
+    model_type = "looped_gpt"
+
+    def __init__(
+        self, settings: dict[str, Any] | None = None, step: int = 0, loop_passes: int = 1, **kwargs: Any
+    ) -> None:
+        self.settings = settings or {}
+        self.step = step
+        self.loop_passes = loop_passes
+        super().__init__(**kwargs)
+
+
+@dataclass
+class _Generation:
+    """The KV cache of one call of `generate`. It is looked up by text, so beams need no reordering."""
+
+    pasts: dict[tuple[int, ...], Past] = field(default_factory=dict)
+
+
+class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
+    config_class = LoopedGPTConfig
+    base_model_prefix = "gpt"
+    _no_split_modules = ["GPT"]  # later layers read earlier ones, so it stays on one device
+
+    def __init__(self, config: LoopedGPTConfig) -> None:
+        super().__init__(config)
+        self.settings = settings = tg.config_from_data(config.settings, "config.json")
+        self.plan = tg.validation_plan(settings, config.step)
+
+        # transformers builds models on the meta device, where a fork's constants would have no values.
+        # So only the n-gram table is left to it: split over as many ranks as it has rows, it starts with one.
+        kernels = tg.FastKernels(torch.device("cpu"), torch.get_default_dtype())  # from_pretrained sets that dtype
+        with kernels.device:
+            self.gpt = tg.GPT(settings, kernels, settings.ngram_rows)
+            kernels.adapt_to(self.gpt)
+        if self.gpt.ngram:
+            self.gpt.ngram.table = nn.Parameter(torch.zeros(settings.ngram_rows, self.gpt.ngram.table.shape[1]))
+        for module in self.gpt.modules():
+            module._non_persistent_buffers_set.clear()  # transformers would blank them, so they are saved too
+
+        groups = settings.recipe.groups
+        names = [name for name, _ in self.gpt.named_parameters()]
+        self._float32 = [f"gpt.{name}" for name in names if tg.group_of(name, groups).float32]
+        self._keep_in_fp32_modules_strict = self._float32
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """GPT has done that."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Behind `.to` and `.bfloat16`: what the trainer keeps in float32 stays so."""
+        before = {name: self.get_parameter(name).data for name in self._float32}
+        super()._apply(*args, **kwargs)
+        for name, values in before.items():
+            parameter = self.get_parameter(name)
+            if parameter.element_size() < values.element_size():
+                parameter.data = values.to(parameter.device)
+        return self
+
+    def _inputs(self) -> Callable[[Runs], Inputs]:
+        """A function from runs of tokens to GPT's arguments, wherever the model has been moved to by now."""
+        passes = self.config.loop_passes
+        if not (isinstance(passes, int) and passes >= 1):
+            raise ValueError(f"loop_passes is {passes!r}; it must be a whole number, at least 1")
+        self.gpt.kernels.device = self.gpt.head.device
+        self.gpt.kernels.dtype = self.gpt.head.dtype
+        loader = tg.Loader(self.settings, tg.World(self.gpt.head.device))
+        return functools.partial(model_inputs, tg, loader, self.gpt, self.plan._replace(loop_passes=passes))
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        logits_to_keep: int = 0,
+        generation: _Generation | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutput | tuple[Tensor, ...]:
+        """input_ids, attention_mask and labels: (B, T) -> logits: (B, T, V), or those of the last `logits_to_keep`.
+
+        Padding may be anywhere: it is taken out before the model runs, and its logits mean nothing.
+        """
+        for name in ("inputs_embeds", "past_key_values"):
+            if kwargs.get(name) is not None:
+                raise ValueError(f"this model takes no {name}: it needs the ids of the whole text")
+        real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+        if real.shape != input_ids.shape or not real.any():
+            raise ValueError("attention_mask must have the shape of input_ids, and leave at least one token")
+        texts = [tuple(row[keep].tolist()) for row, keep in zip(input_ids.cpu(), real.cpu(), strict=True)]
+
+        if generation is not None and logits_to_keep == 1 and all(texts):
+            states = self._last_states(texts, generation)
+        else:
+            flat = self.gpt(*self._inputs()([(*text, 0) for text in texts if text]))
+            states = flat.new_zeros(*real.shape, flat.shape[1])
+            states[real] = flat
+            states = states[:, -logits_to_keep:]
+        logits = self.gpt.logits(states.flatten(0, 1)).unflatten(0, states.shape[:2])
+
+        loss = None
+        if labels is not None:
+            scored = real & real.roll(1, 1)  # a label counts if both it and the token that predicts it are real
+            loss = self.loss_function(logits, labels.masked_fill(~scored, -100), logits.shape[-1], **kwargs)
+        output = CausalLMOutput(loss=loss, logits=logits)
+        return output.to_tuple() if kwargs.get("return_dict") is False else output
+
+    def _last_states(self, texts: list[tuple[int, ...]], generation: _Generation) -> Tensor:
+        """(B, 1, d)."""
+        decoder = Decoder(self.gpt, self._inputs())
+        generation.pasts = {text: decoder.advance(text, generation.pasts.get(text[:-1])) for text in set(texts)}
+        return torch.stack([generation.pasts[text].state for text in texts])
+
+    @functools.cached_property
+    def _cache_works(self) -> bool:
+        problem = cache_problem(Decoder(self.gpt, self._inputs()))
+        if problem:
+            warnings.warn(f"not using the KV cache ({problem})", stacklevel=2)
+        return problem is None
+
+    def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As in transformers, with this model's KV cache in place of the library's."""
+        wanted = kwargs.pop("use_cache", getattr(generation_config, "use_cache", None)) is not False
+        if generation_config is None:
+            kwargs["use_cache"] = False
+        else:
+            generation_config = copy.deepcopy(generation_config)
+            generation_config.use_cache = False
+        if wanted and self._cache_works:
+            kwargs["generation"] = _Generation()
+        return super().generate(inputs, generation_config, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""A checkpoint as a model: loading, decoding, text and scoring."""

@@ -1,0 +1,22 @@
+"""From runs of token ids to the arguments of GPT.forward, outside training. An exported model has a copy of this."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import train_gpt as tg
+
+Runs = Sequence[Sequence[int] | np.ndarray]
+Inputs = tuple[tg.Batch, tg.Plan, tg.Tables]
+
+
+def model_inputs(trainer: Any, loader: tg.Loader, model: tg.GPT, plan: tg.Plan, runs: Runs) -> Inputs:
+    """The runs do not see each other, and a run's last token is only a target. `trainer` is train_gpt or a fork."""
+    micro_batches = [trainer.unpacked(loader.config, np.asarray(run)) for run in runs]
+    (batch,), route = loader.work(micro_batches, plan)
+    ngram_rows = None
+    if model.ngram and route:  # the table may be far larger than the GPU's memory, so only the rows in use are moved
+        table = model.ngram.table
+        ngram_rows = table[route.wanted.to(table.device)].to(model.head)
+    return batch, plan, model.tables(plan, ngram_rows)

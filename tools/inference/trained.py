@@ -1,0 +1,150 @@
+"""A checkpoint's model, run by the trainer's own forward pass in one process."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import train_gpt as tg
+
+from ..common.cli import note
+from ..common.scripts import load_script
+from ..upgrade import upgraded
+from .inputs import Inputs, Runs, model_inputs
+from .settling import settling_model
+from .text import OwnTokenizer, Tokenizer, check_tokenizer_flag
+
+_MOST_PASSES = 64  # with --loop-until
+
+
+def model_parser(description: str | None) -> tg.Parser:
+    """The arguments that say which model is meant."""
+    parser = tg.Parser(description=description, allow_abbrev=False)
+    parser.add_argument("checkpoint", type=Path, help="a step_*.pt file, or its folder for the newest")
+    parser.add_argument("--script", type=Path, metavar="FORK.py", help="the fork of train_gpt.py that trained it")
+    parser.add_argument("--tokenizer", metavar="DIR", help="a copy of GPT-2's, where the hub cannot be reached")
+    return parser
+
+
+def checkpoint_parser(description: str | None) -> tg.Parser:
+    parser = model_parser(description)
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], help="unset: the run's")
+    parser.add_argument("--loop-until", type=float, metavar="TOL", help="stop looping once a pass moves the state less")
+    return parser
+
+
+def _saved_config(trainer: Any, checkpoint: dict[str, Any], path: Path, script: Path | None) -> tg.Config:
+    """The run's settings, once it is clear that this trainer has the run's model. With a script, the user decides."""
+    remedy = "pass --script FORK.py, which `compare.py LOG --extract DIR` can recover from its log"
+    try:
+        config = trainer.config_from_data(checkpoint["settings"], path)
+    except tg.UsageError as error:
+        raise tg.UsageError(f"{error}: {remedy}") from None
+    if not trainer.is_own_model(checkpoint, config):
+        problem = f"the model that wrote {path} differs from that of {script or 'train_gpt.py'}"
+        tg.require(script, f"{problem}; {remedy}")
+        note(f"warning: {problem}")
+    return config
+
+
+@torch.no_grad()
+def _load_model(trainer: Any, config: tg.Config, device: torch.device, path: Path) -> tg.GPT:
+    kernels = trainer.select_kernels(config, device)
+    # Split over as many ranks as it has rows, the n-gram table starts with one: it is replaced below.
+    model = trainer.GPT(config, kernels, config.ngram_rows)
+    trainer.check_weights(model, path)
+    weights = tg.read_checkpoint(path)["weights"]
+    for name, parameter in list(model.named_parameters()):
+        if name == "ngram.table":  # it may be larger than the memory, so it stays mapped from the file
+            model.ngram.table = nn.Parameter(weights[name])
+            continue
+        # A bfloat16 matrix is made from its float32 master in the way that its optimizer does it.
+        rule = trainer.UPDATE_RULES.get(trainer.group_of(name, config.recipe.groups).optimizer)
+        store = rule.store if rule else Tensor.copy_  # a fork may have trained the stock model with a rule of its own
+        store(parameter, weights[name])
+    kernels.adapt_to(model)
+    return model.eval()
+
+
+class Trained:
+    def __init__(self, args: argparse.Namespace) -> None:
+        path = tg.find_checkpoint(args.checkpoint)
+        script = getattr(args, "script", None)
+        self.trainer = trainer = load_script(script)
+        checkpoint = upgraded(tg.read_checkpoint(path), trainer)
+
+        self.shards: dict[str, list[int]] = checkpoint["shards"]
+        self.own_tokenizer: str | None = checkpoint.get("tokenizer")  # the text of a tokenizer.json
+        if args.tokenizer:
+            check_tokenizer_flag(args.tokenizer, self.own_tokenizer)
+
+        saved = _saved_config(trainer, checkpoint, path, script)
+        precision: Any = args.precision or saved.precision.replace("fp8", "bf16")  # FP8 is for training alone
+        tokenizer = args.tokenizer or (saved.tokenizer if saved.tokenizer and Path(saved.tokenizer).exists() else None)
+        self.config: tg.Config = replace(saved, precision=precision, tokenizer=tokenizer, compile=False, fuse=2**20)
+
+        world = trainer.World(torch.device("cuda" if tg.wants_gpu(args.device) else "cpu"))
+        self.model = _load_model(trainer, self.config, world.device, path)
+        self.plan: tg.Plan = trainer.validation_plan(self.config, checkpoint["progress"]["step"])
+        self.loader: tg.Loader = trainer.Loader(self.config, world)
+
+        self.passes_used: list[Tensor] = []  # with --loop-until: by each position that has been scored or sampled
+        self.loop_until: float | None = getattr(args, "loop_until", None)
+        if self.loop_until is not None:
+            tg.require(self.loop_until > 0, f"--loop-until {self.loop_until}: must be above 0")
+            self.plan = self.plan._replace(loop_passes=_MOST_PASSES)
+
+    @torch.no_grad()
+    def states(self, batch: tg.Batch, plan: tg.Plan, tables: tg.Tables, wanted: Any) -> Tensor:
+        """The final hidden states at the positions that `wanted` indexes."""
+        if self.loop_until is None:
+            return self.model(batch, plan, tables)[wanted]
+        model, settling = settling_model(self.model, batch, self.loop_until)
+        states = model(batch, plan, tables)
+        self.passes_used.append(settling.passes_used[wanted].cpu())
+        return states[wanted]
+
+    def mean_passes_used(self) -> float:
+        """Since this was last asked."""
+        used, self.passes_used = self.passes_used, []
+        return torch.cat(used).float().mean().item() if used else 0.0
+
+    def has_tokenizer(self) -> bool:
+        return bool(self.own_tokenizer) or self.config.gpt2_vocab
+
+    def tokenizer(self) -> Tokenizer:
+        if self.own_tokenizer:
+            return OwnTokenizer(self.own_tokenizer)
+        size = self.config.vocab_size
+        tg.require(self.config.gpt2_vocab, f"text needs GPT-2's vocabulary, and this model has {size} tokens")
+        return tg.load_tokenizer(self.config.tokenizer)
+
+    def real_vocab(self) -> int:
+        """The ids from here on are padding."""
+        if self.own_tokenizer:
+            return min(self.config.vocab_size, max(self.tokenizer().n_vocab, self.config.start_token + 1))
+        return tg.GPT2_VOCAB if self.config.gpt2_vocab else self.config.vocab_size
+
+    def inputs(self, runs: Runs) -> Inputs:
+        """The model's arguments for runs of tokens that do not see each other. A run's last token is only a target."""
+        return model_inputs(self.trainer, self.loader, self.model, self.plan, runs)
+
+    @torch.no_grad()
+    def losses(self, runs: Runs, skip: int = 0) -> Tensor:
+        """The loss at each position of each run, after its first `skip`."""
+        batch, plan, tables = self.inputs(runs)
+        scored = batch.position >= skip
+        states = self.states(batch, plan, tables, scored)
+        targets = batch.targets[0]
+        targets = targets._replace(ids=targets.ids[scored], weights=targets.weights[scored])
+        return self.model.kernels.val_losses(self.model, states, targets)
+
+    @torch.no_grad()
+    def next_logits(self, tokens: Sequence[int]) -> Tensor:
+        states = self.states(*self.inputs([[*tokens, 0]]), wanted=[-1])
+        return self.model.logits(states)[0].cpu()

@@ -1,0 +1,70 @@
+"""What ./run.sh does once Python is set up: get the data, check the run, and hand over to torchrun."""
+
+import contextlib
+import importlib
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+if __spec__ is None:  # started by path
+    sys.path[0] = str(Path(__file__).resolve().parents[2])
+    sys.exit(importlib.import_module("tools.node.launch").main())
+
+import train_gpt as tg
+
+from .nvidia import require_usable_gpu, try_flash_attention_3
+
+ROOT = Path(__file__).resolve().parents[2]
+TOKENS_PER_SHARD = 60_000_000  # of a FineWeb shard's 100M, a safe figure for what cut documents leave
+
+
+def fetch_data(config: tg.Config, gpu: bool) -> list[str]:
+    """FineWeb with GPUs, and the demo corpus without. Returns the flags that name it."""
+    folder = os.path.relpath(ROOT / "data" / ("fineweb10B" if gpu else "demo"))
+    if gpu:
+        command = ["cached_fineweb10B.py", str(min(103, -(-tg.scheduled_tokens(config) // TOKENS_PER_SHARD)))]
+    else:
+        command = [
+            "prepare.py",
+            "--demo",
+            "--overwrite",
+            *(["--tokenizer", config.tokenizer] if config.tokenizer else []),
+        ]
+    if gpu or not any(Path(folder).glob("*val*.bin")):
+        done = subprocess.run([sys.executable, ROOT / "data" / command[0], *command[1:], "--out", folder])
+        if done.returncode:
+            sys.exit(done.returncode)
+    return ["--data", folder] + ["--repeat-data"] * (not gpu)
+
+
+def run(argv: Sequence[str]) -> None:
+    given = vars(tg.training_parser().parse_args(argv))
+    resume, _ = given.pop("resume", None), given.pop("dry_run", False)
+    if given.get("device") != "cpu":
+        require_usable_gpu()
+    config, checkpoint, _ = tg.resolve(given, resume)
+    gpu = tg.wants_gpu(config.device)
+    if "data" not in given and not checkpoint and not config.init_from:
+        argv = [*fetch_data(config, gpu), *argv]
+    # Refusals come now, and once, rather than from every rank.
+    with contextlib.redirect_stdout(None if "--dry-run" not in argv else sys.stdout):
+        tg.run([*argv, "--dry-run"])
+    if "--dry-run" not in argv:
+        if gpu and config.flash_attention:
+            try_flash_attention_3()
+        ranks = min(torch.cuda.device_count(), config.micro_batches) if gpu else 1
+        torchrun = [sys.executable, str(ROOT / "tools" / "torchrun.py"), "--standalone", "--local-addr=127.0.0.1"]
+        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(tg.patience(config)))  # time for a last checkpoint
+        os.execv(sys.executable, [*torchrun, f"--nproc-per-node={ranks}", tg.__file__, *argv])
+
+
+def main() -> int:
+    return tg.guarded(run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Reading logs: parsing, statistics, tables and plots. It does not import torch."""

@@ -1,0 +1,102 @@
+"""Which runs are one run seen twice, and which are not the same experiment."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from .logs import Run
+
+# Seeds, paths, names and what is written out. Other data or another device shows in the log's header instead.
+_INCIDENTAL = re.compile(
+    r"size|recipe\.edits|seed|out|run_id|run_name|data|tokenizer|device|resume|val_every|keep_checkpoints"
+    r"|checkpoint_(every|at_end)|(metrics|tensorboard|wandb)(_\w+)?|\w+_(seed|dir|folder|path|file)"
+)
+_MOST_ALIKE = 20  # distinct runs hardly ever end alike; the bound keeps a file where all do from taking quadratic time
+
+
+def run_fingerprint(run: Run) -> tuple[Any, ...] | None:
+    """The last validation, with its time to the millisecond. That of step 0 is much the same in every run."""
+    step = max(run.validations, default=0)
+    return (run.planned_steps, step, repr(run.validations[step])) if step else None
+
+
+def _same_run(one: Run, other: Run) -> bool:
+    """For runs of one fingerprint. A copy may lack the settings, or the steps before a restart."""
+    if one.seed is not None and other.seed is not None and one.seed != other.seed:
+        return False
+    shared = one.validations.keys() & other.validations.keys()
+    return all(repr(one.validations[step]) == repr(other.validations[step]) for step in shared)  # nan equals nan
+
+
+def without_copies(runs: Sequence[Run], note: Callable[[str], None]) -> list[Run]:
+    """Keep the fullest account of each run, such as its log rather than the console output that Slurm saved."""
+    by_fingerprint: dict[Any, list[Run]] = defaultdict(list)
+    by_run_id: dict[str, Run] = {}
+    copies = set()
+    for run in sorted(runs, key=lambda run: (not run.settings, -len(run.validations))):
+        fingerprint = run_fingerprint(run)
+        original = next((kept for kept in by_fingerprint[fingerprint] if _same_run(kept, run)), None)
+        if original is None and run.status == "unfinished" and (log := run.header_line("Log")):
+            original = by_run_id.get(PurePath(log).stem)  # the console output of a job that was then requeued
+        if original:
+            note(f"skipped {run.file}: a copy of the run in {original.file}")
+            copies.add(id(run))
+            continue
+        if fingerprint and len(by_fingerprint[fingerprint]) < _MOST_ALIKE:
+            by_fingerprint[fingerprint].append(run)
+        if isinstance(run_id := run.settings.get("run_id"), str):
+            by_run_id[run_id] = run
+    return [run for run in runs if id(run) not in copies]
+
+
+def _experiment(run: Run) -> dict[str, str]:
+    """The settings that make the run the experiment it is, with their values as text."""
+    settings = {name: value for name, value in _cells(run.settings).items() if not _INCIDENTAL.fullmatch(name)}
+    if settings.get("init_from"):
+        settings["init_from"] = "a checkpoint"  # where it lies is incidental; that there is one is not
+    return {name: _spelled(value) for name, value in settings.items()}
+
+
+def _cells(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings, with each cell of the recipe as one of its own: "recipe.stages.1.lr"."""
+    cells = dict(settings)
+    for _ in range(3):  # the recipe, its tables and their rows
+        for name, value in list(cells.items()):
+            rows = dict(enumerate(value)) if isinstance(value, list) and value and isinstance(value[0], dict) else value
+            if isinstance(rows, dict) and name.startswith("recipe"):
+                del cells[name]
+                cells |= {f"{name}.{key}": cell for key, cell in rows.items()}
+    return cells
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def mixed_settings(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """Each setting that has several values. One that a log lacks may be newer than the log, so that is no value."""
+    values = defaultdict(set)
+    for run in {run.header: run for run in runs}.values():
+        for name, value in _experiment(run).items():
+            values[name].add(value)
+    mixed = {name: sorted(found) for name, found in values.items() if len(found) > 1}
+    cells = [name for name in mixed if name.startswith("recipe.")]
+    recipes = {tuple(map(_experiment(run).get, cells)) for run in runs}
+    if len(recipes) == len(mixed.get("recipe.name", ())):  # then the name says it all
+        return {name: found for name, found in mixed.items() if name == "recipe.name" or not name.startswith("recipe.")}
+    return mixed
+
+
+def by_settings(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """The runs of each experiment, under the settings that tell it from the others."""
+    mixed = mixed_settings(runs)
+    parts = defaultdict(list)
+    for run in runs:
+        own = _experiment(run)
+        parts[" ".join(f"{name}={own.get(name, '?')}" for name in mixed)].append(run)
+    return parts

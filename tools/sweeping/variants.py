@@ -1,0 +1,232 @@
+"""A sweep's variants: their names, scripts and flags, the grid, and whether an earlier log is still theirs.
+
+A variant is a list of words: the trainer's flags, after the path of a script if it runs a fork.
+"""
+
+import argparse
+import hashlib
+import itertools
+import json
+import math
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import train_gpt as tg
+
+from ..common.cli import UsageError, note
+from ..common.files import stored_file, write_whole
+from ..runs.logs import Run, read_log
+from ..upgrade import upgraded_settings
+
+OWN_FLAGS = {"seed", "out", "run_id"}
+
+_Variants = dict[str, list[str]]
+_Grid = dict[str, list[str]]  # setting -> its values, as typed
+GridPoint = dict[str, str]  # setting -> one value
+
+_RECORD_FILES = {"readme.md", "loss.png", "grid.png", "accuracy.json"}
+_FORK_FILE = ".fork.json"
+_MOST_VARIANTS = 1000
+_LONGEST_NAME = 255  # bytes, on most file systems
+_SWITCHES = {"true": "--", "on": "--", "false": "--no-", "off": "--no-"}
+
+
+def script_and_flags(words: Sequence[str]) -> tuple[str | None, list[str]]:
+    if words and not words[0].startswith("-"):
+        return words[0], list(words[1:])
+    return None, list(words)
+
+
+def parse_variants(texts: Sequence[str], common: Sequence[str], script: str | None = None) -> _Variants:
+    """`script` is for the variants that name none of their own."""
+    variants: _Variants = {}
+    for text in texts:
+        name, _, flags = text.partition("=")
+        if not re.fullmatch(r"\w[\w.+-]*", name) or name in variants or name.lower() in _RECORD_FILES:
+            raise UsageError(f"--variant {text}: give NAME=FLAGS, with a new name of letters, digits, _, ., + and -")
+        try:
+            own_script, own_flags = script_and_flags(shlex.split(flags))
+        except ValueError as error:
+            raise UsageError(f"--variant {text}: {error}") from error
+        chosen = own_script or script
+        path = [str(Path(chosen).expanduser().absolute())] if chosen else []
+        variants[name] = [*path, "--no-checkpoint-at-end", *common, *own_flags]
+    return variants
+
+
+def _number_or_text(value: str) -> float | str:
+    try:
+        return float(value)
+    except ValueError:
+        return value
+
+
+def parse_grid(texts: Sequence[str]) -> _Grid:
+    grid: _Grid = {}
+    for text in texts:
+        setting, _, listed = text.partition("=")
+        setting = setting if "." in setting else setting.replace("_", "-")
+        values = [value.strip() for value in listed.split(",")]
+        if not re.fullmatch(r"[A-Za-z][\w.-]*", setting) or not all(values):
+            raise UsageError(f"--grid {text}: give SETTING=VALUE,VALUE with no space between, as in muon-lr=0.01,0.02")
+        if setting in grid or len(set(map(_number_or_text, values))) < len(values):
+            raise UsageError(f"--grid {text}: give each setting, and each of its values, once")
+        grid[setting] = values
+    return grid
+
+
+def _grid_flags(setting: str, value: str) -> list[str]:
+    if "." in setting:  # a cell of the recipe
+        return [f"--set={setting}={value}"]
+    if value.lower() in _SWITCHES:
+        return [_SWITCHES[value.lower()] + setting]
+    words = value.split()  # such as "128 256", for --windows
+    return [f"--{setting}", *words] if len(words) > 1 else [f"--{setting}={value}"]
+
+
+def cross_with_grid(variants: _Variants, grid: _Grid, named: bool) -> tuple[_Variants, dict[str, GridPoint]]:
+    """Each variant at each point of the grid, and that point. Unless `named`, the point alone makes the name."""
+    count = len(variants) * math.prod(map(len, grid.values()))
+    if count > _MOST_VARIANTS:
+        raise UsageError(f"--grid makes {count} variants, and a sweep takes {_MOST_VARIANTS}; give fewer values")
+    crossed: _Variants = {}
+    points = {}
+    for variant, values in itertools.product(variants, itertools.product(*grid.values())):
+        point = dict(zip(grid, values, strict=True))
+        parts = [variant] * named + [f"{setting}={value}" for setting, value in point.items()]
+        name = ",".join(re.sub(r"[^\w.+=-]", "_", part) for part in parts)  # it names a folder
+        if name in crossed or len(name.encode()) > _LONGEST_NAME:
+            raise UsageError(f"--grid: the folder's name {name} is taken or too long; use --variant for such values")
+        crossed[name] = variants[variant] + [word for pair in point.items() for word in _grid_flags(*pair)]
+        points[name] = {"variant": variant} | point if len(variants) > 1 else point
+    return crossed, points
+
+
+def variant_config(name: str, flags: Sequence[str]) -> tg.Config:
+    """A variant's settings. A bad flag stops the sweep now, rather than hours in."""
+    try:
+        given = vars(tg.settings_parser(name).parse_args(flags))
+        tg.require(not OWN_FLAGS & set(given), "the sweep sets --seed, --out and --run-id itself")
+        config = tg.make_config(given)
+        tg.wants_gpu(config.device)  # refuses a device that is not there
+        return config
+    except tg.UsageError as error:
+        raise UsageError(f"variant {name}: {error}") from error
+
+
+def last_run(log: Path) -> Run | None:
+    stored = stored_file(log)
+    runs = read_log(stored) if stored else []
+    return runs[-1] if runs else None
+
+
+def _changed_setting(run: Run, config: tg.Config) -> str | None:
+    """Words for the first difference between a logged run and the one that is wanted."""
+    if not run.settings:
+        return "settings that it does not show"
+    try:
+        saved = tg.config_from_data(upgraded_settings(run.settings), run.file)
+        changed = [
+            name for name in tg.differences(tg.config_data(saved), config) if name not in map(tg.flag, OWN_FLAGS)
+        ]
+    except (tg.UsageError, TypeError, ValueError, KeyError, AttributeError):
+        return "settings that are not this trainer's"
+    return f"another value of {changed[0]}" if changed else None
+
+
+class Stock:
+    """A variant that runs train_gpt.py. Its logs say which settings it had."""
+
+    def __init__(self, config: tg.Config) -> None:
+        self.config = config
+        self.device = config.device
+
+    def check_folder(self, folder: Path) -> None:
+        if (folder / _FORK_FILE).exists() and any(folder.glob("seed*")):
+            raise UsageError(f"{folder} was run with another script; rename the variant or change --out")
+
+    def check_done(self, log: Path, run: Run) -> None:
+        if change := _changed_setting(run, self.config):
+            raise UsageError(f"{log} was run with {change}; rename the variant or change --out")
+        if run.source != tg.own_source():
+            note(f"warning: {log} was run with another train_gpt.py")
+
+    def can_resume(self, run: Run) -> bool:
+        return run.source == tg.own_source() and not _changed_setting(run, self.config)
+
+    def prepare(self, folder: Path) -> None:
+        (folder / _FORK_FILE).unlink(missing_ok=True)  # left by a fork that never got to run
+
+
+class Fork:
+    """A variant that runs another script. Only that knows its flags, so they are kept beside the logs as typed."""
+
+    def __init__(self, name: str, script: str, flags: list[str]) -> None:
+        self.name = name
+        self.script = Path(script)
+        self.flags = flags
+        if not self.script.is_file():
+            raise UsageError(f"variant {name}: there is no script {script}; a flag would start with --")
+        self.digest = hashlib.sha256(self.script.read_bytes()).hexdigest()
+        self.edited = False
+
+        known = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        for setting in ("device", "resume", *OWN_FLAGS):
+            known.add_argument(tg.flag(setting), nargs="?")
+        given = vars(known.parse_known_args(flags)[0])
+        self.device = "cpu" if given.pop("device") == "cpu" else "auto"
+        if any(given.values()):
+            raise UsageError(f"variant {name}: the sweep sets --seed, --out, --run-id and --resume itself")
+
+    def check_folder(self, folder: Path) -> None:
+        if not any(folder.glob("seed*")):
+            return
+        kept = folder / _FORK_FILE
+        try:
+            earlier = json.loads(kept.read_text("utf-8-sig"))
+            self.edited = earlier["sha256"] != self.digest
+            same = earlier["flags"] == self.flags and (earlier["script"] == self.script.name or not self.edited)
+        except FileNotFoundError:
+            same = False
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise UsageError(f"{kept} is damaged; restore it, rename the variant or change --out") from error
+        if not same:
+            raise UsageError(f"{folder} was run with another script or other flags; rename the variant or change --out")
+
+    def check_done(self, log: Path, run: Run) -> None:
+        if self.edited:
+            note(f"warning: {log} may have been run with another {self.script.name}")
+
+    def can_resume(self, run: Run) -> bool:
+        return not self.edited
+
+    def prepare(self, folder: Path) -> None:
+        """Have the script check its flags now, rather than hours in."""
+        with tempfile.TemporaryDirectory() as scratch:
+            command = [sys.executable, str(self.script), *self.flags, "--out", scratch, "--dry-run"]
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        if done.returncode:
+            cause = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ") or f"status {done.returncode}"
+            raise UsageError(f"variant {self.name}: {self.script.name} --dry-run: {cause}")
+        if not any(folder.glob("seed*")):
+            folder.mkdir(parents=True, exist_ok=True)
+            kept = {"script": self.script.name, "sha256": self.digest, "flags": self.flags}
+            write_whole(folder / _FORK_FILE, json.dumps(kept).encode() + b"\n")
+
+
+def trainer_of(name: str, words: Sequence[str]) -> Stock | Fork:
+    script, flags = script_and_flags(words)
+    return Fork(name, script, flags) if script else Stock(variant_config(name, flags))
+
+
+def is_done(log: Path, run: Run | None, trainer: Stock | Fork) -> bool:
+    """A diverged run is done too: it is a result, and would only diverge again."""
+    if run is None or run.status == "unfinished":
+        return False
+    trainer.check_done(log, run)
+    return True
