@@ -24,17 +24,18 @@ def after(anchor, addition):
     return anchor, anchor + addition
 
 
+LAST_ROW = '    Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mudd=True),\n'
 LAST_ROWS = 'reads="middle", save_as=("late",)),\n'
-LAST_ROW = '        Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mixing="mudd"),\n'
 
 
 def last_row(rows):
+    """Of LAYERS_88."""
     return [(LAST_ROWS + LAST_ROW, LAST_ROWS + rows)]
 
 
 NEW_LINEAR = [
     after("        self.up = matrix(hidden_dim, dim)\n", "        self.mix_in = nn.Linear(dim, dim)\n"),
-    ("self.kernels.linear(rms(x), self.up)  # (T", "self.kernels.linear(self.mix_in(rms(x)), self.up)  # (T"),
+    ("kernels.linear(rms(x), self.up)  # (T", "kernels.linear(self.mix_in(rms(x)), self.up)  # (T"),
 ]
 LINEAR_GROUPS = (
     '"new_matrices": Group("mlp.mix_in.weight", "muon", betas=(0, 0.9), wd_mul=1), '
@@ -43,13 +44,13 @@ LINEAR_GROUPS = (
 
 DOCUMENTED = documented_edits()
 OTHERS = {
-    "inserted layer": last_row("        Layer(),\n" + LAST_ROW),
-    "appended layer": [('    ),\n    "lean": (', '        Layer(),\n    ),\n    "lean": (')],
+    "inserted layer": last_row("    Layer(),\n" + LAST_ROW),
+    "appended layer": last_row(LAST_ROW + "    Layer(),\n"),
     "last without value_embed": last_row(LAST_ROW.replace("value_embed=True, ", "")),
     "last without bigram": last_row(LAST_ROW.replace("xsa=True", "bigram=False, xsa=True")),
-    "last without MUDD": last_row(LAST_ROW.replace('"mudd"', '"scalars"')),
-    "skip into attention": [("        Layer(xsa=True),\n", '        Layer(xsa=True, skip_from="early"),\n')],
-    "layer without MLP": [("        Layer(xsa=True),\n", "        Layer(xsa=True, mlp=False),\n")],
+    "last without MUDD": last_row(LAST_ROW.replace(", mudd=True", "")),
+    "skip into attention": [("    Layer(xsa=True),\n", '    Layer(xsa=True, skip_from="early"),\n')],
+    "layer without MLP": [("    Layer(xsa=True),\n", "    Layer(xsa=True, mlp=False),\n")],
     "extension lr": [("long_window=13, lr=1.0", "long_window=13, lr=9.0")],
     "stage duration": [("long_window=3, lr=1.0,", "long_window=3, lr=1.0, duration=3,")],
     "tanh cap": [("torch.sigmoid((logits + CAP_SHIFT) / CAP_WIDTH)", "torch.tanh(logits / 15)")],
@@ -61,7 +62,7 @@ OTHERS = {
     ],
     "head bias": [
         after("  # the LM head\n", "            self.head_bias = constant(0, config.padded_vocab)\n"),
-        ("squash(F.linear(states, head))", "squash(F.linear(states, head, self.head_bias))"),
+        ("softcap(F.linear(states, head),", "softcap(F.linear(states, head, self.head_bias),"),
         after("    # Scalars\n", '    "bias": Group("head_bias", "adam", betas=(0.9, 0.95), lr_mul=50),\n'),
     ],
     "nn.Linear": [*NEW_LINEAR, after("    # Scalars\n", f"    {LINEAR_GROUPS}\n")],
