@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # ./run.sh [flags]             set up, get data and train; ./run.sh --help lists the flags
-# ./run.sh test [pytest args]  lint, check types and test
-# ./run.sh test quick          lint, and the unit tests: under a minute
-# ./run.sh test cuda           test the CUDA path on an emulated H100; installs 5 GB once
+# ./run.sh test [pytest args]  lint, check types and test: about 5 minutes
+# ./run.sh test quick          lint, and the unit tests: about a minute
+# ./run.sh test all            with the slow tests too: kills, fuzzing, the wheel, lm-eval, compiled forks
+# ./run.sh test cuda           the CUDA path, on an emulated H100; installs 5 GB once
 # ./run.sh loop-demo           see the loop solve what an unlooped model cannot
 # ./run.sh gpu-check [PART]    check and time the CUDA path on one GPU
 set -euo pipefail
@@ -33,12 +34,14 @@ case "${1:-}" in
   test)
     set_up tools,dev scipy matplotlib pyarrow xopen transformers lm_eval accelerate tensorboard wandb pytest xdist ruff mypy
     cd "$root"
-    [ "${2:-}" != cuda ] || exec "$python" -m pytest -q -n 2 --dist worksteal tests/emulated "${@:3}"
+    pytest=("$python" -m pytest -q -n 2 --dist worksteal)
+    [ "${2:-}" != cuda ] || exec "${pytest[@]}" tests/emulated "${@:3}"
     "$python" -m ruff check .
     "$python" -m ruff format --check .
-    [ "${2:-}" != quick ] || exec "$python" -m pytest -q -n 2 --dist worksteal tests/unit "${@:3}"
+    [ "${2:-}" != quick ] || exec "${pytest[@]}" -m "not slow" tests/unit "${@:3}"
     "$python" -m mypy
-    exec "$python" -m pytest -q -n 2 --dist worksteal "${@:2}"
+    [ "${2:-}" != all ] || exec "${pytest[@]}" "${@:3}"
+    exec "${pytest[@]}" -m "not slow" "${@:2}"
     ;;
   loop-demo)
     set_up plots matplotlib
