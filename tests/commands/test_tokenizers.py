@@ -45,7 +45,7 @@ def test_the_manuals_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     saved(tmp_path / "corpus.jsonl", "\n".join(json.dumps({"text": f"{i**9} {TEXTS[i % 60]}"}) for i in range(2000)))
     saved(tmp_path / "more.jsonl", LINES)
-    for arguments in documented_commands("tokenizers.md", "Training a tokenizer"):
+    for arguments in documented_commands("data.md", "Tokenizers"):
         prepare.run(arguments)
     first, second = tmp_path / "data/corpus", tmp_path / "data/more"
     assert record_of(first) == {"tokenizer": "tokenizer.json", "vocab_size": 2048, "document_start": 2047}
