@@ -81,7 +81,7 @@ def write_fork(folder, *edits):
 
 
 def load_fork(folder, *edits):
-    spec = importlib.util.spec_from_file_location(f"fork_{folder.name}", write_fork(folder, *edits))
+    spec = importlib.util.spec_from_file_location(f"fork_{folder.name}_{len(sys.modules)}", write_fork(folder, *edits))
     sys.modules[spec.name] = fork = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(fork)
     return fork

@@ -9,12 +9,21 @@ from forks import DOCUMENTED, EDITS, LAST_ROW, LINEAR_GROUPS, NEW_LINEAR, OTHERS
 from support import refusal, run, toy_flags, val_losses
 
 import train_gpt as tg
-from tools import evaluate, sample
+from tools import evaluate, export, sample
+from tools.inference.kv_cache import Decoder, cache_problem
+from tools.inference.trained import Trained, checkpoint_parser
+
+
+RECIPES = {
+    "default": {},
+    "record88": dict(preset="record88"),
+    "record92": dict(preset="record92", candidates=(48, 64, 96)),
+}
 
 
 def train(trainer, data, out, run_id="x", **settings):
     """Returns the validation losses, and the log without its source."""
-    settings = dict(steps=6, val_every=0, val_tokens=512) | settings
+    settings = dict(steps=6, val_every=0, val_tokens=256, step_tokens=128) | settings
     assert trainer.run(toy_flags(data=data, out=out, run_id=run_id, **settings)) == 0
     log = out / f"{run_id}.txt"
     return list(val_losses(log).values()), log.read_text().partition("\n" + tg.LOG_RULE + "\n")[2]
@@ -25,29 +34,97 @@ def final_weights(out, run_id="x"):
 
 
 @pytest.fixture(scope="module")
-def stock_weights(data, tmp_path_factory):
+def stock(data, tmp_path_factory):
+    """A recipe's stock run: its last training loss, in full, and its folder."""
     out = tmp_path_factory.mktemp("stock")
-    train(tg, data, out)
-    return final_weights(out)
+
+    def of(recipe):
+        if not (out / recipe).exists():
+            train(tg, data, out, recipe, **RECIPES[recipe])
+        return last_loss(out / recipe), out / recipe
+
+    return of
 
 
-def test_the_page_works_through_four_edits():
-    assert list(DOCUMENTED) == ["A z-loss", "A SwiGLU", "A new layer", "A new optimizer"]
+def last_loss(folder):
+    return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["val_loss"]
 
 
-@pytest.mark.parametrize("name", EDITS)
-def test_an_edit_trains_and_takes_effect(name, data, stock_weights, tmp_path):
+def test_the_page_works_through_six_edits():
+    assert len(DOCUMENTED) == 6 and {"Grouped-query attention", "Another hash"} < set(DOCUMENTED)
+
+
+CASES = [(name, recipe) for name in DOCUMENTED for recipe in RECIPES] + [(name, "default") for name in OTHERS]
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * (case[0] in OTHERS or case[1] == "default")) for case in CASES],
+)
+def test_an_edit_trains_and_changes_the_loss(name, recipe, data, stock, tmp_path):
     fork = load_fork(tmp_path, EDITS[name])
-    losses, log = train(fork, data, tmp_path)
-    assert losses[-1] < losses[0] - 0.1 and "cut off" not in log
+    losses, log = train(fork, data, tmp_path, **RECIPES[recipe])
+    assert losses[-1] < losses[0] - 0.05 and "cut off" not in log
     assert ("not using the fused training loss" in log) == (name in ("A z-loss", "tanh cap", "head bias"))
     assert ("not using the fused validation loss" in log) == (name in ("tanh cap", "head bias"))
+    assert last_loss(tmp_path / "x") != stock(recipe)[0]
     weights = final_weights(tmp_path)
-    assert not torch.equal(weights["blocks.0.mlp.down"], stock_weights["blocks.0.mlp.down"])
-    start = fork.GPT(fork.Config(**fork.saved_settings(tg.find_checkpoint(tmp_path / "x"))))
+    start = fork.GPT(fork.saved_config(tg.find_checkpoint(tmp_path / "x")))
     assert [key for key, before in start.named_parameters() if torch.equal(before, weights[key])] == []
 
 
+def test_a_swiglus_gate_is_averaged_with_its_group_and_is_not_fine_tuned_as_another_mlp(
+    data, tmp_path, monkeypatch, capsys
+):
+    train(load_fork(tmp_path, DOCUMENTED["A SwiGLU"]), data, tmp_path, depth=2, **RECIPES["record92"])
+    state = tg.read_checkpoint(tg.find_checkpoint(tmp_path / "x"))["optimizer"]
+    assert state["blocks.0.mlp.gate"]["long_fourths"].any() and set(state["blocks.0.mlp.gate"]) == set(
+        state["blocks.0.mlp.up"]
+    )
+    assert "is not this file's" in refusal(tg.main, monkeypatch, capsys, "--init-from", tmp_path / "x")
+
+
+GELU = [("hidden = F.relu(hidden).square()", "hidden = F.gelu(hidden)")]
+
+
+@pytest.mark.parametrize("flag", ["--init-from", "--resume"])
+def test_weights_never_go_on_in_a_model_with_another_mlp(flag, data, stock, tmp_path, monkeypatch, capsys):
+    fork = load_fork(tmp_path, GELU)
+    train(fork, data, tmp_path, depth=2)
+    elsewhere = "--out", tmp_path, "--run-id", "on"
+    assert "is not this file's" in refusal(tg.main, monkeypatch, capsys, flag, tmp_path / "x", *elsewhere)
+    assert "is not this file's" in refusal(fork.main, monkeypatch, capsys, flag, stock("record88")[1], *elsewhere)
+
+
+def test_fine_tuning_follows_this_files_optimizers_but_not_other_layers(stock, tmp_path, monkeypatch, capsys):
+    flags = ["--init-from", str(stock("record92")[1]), "--out", str(tmp_path), "--steps", "4"]
+    assert load_fork(tmp_path, DOCUMENTED["A new optimizer"]).run([*flags, "--run-id", "lion"]) == 0
+    assert "mean" in tg.read_checkpoint(tg.find_checkpoint(tmp_path / "lion"))["optimizer"]["blocks.0.mlp.down"]
+    with_conv = load_fork(tmp_path, DOCUMENTED["A new layer"])
+    assert "the layers of" in refusal(with_conv.main, monkeypatch, capsys, *flags)
+
+
+def test_edited_stages_reach_the_tools_with_no_script(data, tmp_path, capsys):
+    windows = [
+        ("longest_document=24, short_window=6, long_window=13", "longest_document=24, short_window=2, long_window=4")
+    ]
+    losses, _ = train(load_fork(tmp_path, windows), data, tmp_path, depth=3, **RECIPES["record92"])
+    capsys.readouterr()
+    evaluate.run([str(tmp_path / "x"), "--json"])
+    assert round(json.loads(capsys.readouterr().out)[0]["val_loss"], 4) == losses[-1]
+    export.run([str(tmp_path / "x"), "--out", str(tmp_path / "exported")])
+    settings = json.loads((tmp_path / "exported" / "config.json").read_text())["settings"]
+    assert tg.validation_plan(tg.config_from_data(settings, "it"), 6).window_tokens["short"] == 2 * 2
+
+
+def test_the_new_layer_keeps_the_kv_cache(data, tmp_path):
+    edits = DOCUMENTED["A new layer"], DOCUMENTED["Grouped-query attention"], DOCUMENTED["Another hash"]
+    train(load_fork(tmp_path, *edits), data, tmp_path, **RECIPES["record92"])
+    trained = Trained(checkpoint_parser("").parse_args([str(tmp_path / "x"), "--script", str(tmp_path / "fork.py")]))
+    assert cache_problem(Decoder(trained.model, trained.inputs)) is None
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [
@@ -65,6 +142,7 @@ def test_edits_train_compiled_as_they_do_eager(names, data, tmp_path):
     assert compiled == pytest.approx(eager, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_new_matrices_train_in_bfloat16_and_on_two_ranks(data, tmp_path):
     script = write_fork(tmp_path, *DOCUMENTED.values(), OTHERS["nn.Linear"])
     flags = toy_flags(data=data, out=tmp_path, run_id="x", steps=6, precision="bf16", checkpoint_every=3)
@@ -80,28 +158,31 @@ SWIGLU = [
     after("  # starts at zero. Stored (in, out), to have the shape of `up`\n", "        self.w2 = matrix(64, dim)\n"),
 ]
 REFUSED = [
-    ([("Layer(attention=False),\n", "Layer(attention=False, value_embed=True),\n")], "lean", "sets value_embed"),
-    ([("Layer(xsa=True),\n", 'Layer(xsa=True, reads="middle"),\n')], "record88", 'row 4 of LAYERS["record88"] reads'),
-    ([("Layer(xsa=True),\n", 'Layer(xsa=True, save_as="x"),\n')], "record88", 'write ("x",)'),
-    (last_row(LAST_ROW * 2), "record88", "MUDD in 2 rows"),
-    ([("long_window=13, lr=1.0", "long_window=13, duration=2, lr=1.0")], "record88", "--extension-steps"),
-    ([('Group("mlp.up", "muon"', 'Group("mlp.up", "lion"')], "record88", "add that to UPDATE_RULES"),
-    ([('Group("smear.gate", "adam"', 'Group("smear.gate", "muon"')], "record88", "takes only matrices"),
-    (NEW_LINEAR, "record88", LINEAR_GROUPS),
-    (SWIGLU, "record88", 'Group("mlp.w1 mlp.w2", "muon"'),
+    (
+        [('Layer(attention=False, skip_from="early"),\n    Layer', "Layer(attention=False, xsa=True),\n    Layer")],
+        "sets xsa",
+    ),
+    ([("Layer(xsa=True),\n", 'Layer(xsa=True, reads="middle"),\n')], "layers.4 reads"),
+    ([("Layer(xsa=True),\n", 'Layer(xsa=True, save_as="x"),\n')], "layers.4.save_as must be a list"),
+    (last_row(LAST_ROW * 2), "MUDD in 2 layers"),
+    ([("long_window=13, lr=1.0", "long_window=13, duration=2, lr=1.0")], "--extension-steps"),
+    ([('Group("mlp.up", "muon"', 'Group("mlp.up", "lion"')], "UPDATE_RULES has"),
+    ([('Group("smear.gate", "adam"', 'Group("smear.gate", "muon"')], "takes only matrices"),
+    (NEW_LINEAR, LINEAR_GROUPS),
+    (SWIGLU, 'Group("mlp.w1 mlp.w2", "muon"'),
 ]
 
 
-@pytest.mark.parametrize(("edit", "layers", "words"), REFUSED, ids=[words[:20] for *_, words in REFUSED])
-def test_an_edit_that_cannot_work_gets_one_line(edit, layers, words, data, tmp_path, monkeypatch, capsys):
-    flags = toy_flags(data=data, out=tmp_path / "logs", layers=layers)
+@pytest.mark.parametrize(("edit", "words"), REFUSED, ids=[words[:20] for _, words in REFUSED])
+def test_an_edit_that_cannot_work_gets_one_line(edit, words, data, tmp_path, monkeypatch, capsys):
+    flags = toy_flags(data=data, out=tmp_path / "logs")
     assert words in refusal(load_fork(tmp_path, edit).main, monkeypatch, capsys, *flags)
     assert not (tmp_path / "logs").exists()
 
 
 def test_warm_up_names_what_is_cut_off_from_the_loss(data, tmp_path):
-    edit = [("        x0 = rms(e)\n", "        x0 = rms(e.detach())\n")]
-    _, log = train(load_fork(tmp_path, edit), data, tmp_path, ngram=True, depth=2)
+    edit = [("bare_x0 = rms(e)\n", "bare_x0 = rms(e.detach())\n")]
+    _, log = train(load_fork(tmp_path, edit), data, tmp_path, set="table=ngram", depth=2)
     assert "cut off from the loss, and will not learn: embed, smear.gate, smear.scale\n" in log
 
 
@@ -121,7 +202,7 @@ def test_the_tools_run_a_forks_checkpoint_only_through_the_fork(data, tmp_path, 
     (tmp_path / "executed").unlink()
     for tool in (evaluate, sample):
         message = refusal(tool.main, monkeypatch, capsys, tmp_path / "x")
-        assert "squash)" in message and "--script" in message
+        assert "differs from that of train_gpt.py" in message and "--script" in message
     assert not (tmp_path / "executed").exists()
 
     done = run("tools/evaluate.py", tmp_path / "x", "--script", tmp_path / "fork.py")

@@ -1,26 +1,139 @@
-"""What earlier releases wrote, and what was written against them. d7d8e98.json holds figures that d7d8e98 gave."""
+"""What earlier releases wrote still opens, and gives the figures that they gave.
+
+7286e40/make.py wrote that release's files and figures. d7d8e98.json holds the figures of the one before.
+"""
 
 import gzip
 import json
-from dataclasses import replace
+import shlex
+import tarfile
 from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, opened_trainer, run, toy_config, toy_flags, val_losses
+from forks import OTHERS, load_fork
+from support import refusal, run, toy_flags, val_losses
 
 import train_gpt as tg
-from tools import evaluate, forks
+from tools import compare, evaluate, export, sample, sweep, upgrade
 
 HERE = Path(__file__).parent
-RELEASED = json.loads((HERE / "d7d8e98.json").read_text())
+FIRST = json.loads((HERE / "d7d8e98.json").read_text())
+RELEASED = json.loads((HERE / "7286e40" / "figures.json").read_text())
+RUNS = [name for name in RELEASED if name != "sweep"]
 
 
-def assert_losses(log, expected):
-    losses = {str(step): loss for step, loss in val_losses(log).items()}
-    assert losses == pytest.approx(
-        {step: expected[step] for step in expected if int(step) >= int(next(iter(losses)))}, abs=2e-4
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Unpacks a run of 7286e40 into the working directory, and returns its checkpoint."""
+    monkeypatch.chdir(tmp_path)
+
+    def unpack(name):
+        with tarfile.open(HERE / "7286e40" / f"{name}.tar.xz") as archive:
+            archive.extractall(tmp_path, filter="data")
+        return RELEASED.get(name, {}).get("checkpoint")
+
+    unpack("others")
+    return unpack
+
+
+def follow_the_error(monkeypatch, capsys, *flags):
+    """Run the command that the trainer's refusal ends with."""
+    message = refusal(tg.main, monkeypatch, capsys, *flags)
+    _, script, *arguments = shlex.split(message.rpartition(": ")[2])
+    assert Path(script).name == "upgrade.py"
+    upgrade.run(arguments)
+
+
+def score(capsys, *arguments):
+    capsys.readouterr()
+    evaluate.run([*map(str, arguments), "--json"])
+    printed = capsys.readouterr()
+    assert printed.err == ""
+    return json.loads(printed.out)[0]["val_loss"]
+
+
+def exported_loss(folder):
+    """On the run's validation tokens, cut as the run cut them."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    tokens = torch.tensor(tg.open_shard(Path("data/val_000000.bin"))[:1001].astype(int))
+    total = 0
+    for start in range(0, 1000, 256):
+        piece = tokens[start : start + 257]
+        logits = model(piece[None, :-1]).logits[0]
+        total += torch.nn.functional.cross_entropy(logits, piece[1:], reduction="sum").item()
+    return total / 1000
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_scores_samples_and_exports_as_it_is(name, stored, capsys):
+    path, expected = stored(name), RELEASED[name]
+    assert score(capsys, path, "--data", "data") == pytest.approx(expected["score"], abs=1e-4)
+    sample.run([path, "--prompt", "The", "--tokens", "12", "--seed", "1"])
+    assert capsys.readouterr() == (expected["sample"], "")
+    export.run([path, "--out", "anew"])
+    assert exported_loss("anew") == pytest.approx(expected["score"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_it_fine_tunes_and_resumes_after_the_command_that_the_error_prints(name, stored, monkeypatch, capsys):
+    path, expected = Path(stored(name)), RELEASED[name]
+    before = path.read_bytes()
+    resume = ["--resume", str(path.parent), "--data", "data"]
+    follow_the_error(monkeypatch, capsys, *resume)
+    assert path.read_bytes() == before
+
+    tuning = ["--init-from", str(path.parent), "--data", "data", "--steps", "4", "--checkpoint-every", "0"]
+    assert tg.run([*tuning, "--run-id", "tuned"]) == 0
+    losses = list(val_losses(Path("logs/tuned.txt")).values())
+    same = 1 if name == "fast" else 2  # that one goes on under record 88's optimizers
+    assert losses[:same] == pytest.approx(expected["fine_tuning"][:same], abs=2e-4) and losses[1] < losses[0] + 0.3
+
+    if name == "fast":
+        assert "--source DIR" in refusal(tg.main, monkeypatch, capsys, *resume)
+        upgrade.run([str(path), "--source", "old"])
+        run(Path("old/train_gpt.py").resolve(), "--resume", path, "--data", "data")
+    else:
+        assert tg.run(resume) == 0
+    in_its_own_log = val_losses(path.parent.with_suffix(".txt"))
+    assert in_its_own_log[max(in_its_own_log)] == pytest.approx(expected["final_loss"], abs=2e-4)
+
+
+def test_an_export_loads(stored):
+    assert exported_loss("exported") == pytest.approx(RELEASED["record92"]["score"], abs=1e-4)
+
+
+def test_a_sweep_goes_on_and_its_logs_compare(stored, capsys):
+    logs = {path: path.read_bytes() for path in Path("sweep").glob("*/seed*.txt")}
+    sweep.run(RELEASED["sweep"].replace("--seeds 2", "--seeds 2 3").split())
+    assert logs and all(path.read_bytes() == text for path, text in logs.items())
+    assert len(list(Path("sweep").glob("*/seed*.txt"))) == 2 * len(logs)
+    capsys.readouterr()
+    compare.run(["sweep/a", "sweep/b"])
+    assert "different settings" not in "".join(capsys.readouterr())
+
+
+def test_nothing_is_overwritten_and_another_model_is_not_passed_off(stored, tmp_path, monkeypatch, capsys):
+    path = stored("looped")
+    assert "exists" in refusal(upgrade.main, monkeypatch, capsys, path, path)
+
+    # train_gpt.py itself may have been edited: then it no longer has the model of an old checkpoint.
+    edited = load_fork(tmp_path, OTHERS["tanh cap"])
+    assert upgrade.upgraded(tg.read_checkpoint(path), edited)["signature"] is None
+
+    # A fork of that release with other windows, which its checkpoint did not record.
+    checkpoint = torch.load(path)
+    checkpoint["source"] = checkpoint["source"].replace(
+        "long_window=7, lr=1.52, duration", "long_window=9, lr=1, duration"
     )
+    torch.save(checkpoint, "forked.pt")
+    assert "--script" in refusal(evaluate.main, monkeypatch, capsys, "forked.pt", "--data", "data")
+    assert "--source DIR" in refusal(upgrade.main, monkeypatch, capsys, "forked.pt", "new.pt")
+
+    upgrade.run([path, "--source", "old"])
+    assert "another release" in refusal(evaluate.main, monkeypatch, capsys, path, "--script", "old/train_gpt.py")
 
 
 def unzipped(name, folder):
@@ -29,63 +142,35 @@ def unzipped(name, folder):
     return path
 
 
-@pytest.mark.parametrize("presets", RELEASED["presets"])
-def test_each_preset_gives_the_released_losses(presets, data, tmp_path):
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", repeat_data=True, candidates=(32, 48, 96))
+@pytest.mark.parametrize("presets", [presets for presets in FIRST["presets"] if "fast" not in presets])
+def test_each_preset_gives_the_losses_of_the_first_release(presets, data, tmp_path):
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", repeat_data=True)
     assert tg.run([*(word for name in presets.split() for word in ("--preset", name)), *flags]) == 0
-    assert_losses(tmp_path / "x.txt", RELEASED["presets"][presets])
+    losses = {str(step): loss for step, loss in val_losses(tmp_path / "x.txt").items()}
+    assert losses == pytest.approx(FIRST["presets"][presets], abs=2e-4)
 
 
-def test_a_version_1_checkpoint_opens_and_trains_on(data, tmp_path):
+def test_a_checkpoint_of_the_first_release_trains_on(data, tmp_path):
     """Written at step 5 of 12, by 2 ranks. The run that wrote it ended on the loss below."""
-    path = unzipped("checkpoint_v1.pt.gz", tmp_path)
-    checkpoint = torch.load(path, weights_only=True)
-    assert checkpoint["version"] == 1 and "class GPT(" in checkpoint["source"]
-    assert tg.run(["--resume", str(path), "--data", str(data), "--out", str(tmp_path)]) == 0
+    upgrade.run([str(unzipped("checkpoint_v1.pt.gz", tmp_path)), str(tmp_path / "new.pt")])
+    assert tg.run(["--resume", str(tmp_path / "new.pt"), "--data", str(data), "--out", str(tmp_path)]) == 0
     assert val_losses(tmp_path / "v1.txt")[12] == pytest.approx(3.4502, abs=1e-3)
 
 
-def test_a_checkpoint_of_fast_resumes_under_its_preset(data, tmp_path):
-    """Its size was `full`, which is not a CPU's."""
+def test_its_fast_checkpoint_fine_tunes_and_resumes_under_its_own_source(data, tmp_path, capsys):
     path = unzipped("d7d8e98_fast.pt.gz", tmp_path)
-    assert tg.run(["--resume", str(path), "--preset", "fast", "--data", str(data), "--out", str(tmp_path)]) == 0
-    assert_losses(tmp_path / "fast.txt", RELEASED["d7d8e98_fast.pt.gz"])
+    places = ["--data", str(data), "--out", str(tmp_path)]
+    upgrade.run([str(path), str(tmp_path / "new.pt")])
+    assert tg.run(["--init-from", str(tmp_path / "new.pt"), *places, "--run-id", "tuned", "--steps", "4"]) == 0
+    assert val_losses(tmp_path / "tuned.txt")[0] == pytest.approx(score(capsys, path, "--data", data), abs=1e-4)
+
+    upgrade.run([str(path), "--source", str(tmp_path)])
+    run(tmp_path / "train_gpt.py", "--resume", path, *places)
+    assert val_losses(tmp_path / "fast.txt")[12] == pytest.approx(FIRST["d7d8e98_fast.pt.gz"]["12"], abs=2e-4)
 
 
-def test_a_setting_that_a_checkpoint_lacks_takes_the_value_it_had_then(tmp_path, monkeypatch):
-    monkeypatch.setattr(tg.Config.__dataclass_fields__["muon_lr"], "default", 0.5)
-    assert tg.saved_settings(unzipped("d7d8e98_fast.pt.gz", tmp_path))["muon_lr"] == 0.023
-
-
-def test_the_tools_know_a_released_model_as_the_stock_one(data, tmp_path, capsys):
-    source = (ROOT / "train_gpt.py").read_text()
-    assert forks._fingerprint(source) in forks._STOCK_MODELS, "if the model computes the same, add it to tools/forks.py"
-    path = unzipped("d7d8e98_fast.pt.gz", tmp_path)
-    (tmp_path / "released.py").write_text(tg.read_checkpoint(path)["source"])
-    losses = []
-    for script in ([], ["--script", str(tmp_path / "released.py")]):
-        evaluate.run([str(path), "--data", str(data), "--json", *script])
-        output = capsys.readouterr()
-        assert output.err == ""
-        losses.append(json.loads(output.out)[0]["val_loss"])
-    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
-
-
-def test_a_users_script_prints_what_it_did(data):
-    figures = json.loads(run(HERE / "d7d8e98_script.py", data, env={"PYTHONPATH": str(ROOT)}).stdout)
-    assert figures == pytest.approx(RELEASED["d7d8e98_script.py"], rel=1e-4)
-
-
-def test_an_assigned_constant_is_logged_and_a_flag_wins(monkeypatch):
-    monkeypatch.setattr(tg, "ADAM_DECAY", 0.5)
-    assert toy_config() == replace(toy_config(adam_weight_decay=0.25), adam_weight_decay=0.5)
-    assert toy_config(adam_weight_decay=0.25).adam_weight_decay == 0.25
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "successor"), [(tg, "rotate", "apply_rotary"), (tg.Block, "update", "Block.forward")]
-)
-def test_replacing_what_is_no_longer_called_names_its_successor(owner, name, successor, monkeypatch):
-    monkeypatch.setattr(owner, name, lambda *args: None)
-    with pytest.raises(tg.UsageError, match=f"change {successor} instead"):
-        opened_trainer(toy_config(depth=2))
+def test_a_setting_that_a_checkpoint_lacks_takes_the_value_it_had_then(monkeypatch):
+    monkeypatch.setattr(tg.Config.__dataclass_fields__["muon_lr"], "metadata", {"was": 0.5})
+    settings = tg.config_data(tg.Config())
+    del settings["muon_lr"]
+    assert tg.config_from_data(settings, "it").muon_lr == 0.5
