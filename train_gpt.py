@@ -200,7 +200,7 @@ class Config:
     seed: int = setting(0, "seed of the initial weights and of the order of split documents", least=0)
     init_from: str | None = setting(None, "a checkpoint whose weights start a new schedule", free=True)
     data: str = setting("data/fineweb10B", "folder of *train*.bin and *val*.bin shards", free=True)
-    long_documents: Literal["cut", "split"] = setting("cut", "drop the rest of a long document, or train on all of it")
+    long_documents: Literal["cut", "split"] = setting("cut", "cut drops a long one's rest; unset: cut only FineWeb's")
     whole_steps: bool = setting(False, "with cut, a step never spans two shards")
     attention_cut: float | None = setting(None, "in training, attention splits documents here", least=0)
     repeat_data: bool = setting(False, "start the data again when it runs out")
@@ -225,7 +225,7 @@ class Config:
     out: str = setting("logs", "folder for the log and the checkpoints", free=True)
     run_id: str | None = setting(None, "name of the log and the checkpoint folder; unset: a new one", free=True)
     checkpoint_every: int = setting(0, "steps between checkpoints; 0: none", least=0, free=True)
-    checkpoint_at_end: bool = setting(False, "write a checkpoint after the last step", free=True)
+    checkpoint_at_end: bool = setting(True, "write a checkpoint after the last step", free=True)
     keep_checkpoints: int = setting(3, "newest checkpoints to keep", least=1, free=True)
     metrics_every: int = setting(20, "steps between rows of metrics.jsonl, or 0", least=0, free=True)
     tensorboard: bool = setting(False, "send those figures to TensorBoard too", free=True)
@@ -576,7 +576,7 @@ RECORD_92 = Recipe(
     ),
     by_size={  # the table has a row for every four tokens of the run, or what memory allows
         "full": dict(ngram_rows=84_602_880),
-        "small": dict(ngram_rows=4_000_000, candidates=(5120, 7168, 12_288), set=("fp8_head.clip=false",)),
+        "small": dict(set=("fp8_head.clip=false",)),
         "tiny": dict(  # so short a run is still falling fast at its end: little cooldown, momentum or averaging
             steps=174, ngram_rows=110_000, candidates=(2560, 3584, 6144),
             final_lr_frac=0.8, momentum=0.5, momentum_floor=0.5, long_average_steps=8, short_average_steps=8,
@@ -598,15 +598,13 @@ SIZES: dict[str, dict[str, Any]] = {
     "full": {},
     "small": dict(  # for a 16 GB GPU
         heads=4, head_dim=96, bigram_rows=377_280, bigram_dim=96, ngram_rows=4_000_000,
-        step_tokens=32_768, window_unit=64, long_documents="split",
+        step_tokens=32_768, window_unit=64, long_documents="split", candidates=(5120, 7168, 12_288),
         val_tokens=1_048_576, val_micro_tokens=16_384,
-        checkpoint_at_end=True,
     ),
     "tiny": dict(  # for a CPU
         heads=2, head_dim=16, bigram_rows=65_536, bigram_dim=16, ngram_rows=1_000_000,
-        steps=200, step_tokens=1024, window_unit=16, long_documents="split", fuse=8,
+        steps=200, step_tokens=1024, window_unit=16, long_documents="split", fuse=8, candidates=(1024, 2048, 4096),
         val_every=50, val_tokens=32_768, val_micro_tokens=2048,
-        checkpoint_at_end=True,
     ),
 }  # fmt: skip
 
@@ -1905,6 +1903,7 @@ class Trainer:
     """
 
     tokenizer: str | None = None  # the text of the data's tokenizer.json, if it has one; checkpoints keep it
+    origin: dict[str, str] = {}  # what tells this run from others of its name, for the log and the checkpoints
 
     def __init__(self, config: Config, world: World, kernels: FastKernels, prefixes: np.ndarray) -> None:
         self.config = config
@@ -1964,8 +1963,8 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
     config = trainer.config
     monitor = Monitor(trainer.world, log, progress)  # watches for a loss that is not finite, and for signals
     clock = Clock(trainer.world, progress)  # as in the speedrun, it stops for validations and checkpoints
-    metrics = Metrics(trainer, progress)  # writes metrics.jsonl
-    plans = [plan_step(config, step) for step in range(progress.step, config.steps)]
+    metrics = Metrics(trainer, log, progress)  # writes metrics.jsonl
+    plans = (plan_step(config, step) for step in range(progress.step, config.steps))
     checkpoint = None
 
     def due(every: int) -> bool:
@@ -1978,7 +1977,7 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
         log_validation(log, trainer, progress, plan, loss)
         monitor.check("validation", loss, progress.step)
 
-    with monitor.catching_signals(), log.progress(plans) as advance_bar, _without_gc_pauses(), metrics:
+    with monitor.catching_signals(), log.progress(progress.step) as advance_bar, _without_gc_pauses(), metrics:
         if progress.step in (0, config.steps):
             validate()
         clock.start()
@@ -4960,14 +4959,18 @@ def _check_stages(config: Config) -> None:
     require(len(stages) >= 2, "the recipe needs at least two stages, since the last is the extension")
     require(stages[-1].duration == 1, "the last stage lasts --extension-steps; set that, and drop its duration")
     require(-len(stages) <= config.recipe.untie_stage < len(stages), "the recipe's untie_stage is none of its stages")
-    require(config.recipe.final_long_window > 0, "the recipe's final_long_window must be above 0")
+    final_window = config.recipe.final_long_window * config.window_unit
+    require(1 <= final_window <= LIMITS["windows"], f"final_long_window must be from 1 to {LIMITS['windows']} tokens")
+    require(min(config.recipe.step_counts.values()) > 0, "the recipe's step_counts must be above 0")
     for index, stage in enumerate(stages):
         where = f"the recipe's stages.{index}"
         for name in ("longest_document", "short_window", "long_window"):
-            require(round(getattr(stage, name) * config.window_unit) > 0, f"{where}.{name} must be a token or more")
+            tokens = round(getattr(stage, name) * config.window_unit)
+            require(0 < tokens <= LIMITS["windows"], f"{where}.{name} must be from 1 to {LIMITS['windows']} tokens")
+        require(stage.batch <= 64, f"{where}.batch must be at most 64")
         require(stage.duration > 0, f"{where}.duration must be above 0")
         require(stage.lr >= 0, f"{where}.lr must be at least 0")
-        require(stage.future_weights, f"{where}.future_weights needs those of the next token")
+        require(0 < len(stage.future_weights) < 16, f"{where}.future_weights must be for 1 to 15 tokens")
         require(
             stage.batch > 0 and min(micro_batch_lengths(config, stage)), f"{where}.batch leaves a micro-batch empty"
         )
@@ -5072,12 +5075,29 @@ def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
     }
 
 
+# The most that each setting may be: far above any use, and low enough that a slip of the finger is refused at once.
+LIMITS: dict[str, float] = dict(
+    heads=256, mlp_dim=2**18, mlp_ratio=64, depth=256, rope_base=1e12, softcap=1e6,
+    attention_scale=1e3, narrow_attention_scale=1e3, windows=2**24, earlier_windows=2**24, val_window=2**24,
+    bigram_rows=2**28, sign_rows=2**20, loop_passes=256, loop_min_passes=256, loop_backprop=256, loop_gate_rank=4096,
+    steps=1_000_000, step_tokens=2**26, micro_batches=4096, window_unit=2**14, attention_cut=2**16,
+    candidates=2**16, val_tokens=2**32, val_micro_tokens=2**22,
+)  # fmt: skip
+MOST_ROWS = dict(layers=256, stages=64, hashes=8, groups=256, averages=16, blends=64)  # of a recipe's tables
+
+
 def check_config(config: Config) -> None:
     for item in fields(config):
         value, least = getattr(config, item.name), item.metadata.get("least")
         for number in value if isinstance(value, tuple) else [value]:
             valid = least is None or number is None or least <= number < 2**63
             require(valid, f"{flag(item.name)} {number}: must be a number of at least {least}")
+            most = LIMITS.get(item.name)
+            require(
+                most is None or number is None or number <= most, f"{flag(item.name)} {number}: the limit is {most}"
+            )
+    for table, most in MOST_ROWS.items():
+        require(len(getattr(config.recipe, table)) <= most, f"the recipe may have at most {most} {table}")
     for name, (holds, rule) in _setting_rules(config).items():
         require(holds, f"{flag(name)} {getattr(config, name)}: {rule}")
     _from_data(Recipe, _recipe_data(config.recipe), "")  # a fork's tables must have the types that they promise
@@ -5217,14 +5237,24 @@ def is_own_model(checkpoint: dict[str, Any], config: Config) -> bool:
 
 
 def require_room_for_table(config: Config, world: World, kernels: Kernels) -> None:
-    """Before the n-gram table is allocated. What all else takes is an estimate, fitted to record 92 at full size."""
-    if not config.ngram or world.device.type not in ("cpu", "cuda"):
+    """Before the model is allocated. What all but the table takes is an estimate, fitted to record 92 at full size."""
+    if world.device.type not in ("cpu", "cuda"):
         return
     if world.device.type == "cuda":
         memory = torch.cuda.mem_get_info(world.device)[1]
     else:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     layers, size = layer_table(config), kernels.dtype.itemsize
+    matrices = sum(2 * config.dim * (layer.mlp * config.hidden_dim + layer.attention * config.dim) for layer in layers)
+    least = 2 * size * (matrices + (config.bigram and not config.ngram) * config.bigram_rows * config.table_dim)
+    require(
+        least <= memory,  # or the system would kill the run without a word
+        f"out of memory: the weights and their gradients take over {least / 2**30:.0f} GiB, and there are "
+        f"{memory / 2**30:.0f}; lower --heads, --head-dim, --mlp-ratio, --depth or --bigram-rows",
+    )
+    if not config.ngram:
+        return
+
     tables = 2 + sum(layer.value_embed for layer in layers)
     weights = config.dim * (tables * config.padded_vocab + 12 * config.dim * len(layers))
     micro_tokens = max(max(micro_batch_lengths(config, stage)) for stage in config.recipe.stages)
@@ -5268,12 +5298,13 @@ def _require_room_for_checkpoints(trainer: Trainer, step: int) -> None:
     require(
         more * size <= free,
         f"the disk of {folder} has {free / 2**30:.1f} GiB free, too little for {more} more checkpoint(s) of "
-        f"{size / 2**30:.1f} GiB; change --out, lower --keep-checkpoints or --ngram-rows, or write none",
+        f"{size / 2**30:.1f} GiB; change --out, lower --keep-checkpoints or --ngram-rows, or, if you need no model, "
+        "pass --no-checkpoint-at-end",
     )
 
 
-def scheduled_tokens(config: Config) -> int:
-    stages = itertools.pairwise([*stage_starts(config), config.steps])
+def scheduled_tokens(config: Config, first_step: int = 0) -> int:
+    stages = itertools.pairwise(max(step, first_step) for step in (*stage_starts(config), config.steps))
     return sum((end - start) * sum(plan_step(config, start).micro_tokens) for start, end in stages)
 
 
@@ -5346,10 +5377,11 @@ def check_data(config: Config) -> tuple[dict[str, list[int]], list[str]]:
 
     epochs = packer.passed / sum(len(open_shard(path)) for path in paths)
     shortfall = f" (the whole shard; --val-tokens asks for {config.val_tokens})" if scored < config.val_tokens else ""
+    training_crc = zlib.crc32(repr([fingerprints[path.name] for path in paths[: packer.at.shard + 1]]).encode())
     crc = zlib.crc32(open_shard(val_path)[: scored + 1].data)
     return fingerprints, [
         f"Training data: {needed} tokens, {epochs:.2f} epochs, {1 - needed / packer.passed:.1%} of the tokens read "
-        f"are dropped (--long-documents {config.long_documents})",
+        f"are dropped (--long-documents {config.long_documents}), crc32 {training_crc:08x}",
         f"Validation data: {scored} tokens, crc32 {crc:08x}, from {val_path.name}{shortfall}",
     ]
 
@@ -5372,7 +5404,21 @@ def describe_hardware(world: World) -> str:
     return f"{world.size} x CPU ({name}, {torch.get_num_threads()} threads)"
 
 
-def describe_run(config: Config, world: World, kernels: FastKernels, argv: Sequence[str]) -> list[str]:
+def _new_origin(config: Config) -> dict[str, str]:
+    """Lines of the log's header, by their titles. A run's name may be used again, so it also gets a random one."""
+    origin = {"Run": uuid.uuid4().hex}
+    if config.init_from:
+        start = Path(config.init_from)
+        origin["Initial weights"] = f"checksum {_verified_crc(start, _identity(start)):x}"
+    return origin
+
+
+def _identity_of_run(checkpoint: Path) -> str | None:
+    return read_checkpoint(checkpoint).get("origin", {}).get("Run")
+
+
+def describe_run(trainer: Trainer, argv: Sequence[str]) -> list[str]:
+    config, world, kernels = trainer.config, trainer.world, trainer.kernels
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
     nodes = "--standalone" if ranks_here == world.size else f"--nnodes {world.size // ranks_here}"
     launcher = f"torchrun {nodes} --nproc-per-node {ranks_here}" if dist.is_initialized() else "python"
@@ -5383,6 +5429,7 @@ def describe_run(config: Config, world: World, kernels: FastKernels, argv: Seque
         f"Command: {launcher} {Path(__file__).name} {shlex.join(argv)}".rstrip().replace("\n", "\\n"),
         f"Settings: {json.dumps(config_data(config))}",
         f"Kernels: {kernels.summary()}",
+        *(f"{title}: {text}" for title, text in trainer.origin.items()),
     ]
 
 
@@ -5438,38 +5485,47 @@ class Log:
     def finished(self) -> bool:
         return bool(re.search(r"\npeak memory allocated: \d+ MiB reserved: \d+ MiB\s*\Z", self._text()[-200:]))
 
-    def check(self, resuming: bool) -> None:
+    def check(self, resuming: bool, checkpoint: Path | None) -> None:
         """Only a run that is resumed may write where one has been, and only if it is the same run."""
         older = list_checkpoints(run_folder(self.config))
-        if self._never_began():
+        if self._never_began() or not (older or self.path.exists()):
             return
-        if not resuming:
-            taken = self.path if self.path.exists() else next(iter(older), None)
-            require(not taken, f"{taken} belongs to an earlier run; choose another --run-id, or --resume that run")
-        elif self.path.exists():
-            settings = re.search(r"^Settings: (\{.*\})$", self._text(), re.MULTILINE)
+        taken = self.path if self.path.exists() else older[0]
+        require(resuming, f"{taken} belongs to an earlier run; choose another --run-id, or --resume that run")
+        if self.path.exists():
+            header = dict(
+                re.findall(r"^(Settings|Run): (.*)$", self._text().rpartition(f"{LOG_RULE}\nRunning")[2], re.M)
+            )
             try:
-                logged = json.loads(settings[1] if settings else "")
-            except ValueError:
+                settings, identity = {**json.loads(header["Settings"])}, header.get("Run")
+            except (KeyError, TypeError, ValueError, RecursionError):
                 raise UsageError(f"{self.path} is not this trainer's log; choose another --run-id") from None
-            require_same_run(logged, self.config, self.path, in_both=True)
-        elif older:
-            newest = _newest_good(run_folder(self.config), warn=False)
-            require_same_run(read_checkpoint(newest)["settings"], self.config, newest, in_both=True)
+        else:
+            taken = _newest_good(run_folder(self.config), warn=False)
+            settings, identity = read_checkpoint(taken)["settings"], _identity_of_run(taken)
+        require_same_run(settings, self.config, taken, in_both=True)
+        same_run = checkpoint is None or _identity_of_run(checkpoint) == identity
+        require(same_run, f"{taken} belongs to another run than {checkpoint}; choose another --run-id")
 
-    def open(self, header: Sequence[str], step: int, resuming: bool) -> None:
+    def open(self, header: Sequence[str], checkpoint: Path | None, step: int) -> None:
+        """A run that starts again with no checkpoint may have other data or another source, so it gets a new log."""
+        aside = run_folder(self.config) / f"restarted-{uuid.uuid4().hex[:6]}.txt"
         with _writing(self.path):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            mode = "w" if self._never_began() else "a" if resuming else "x"
-            self.file = self.path.open(mode, encoding="utf-8", errors="backslashreplace", buffering=1)
-        self.show("\n".join([f"Log: {self.path}", *(line for line in header if not line.startswith("Settings"))]))
+            if self._never_began():
+                self.path.unlink()
+            elif self.path.exists() and not checkpoint:
+                self.path.rename(aside)
+            self.file = self.path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
+        shown = [line for line in header if not line.startswith(("Settings", "Run:"))]
+        self.show("\n".join([f"Log: {self.path}", *shown]))
 
-        fresh = self.file.tell() == 0
-        if fresh:
+        if self.file.tell() == 0:
             self._write("\n".join([own_source().removesuffix("\n"), LOG_RULE, *header, LOG_RULE]))
         else:
             self._write("")  # a kill may have cut the last line short
-        if step or not fresh:
+        if aside.exists():
+            self.line(f"warning: this run starts again, with no checkpoint; its earlier log is now {aside}")
+        if checkpoint:
             may_have_changed = [line for line in header if line.startswith(("Hardware", "Kernels"))]
             self.line("; ".join([f"resumed from step {step}", *may_have_changed]))
 
@@ -5506,9 +5562,9 @@ class Log:
             self.line(f"writing {size / 2**30:.0f} GiB, which takes {size / 200e6 / 60:.0f} minutes at 200 MB/s")
 
     @contextlib.contextmanager
-    def progress(self, plans: Sequence[Plan]) -> Iterator[Callable[[Plan], Any]]:
+    def progress(self, first_step: int) -> Iterator[Callable[[Plan], Any]]:
         """Show a progress bar. Yields a function that moves it on by one plan."""
-        total = sum(sum(plan.micro_tokens) for plan in plans)
+        total = scheduled_tokens(self.config, first_step)
         shown = self.active and sys.stdout.isatty()
         with tqdm(total=total, unit=" tokens", unit_scale=True, leave=False, file=sys.stdout, disable=not shown) as bar:
             self.bar = bar if shown and total else None
@@ -5679,8 +5735,9 @@ class Monitor:
 class Metrics:
     """Writes metrics.jsonl and feeds TensorBoard and W&B. Like Monitor's, a step's figures are read one step late."""
 
-    def __init__(self, trainer: Trainer, progress: Progress) -> None:
+    def __init__(self, trainer: Trainer, log: Log, progress: Progress) -> None:
         self.trainer = trainer
+        self.log = log
         self.config = config = trainer.config
         self.world = trainer.world
         self.first_step = progress.step
@@ -5703,17 +5760,20 @@ class Metrics:
         """Rows from beyond the checkpoint that the run goes on from are dropped, since they will come again."""
         folder = self.path.parent
         last_kept = self.first_step - (self.first_step in (0, self.config.steps))  # those two are validated again
+
+        def comes_again(row: bytes) -> bool:
+            step = re.match(rb'\W*step": ?(\d{1,15})\b', row)
+            return bool(step and int(step[1]) > last_kept)
+
+        # Any other row stays, even a damaged one. Only a last one that a kill has cut short goes.
+        rows = self.path.read_bytes().splitlines() if self.path.is_file() and self.first_step else []
+        if rows and not rows[-1].rstrip().endswith(b"}"):
+            rows.pop()
+        if self.path.is_file():
+            _replace_file(self.path, b"".join(row + b"\n" for row in rows if not comes_again(row)))
         with _writing(self.path):
             folder.mkdir(parents=True, exist_ok=True)
-            file = self.exits.enter_context(self.path.open("a+b", buffering=0))
-            file.seek(0)
-            kept = 0
-            for line in file.read().splitlines(keepends=True):
-                step = re.fullmatch(rb'\{"step": (\d+),.*\}\n', line)
-                if not step or int(step[1]) > last_kept:
-                    break
-                kept += len(line)
-            file.truncate(kept)
+            file = self.exits.enter_context(self.path.open("ab", buffering=0))
 
         def to_file(row: dict[str, Any]) -> None:
             with _writing(self.path):
@@ -5725,8 +5785,13 @@ class Metrics:
         if self.config.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            writer = self.exits.enter_context(SummaryWriter(folder / "tensorboard", purge_step=last_kept + 1))
-            self.sinks.append(lambda row: [writer.add_scalar(k, x, row["step"]) for k, x in row.items() if k != "step"])
+            writer = SummaryWriter(folder / "tensorboard", purge_step=last_kept + 1)
+
+            def to_tensorboard(row: dict[str, Any]) -> None:
+                for name in row.keys() - {"step"}:
+                    writer.add_scalar(name, row[name], row["step"])
+
+            self._add_viewer("TensorBoard", to_tensorboard, writer.close)
         if self.config.wandb:
             wandb = importlib.import_module("wandb")
             id_file = folder / "wandb_id"
@@ -5740,9 +5805,24 @@ class Metrics:
                 )  # fmt: skip
             except wandb.Error as error:
                 raise UsageError(f"--wandb: {error}; run `wandb login`, or set WANDB_MODE=offline") from error
-            self.exits.callback(wandb_run.finish)
             wandb_run.define_metric("*", step_metric="step")  # W&B's own step could not go back on a resume
-            self.sinks.append(wandb_run.log)
+            self._add_viewer("W&B", wandb_run.log, wandb_run.finish)
+
+    def _add_viewer(self, name: str, send: Callable[[dict[str, Any]], Any], close: Callable[[], Any]) -> None:
+        """A viewer that fails is dropped: that is no reason to lose the run, and metrics.jsonl has its figures."""
+        failed = False
+
+        def guarded(action: Callable[..., Any], *args: Any) -> None:
+            nonlocal failed
+            try:
+                if not failed:
+                    action(*args)
+            except Exception as problem:  # whatever its process, its disk or its network does
+                failed = True
+                self.log.line(f"warning: {name} has failed, and the run goes on without it ({one_line(problem)})")
+
+        self.sinks.append(functools.partial(guarded, send))
+        self.exits.callback(guarded, close)
 
     def due(self, plan: Plan) -> bool:
         """Does this step get a row?"""
@@ -5808,6 +5888,7 @@ class Metrics:
 CHECKPOINT_VERSION = 3  # tools/upgrade.py knows the earlier ones
 _PIECE_BYTES = 1 << 26
 _PARTIAL = "partial.tmp"  # a checkpoint's name until it is whole
+_PLACES = "places.json"  # beside the checkpoints: where the data and the tokenizer are on this machine
 _SLOWEST_DISK = 25e6  # bytes per second
 
 
@@ -5940,13 +6021,38 @@ def _append_table(path: Path, pieces: Iterable[tuple[str, Tensor]]) -> None:
                     file.write(piece.view(torch.uint8).numpy().data.cast("B"))
 
 
+def unfinished(checkpoint: dict[str, Any], path: Path) -> str | None:
+    """A warning, if these are not the run's final weights."""
+    step, steps = checkpoint["progress"]["step"], checkpoint["settings"]["steps"]
+    return f"warning: {path} is of step {step} of {steps}, so it is not the final model" if step < steps else None
+
+
+def _without_places(config: Config) -> dict[str, str | None]:
+    """A checkpoint gets shared, so it keeps a path only if that is within the working directory, and else its name."""
+
+    def relative(place: str) -> str:
+        path = Path(os.path.abspath(place))
+        return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
+
+    places = {name: getattr(config, name) for name in ("data", "tokenizer", "out", "init_from")}
+    return {name: place and relative(place) for name, place in places.items()}
+
+
+def with_places(settings: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's settings, with the whole paths that its run's folder has kept, if it is still there."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        places = json.loads(checkpoint.with_name(_PLACES).read_bytes())
+        return settings | {name: str(places[name]) for name in ("data", "tokenizer") if name in places}
+    return settings
+
+
 def saved_config(path: Path) -> Config:
     checkpoint = read_checkpoint(path)
     if checkpoint["version"] < CHECKPOINT_VERSION:
         converted = path.with_name(f"{path.stem}.v{CHECKPOINT_VERSION}.pt")
         command = shlex.join([*tool_command("upgrade"), str(path), str(converted)])
         raise UsageError(f"{path} is in an earlier format; convert it, and use the new file or its folder: {command}")
-    return config_from_data(checkpoint["settings"], path)
+    return config_from_data(with_places(checkpoint["settings"], path), path)
 
 
 @contextlib.contextmanager
@@ -5960,6 +6066,21 @@ def _writing(path: Path, comfort: str = "") -> Iterator[None]:
             cause = cause.__context__
         full = "the disk is full: " if getattr(cause, "errno", 0) in (errno.ENOSPC, errno.EDQUOT) else ""
         raise UsageError(f"{full}cannot write {path} ({cause}){comfort}") from error
+
+
+def _replace_file(path: Path, content: bytes) -> None:
+    """Whole or not at all."""
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}.partial")
+        partial.write_bytes(content)
+        partial.replace(path)
+
+
+def _write_places(config: Config) -> None:
+    given = {"data": config.data, "tokenizer": config.tokenizer}
+    places = {name: os.path.abspath(x) if os.path.exists(x) else x for name, x in given.items() if x}  # or a hub name
+    _replace_file(run_folder(config) / _PLACES, json.dumps(places).encode())
 
 
 def write_checkpoint(
@@ -6098,12 +6219,12 @@ def save_checkpoint(trainer: Trainer, progress: Progress, position: Position, sh
     _require_finite(trainer.optimizer, trainer.world, progress.step)
     if plan_step(config, progress.step).tied:
         trainer.optimizer.copy_head_to_embed()
-    # A tokenizer other than GPT-2's is kept whole, so its place no longer matters.
-    places = {"data": config.data, "tokenizer": None if trainer.tokenizer else config.tokenizer}
-    places = {name: os.path.abspath(x) if x and os.path.exists(x) else x for name, x in places.items()}
+    if trainer.tokenizer:  # one other than GPT-2's is kept whole, so its place no longer matters
+        config = replace(config, tokenizer=None)
     checkpoint = {
         "version": CHECKPOINT_VERSION,
-        "settings": config_data(config) | places,
+        "settings": config_data(config) | _without_places(config),
+        "origin": trainer.origin,
         "source": own_source(),
         "progress": asdict(progress),
         "position": asdict(position),
@@ -6122,6 +6243,7 @@ def save_checkpoint(trainer: Trainer, progress: Progress, position: Position, sh
 
     def write() -> None:
         try:
+            _write_places(config)
             checkpoint["signature"] = model_signature(config)
             write_checkpoint(checkpoint, path, path.with_name(_PARTIAL), pieces if bank else None)
         finally:
@@ -6476,8 +6598,14 @@ def _over_a_checkpoint(saved: Config, size: str | None, name: str | None) -> Con
     return config
 
 
-def make_config(given: dict[str, Any], saved: Config | None = None) -> Config:
-    """The settings of a run, from its flags and, if it is resumed or fine-tuned, its checkpoint's."""
+def _is_fineweb(folder: str) -> bool:
+    """Dropping the rest of a long document is the records' rule for their own data. It would lose most of a book."""
+    shards = [path for path in Path(folder).glob("*train*.bin") if not path.name.startswith(".")]
+    return all(re.fullmatch(r"fineweb_train_\d{6}\.bin", path.name) for path in shards)
+
+
+def make_config(given: dict[str, Any], saved: Config | None = None, new_run: bool = False) -> Config:
+    """The settings of a run, from its flags and a checkpoint's, which it resumes or, as a `new_run`, fine-tunes."""
     flags = _with_tuples(given)
     presets = flags.pop("preset", ())
     size = next((name for name in reversed(presets) if name in SIZES), None)
@@ -6499,6 +6627,9 @@ def make_config(given: dict[str, Any], saved: Config | None = None) -> Config:
     if (config.loop_passes, config.loop_gate) == (1, "none") and flags.get("loop_passes", 1) > 1:
         config = replace(config, loop_gate="add")  # passes bring the gate, unless a flag says otherwise
     without_flags, config = config, _laid_over(config, flags)
+    resumed_with_cut = saved and saved.long_documents == "cut" and not new_run
+    if "long_documents" not in flags and not resumed_with_cut and not _is_fineweb(config.data):
+        config = replace(config, long_documents="split")
     check_config(config)
     _require_effect(config, flags, without_flags)
     return config
@@ -6520,7 +6651,7 @@ def _inherited_config(path: Path) -> Config:
     history = zip(*window_history(old, validated.stage), strict=True)
     # What counts the old run's steps, or names its output and its hardware, starts afresh.
     afresh = {name for recipe in RECIPES.values() for name in recipe.step_counts if name != "steps"}
-    afresh |= {"out", "run_id", "device", "tensorboard", "wandb"}
+    afresh |= {"out", "run_id", "device", "tensorboard", "wandb", "checkpoint_at_end"}
     return replace(
         old,
         recipe=recipe,
@@ -6546,8 +6677,9 @@ def resolve(given: dict[str, Any], resume: str | None = None) -> tuple[Config, P
         if obstacle := read_checkpoint(path).get("not_resumable"):
             raise UsageError(f"{path} cannot be resumed: {obstacle}")
         saved = saved_config(path)
-        if path.resolve().parent.name == saved.run_id:  # the run follows its folder, wherever that is now
-            saved = replace(saved, out=os.path.relpath(path.resolve().parents[1]))
+        folder = path.resolve().parent
+        if folder.name == saved.run_id or (folder / "metrics.jsonl").exists():  # the run follows it, moved or renamed
+            saved = replace(saved, out=os.path.relpath(folder.parent), run_id=folder.name)
     elif given.get("init_from"):
         given = given | {"init_from": str(_newest_good(Path(given["init_from"])))}
         saved = _inherited_config(Path(given["init_from"]))
@@ -6559,7 +6691,7 @@ def resolve(given: dict[str, Any], resume: str | None = None) -> tuple[Config, P
         require(value is not None or name in given, f"{flag(name)} is needed: the tokenizer has no one special token")
         agrees = value is None or given.get(name, value) == value
         require(agrees, f"{flag(name)} {given.get(name)} does not suit the data's tokenizer; drop that flag")
-    config = make_config(follows | given, saved)
+    config = make_config(follows | given, saved, new_run=path is None)
     if path and saved:
         require_same_run(config_data(saved), config, path)
     return config, path, tokenizer
@@ -6643,7 +6775,7 @@ def _lock_run(config: Config, locks: contextlib.ExitStack) -> None:
         require(not isinstance(error, BlockingIOError), f"another copy of this run is still running in {folder}")
 
 
-def _is_left_alone(log: Log, resume: str | None) -> bool:
+def _is_left_alone(log: Log, resume: str | None, checkpoint: Path | None) -> bool:
     """Rank 0's checks of the run's output. True if the run has already finished."""
     for name in ("tensorboard", "wandb"):
         installed = not getattr(log.config, name) or getattr(importlib.util.find_spec(name), "origin", None)
@@ -6651,7 +6783,7 @@ def _is_left_alone(log: Log, resume: str | None) -> bool:
     if run_folder(log.config).exists():
         with contextlib.ExitStack() as briefly:
             _lock_run(log.config, briefly)
-    log.check(resuming=resume is not None)
+    log.check(resume is not None, checkpoint)
     if resume == "auto" and log.finished():
         log.show(f"{log.path} is of a run that has finished; there is nothing to do")
         return True
@@ -6721,22 +6853,15 @@ def _build_trainer(config: Config, world: World, prefixes: np.ndarray, checkpoin
 
 
 def _open_output(
-    trainer: Trainer,
-    log: Log,
-    locks: contextlib.ExitStack,
-    argv: Sequence[str],
-    data_lines: list[str],
-    step: int,
-    resuming: bool,
+    trainer: Trainer, log: Log, header: list[str], resume: str | None, checkpoint: Path | None, step: int
 ) -> None:
-    """On rank 0: take the run's folder, and begin or continue its log at this step."""
+    """On rank 0, once it has the lock: begin the run's log, or continue it at this step."""
     config = trainer.config
-    _lock_run(config, locks)
-    log.check(resuming=resuming)  # again, now that no other run can come between
+    log.check(resume is not None, checkpoint)  # again, now that no other run can come between
     if (partial := run_folder(config) / _PARTIAL).is_file():  # of a write that was killed, and perhaps huge
         partial.unlink()
     _require_room_for_checkpoints(trainer, step)
-    log.open(describe_run(config, trainer.world, trainer.kernels, argv) + data_lines, step, resuming)
+    log.open(header, checkpoint, step)
     for line in _set_aside_later(run_folder(config), step):
         log.line(line)
 
@@ -6744,7 +6869,14 @@ def _open_output(
 def _log_warnings(trainer: Trainer, log: Log, checkpoint: Path | None) -> None:
     config, world = trainer.config, trainer.world
     if checkpoint and read_checkpoint(checkpoint)["source"] != own_source():
-        log.line("warning: the source has changed since the checkpoint was written; the recipe is the checkpoint's")
+        kept = run_folder(config) / f"source_from_step_{read_checkpoint(checkpoint)['progress']['step']}.py"
+        world.on_first(lambda: _replace_file(kept, own_source().encode()))
+        log.line(f"warning: the source has changed since the checkpoint was written, and is kept as {kept}")
+        log.line("warning: the recipe is the checkpoint's, whatever this source's tables say")
+    if config.init_from and not checkpoint:
+        start = Path(config.init_from)
+        if warning := unfinished(read_checkpoint(start), start):
+            log.line(warning)
     if world.size > config.micro_batches:
         log.line(f"warning: {world.size - config.micro_batches} ranks get no micro-batch, and only share the weights")
     if config.sampled_softmax and config.micro_batches != Config.micro_batches:
@@ -6765,7 +6897,7 @@ def run(argv: Sequence[str]) -> int:
         run_id = world.on_first(lambda: config.run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
         config = replace(config, run_id=run_id)
         log = Log(config, world)
-        if world.on_first(lambda: _is_left_alone(log, resume)):
+        if world.on_first(lambda: _is_left_alone(log, resume, checkpoint)):
             return 0
         shards, data_lines, progress, position, prefixes = world.on_each(lambda: _checked_start(config, checkpoint))
         _require_agreement(world, {f"the shard {name}": x for name, x in shards.items()}, "give all the same data")
@@ -6777,7 +6909,10 @@ def run(argv: Sequence[str]) -> int:
         trainer.tokenizer = tokenizer
         trainer.loader.shards = shards
 
-        world.on_first(lambda: _open_output(trainer, log, locks, argv, data_lines, progress.step, resume is not None))
+        trainer.origin = read_checkpoint(checkpoint).get("origin", {}) if checkpoint else _new_origin(config)
+        header = describe_run(trainer, argv) + data_lines
+        world.on_first(lambda: _lock_run(config, locks))
+        world.on_first(lambda: _open_output(trainer, log, header, resume, checkpoint, progress.step))
         _log_warnings(trainer, log, checkpoint)
 
         first_loss = _logged_warm_up(trainer, log)

@@ -215,7 +215,7 @@ def upgraded(checkpoint: dict[str, Any], trainer: Any = tg, vouched: bool = Fals
     same_model = vouched or (_was_stock(checkpoint["source"]) and _is_stock(trainer))
     converted = checkpoint | {
         "version": tg.CHECKPOINT_VERSION,
-        "settings": settings,
+        "settings": settings | {"checkpoint_at_end": True},  # `full` had it off by default, and lost the model
         "signature": trainer.model_signature(trainer.config_from_data(settings, "it")) if same_model else None,
         "position": {name: value for name, value in checkpoint["position"].items() if name != "filler"},
     }

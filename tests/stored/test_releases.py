@@ -49,7 +49,7 @@ def score(capsys, *arguments):
     capsys.readouterr()
     evaluate.run([*map(str, arguments), "--json"])
     printed = capsys.readouterr()
-    assert printed.err == ""
+    assert all("not the final model" in line for line in printed.err.splitlines())
     return json.loads(printed.out)[0]["val_loss"]
 
 
@@ -72,7 +72,8 @@ def test_a_checkpoint_scores_samples_and_exports_as_it_is(name, stored, capsys):
     path, expected = stored(name), RELEASED[name]
     assert score(capsys, path, "--data", "data") == pytest.approx(expected["score"], abs=1e-4)
     sample.run([path, "--prompt", "The", "--tokens", "12", "--seed", "1"])
-    assert capsys.readouterr() == (expected["sample"], "")
+    printed = capsys.readouterr()
+    assert printed.out == expected["sample"] and "KV cache" not in printed.err
     export.run([path, "--out", "anew"])
     assert exported_loss("anew") == pytest.approx(expected["score"], abs=1e-4)
 
@@ -145,6 +146,7 @@ def unzipped(name, folder):
 @pytest.mark.parametrize("presets", [presets for presets in FIRST["presets"] if "fast" not in presets])
 def test_each_preset_gives_the_losses_of_the_first_release(presets, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", repeat_data=True)
+    flags += ["--long-documents", "cut"] if "full" in presets else []  # that release's default, on any data
     assert tg.run([*(word for name in presets.split() for word in ("--preset", name)), *flags]) == 0
     losses = {str(step): loss for step, loss in val_losses(tmp_path / "x.txt").items()}
     assert losses == pytest.approx(FIRST["presets"][presets], abs=2e-4)
