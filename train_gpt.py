@@ -18,6 +18,7 @@ This one file is everything a run executes, and each log starts with a copy of i
     batch sizes and windows         STAGES_88 or STAGES_92
     how a parameter is trained      GROUPS_88 or GROUPS_92; GROUPS for both. A new parameter needs a row
     what a layer computes           Attention.forward, MLP.forward, Block.forward
+    a new kind of layer             a field of Layer; a module, made and called in Block (as Skip is); a row; a Group
     the loss on the logits          lm_loss, softcap
     any other loss term             GPT.loss
     the optimizer                   add to UPDATE_RULES, and name it in a group
@@ -119,8 +120,8 @@ def setting(default: Any, doc: str, *, least: float | None = None, free: bool = 
 class Config:
     """Every setting. The defaults are record 88 with the loop on, at GPT-2 small's width, for 8 H100s.
 
-    Skim these at first: section 2 defines stages and groups, 3 the schedule, 4 the model and 6 Muon.
-    A rank is one process, with one GPU.
+    Skim these at first: section 2 defines stages and groups, 3 the schedule, 4 the model, and 6 Muon and its variant
+    ANVIL. A record is an entry of the NanoGPT speedrun. A rank is one process, with one GPU.
     """
 
     # --preset chooses these two, and --set changes any cell of the recipe: --set stages.1.lr=1.6
@@ -295,7 +296,7 @@ class Layer:
     xsa: bool = False  # exclusive self-attention: the output loses its part along the token's own V
     head_gate: bool = True  # gated attention: each head's output is scaled by a gate
     reads: str | None = None  # attention reads this saved output, in place of the residual stream
-    x0: bool = True  # after attention, the first layer's input is added to the residual stream again
+    x0: bool = True  # before the MLP, the first layer's input is added again. It takes attention, or `mixed`
     bigram: bool = True  # and so is the bigram embedding
     mlp: bool = True
     second_mlp: bool = False  # two MLPs read the same input, and their outputs are summed
@@ -324,7 +325,7 @@ class Stage:
     prefix_weight: tuple[float, float] = (0, 0)
     prefix_stairs: int = 0  # if set, that weight takes this many values, in place of a straight line
     duration: float = 1  # relative to the other stages
-    # The sampled softmax: indices into --candidates, each for an equal part of the stage. None means the full softmax.
+    # The sampled softmax: indices into --candidates, each for an equal part of the stage. Empty: the full softmax.
     candidates: tuple[int, ...] = ()
 
 
@@ -345,7 +346,7 @@ class Group:
     members: str  # how their names end, with spaces between; * stands for anything
     optimizer: str  # a key of UPDATE_RULES
     betas: tuple[float, float]  # Muon and ANVIL take their first from --momentum, and row_adam has none
-    lr_mul: float = 1  # multiplies --muon-lr or --adam-lr
+    lr_mul: float = 1  # multiplies the rule's base rate: --muon-lr for Muon and ANVIL, --adam-lr for the Adams
     wd_mul: float = 0  # multiplies --muon-weight-decay or --adam-weight-decay
     float32: bool = False  # stored in float32 even when the rest is in bfloat16
     slows: bool = False  # from --slow-tables-from on: half as many updates, with squared betas and twice the decay
@@ -405,7 +406,8 @@ class Recipe:
     edits: tuple[str, ...] = field(default=(), compare=False)  # the changes that have been made so far
 
 
-# The small parameters, which all recipes train alike.
+# The small parameters, which all recipes train alike. A mixer is a small MLP that gives each token coefficients:
+# out_mix, last_mix and the layer_mixers. mix.* are a Block's own scalars.
 GROUPS = {
     # Gates and mixers
     "smear_gate": Group("smear.gate", "adam", betas=(0.9, 0.99), lr_mul=0.01),
@@ -485,7 +487,7 @@ RECORD_88: Recipe = Recipe(
 # Record 92 reaches the same loss in half the time: fewer and narrower layers, a huge n-gram table, a sampled softmax,
 # ANVIL in place of Muon, and averaged weights.
 
-# A row of its table names all that the layer has.
+# A MixedLayer has attention and an MLP unless its row says not, and x0, bigram and head_gate only if it says so.
 MixedLayer = functools.partial(Layer, mixed=True, x0=False, bigram=False, head_gate=False)
 
 LAYERS_92 = (
@@ -909,11 +911,15 @@ class Rows(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """What T positions should predict. Training has K = 4 targets: the next three tokens, and the next one's prefix."""
+    """What T positions should predict. Training has K = 4 targets: the next three tokens, and the next one's prefix.
+
+    Those run on across the ends of documents, but not past that of the micro-batch.
+    """
 
     ids: Tensor  # (T, K): token ids or, if there are candidates, indices into those
     weights: Tensor  # (T, K): the plan's, and zero where there is no target
-    candidates: Tensor | None  # the token ids of a sampled softmax: every target, plus negatives
+    # The token ids of a sampled softmax: every next token, plus negatives that walk evenly through the vocabulary.
+    candidates: Tensor | None  # None for the whole vocabulary, as in every validation
 
 
 class Batch(NamedTuple):
@@ -1478,6 +1484,7 @@ class GPT(nn.Module):
         self.span = loop_span(config)
 
         # Whatever can be switched off starts at a constant, so under one seed all other weights stay the same.
+        # A new random matrix shifts every later draw, unless it is made under a seed of its own, as in LoopGate.
         with seeded(config.seed):
             self.head = normal(config.padded_vocab, config.dim, std=0.005)  # the LM head
             self.embed = nn.Parameter(self.head.detach().clone())  # unused while the two are tied
@@ -1676,6 +1683,8 @@ def lm_loss(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 #
 # A rule is a function that changes some weights and their optimizer state in place. It knows nothing of other GPUs.
 # A recipe's groups say which parameters get which rule, by its name in UPDATE_RULES, at the end of this section.
+# A rule does everything itself: GRAD_SCALE, the rate (a base rate of Config, times now.lr, times p.lr_mul), and the
+# decay. The matrices' groups have a beta1 of 0, since Muon takes now.momentum. The shortest model is adam_step.
 
 GRAD_SCALE = 1 / 8  # the record averages the summed losses of 8 GPUs; we divide by 8 on any number of them
 
@@ -1699,9 +1708,9 @@ ANVIL_STEPS = (
 
 
 class Parameters(NamedTuple):
-    """Several parameters that share a rule, stacked along the first axis."""
+    """Parameters that share a rule, perhaps of different groups. UpdateRule.takes says how they are laid out."""
 
-    weight: Tensor  # what the model reads. A rule must leave its result here
+    weight: Tensor  # what the model reads. A rule for matrices changes `master`, and ends by copying that here
     master: Tensor  # for matrices, a float32 copy, since bfloat16 would lose small updates; otherwise `weight` itself
     grad: Tensor  # of the summed loss, over all ranks and since the last update
     state: dict[str, Tensor]
@@ -1804,7 +1813,11 @@ def anvil_step(p: Parameters, config: Config, now: Now, rate_by_shape: bool) -> 
 
 
 def anvil_rule(neurons: Literal["rows", "columns"], rate_by_shape: bool = False) -> UpdateRule:
-    """Unlike Muon's, these choices go by what a matrix is for: a narrow v or o would mislead by its shape."""
+    """`neurons` is the axis that keeps second moments, and `rate_by_shape` scales the rate by sqrt(rows / columns).
+
+    Unlike Muon's, these go by what a matrix is for: a narrow v or o would mislead by its shape. Give a new matrix
+    anvil_mlp.
+    """
 
     def state(zeros: Tensor) -> dict[str, Tensor]:
         variance = zeros.sum(2 if neurons == "rows" else 1, keepdim=True)
@@ -1859,10 +1872,12 @@ class UpdateRule(NamedTuple):
     # From float32 zeros of the weights' shape to the rule's state, which starts at zero and keeps the first axis.
     state: Callable[[Tensor], dict[str, Tensor]]
     # "matrices": (n, rows, columns), where each pair of heads in q and k counts as a matrix of its own.
-    # "elements": any shape. "rows": those rows of the n-gram table that were read since its last update.
+    # "elements": parameters of any shape and group, flattened, padded and cut into rows. Treat each element alone: a
+    # norm or a mean would mix parameters, so for those take "matrices".
+    # "rows": those rows of the n-gram table that were read since its last update.
     takes: Literal["matrices", "elements", "rows"] = "elements"
     every: int = 1  # steps between updates; gradients add up in between
-    store: Callable[[Tensor, Tensor], Any] = Tensor.copy_  # how `step` gets the weight from its master
+    store: Callable[[Tensor, Tensor], Any] = Tensor.copy_  # (weight, master): that copy, for loading a checkpoint
 
 
 UPDATE_RULES = {
@@ -1885,7 +1900,8 @@ UPDATE_RULES = {
 #     Loader.training       packs documents into micro-batches, and turns each into a Batch, hashes and targets included
 #     Optimizer.fetch_rows  brings in the rows of the n-gram table that those read
 #     forward_backward      runs GPT.loss and its backward pass on each
-#     Optimizer.step        sums the ranks' gradients, and applies each group's rule
+#     Optimizer.step        sums the ranks' gradients, and applies each group's rule. It also unties the embedding,
+#                           keeps the averages at average_rate, and blends them in after the last step
 
 
 @dataclass
@@ -4993,6 +5009,17 @@ def _check_hashes(config: Config) -> None:
         require(end - start >= 2, f"{where} gets fewer than 2 rows; raise --{config.recipe.table}-rows")
 
 
+def _leaves_master_behind(rule: UpdateRule, config: Config) -> bool:
+    """The model reads the weight, and checkpoints keep the master, so a rule for matrices must move both."""
+    with torch.device("cpu"):
+        weight, master, grad = torch.ones(3, 1, 16, 16)
+        half = torch.full((1, 1, 1), 0.5)
+        parameters = Parameters(weight, master, grad.tril(), rule.state(torch.zeros(1, 16, 16)), *[half] * 6)
+        with contextlib.suppress(Exception):  # a fork's rule may need a GPU
+            rule.step(parameters, config, Now(*torch.full((len(Now._fields),), 0.5)))
+    return not torch.allclose(weight, master, equal_nan=True)
+
+
 def _check_groups(config: Config) -> None:
     recipe = config.recipe
     for name, group in recipe.groups.items():
@@ -5003,6 +5030,9 @@ def _check_groups(config: Config) -> None:
         for cell in ("lr_mul", "wd_mul"):
             require(0 <= getattr(group, cell) <= 1e6, f"{where}.{cell} must be at least 0 and at most 1e6")
         require(group.blend in (None, *recipe.blends), f'{where} names the blend "{group.blend}", which it lacks')
+    for name in {group.optimizer for group in recipe.groups.values()}:
+        behind = UPDATE_RULES[name].takes == "matrices" and _leaves_master_behind(UPDATE_RULES[name], config)
+        require(not behind, f'the rule "{name}" must change p.master, and end with p.weight.copy_(p.master)')
     for name, blend in recipe.blends.items():
         unknown = set(blend.shares) - set(recipe.averages)
         require(not unknown, f"the recipe's blends.{name} names averages that it lacks: {', '.join(unknown)}")
@@ -5140,6 +5170,10 @@ def _what_a_cell_needs(config: Config, path: str) -> str | None:
     table, key, cell, *_ = *path.split("."), "", ""
     if table == "layers" and key and int(key) not in table_rows_in_use(config):
         return f"that row, which --depth {config.depth} leaves out"
+    if table == "layers" and cell in ("x0", "bigram", "head_gate"):
+        layer = config.recipe.layers[int(key)]
+        if not (layer.attention or (layer.mixed and cell != "head_gate")):
+            return "attention in that layer"
     if table in ("hashes", "table") and not config.bigram:
         return "the bigram hash"
     if (table in ("averages", "blends") or cell == "blend") and not config.average_weights:
@@ -5806,6 +5840,12 @@ class Metrics:
             except wandb.Error as error:
                 raise UsageError(f"--wandb: {error}; run `wandb login`, or set WANDB_MODE=offline") from error
             wandb_run.define_metric("*", step_metric="step")  # W&B's own step could not go back on a resume
+
+            @self.exits.callback
+            def end_its_process() -> None:
+                with contextlib.suppress(Exception):  # if that has died, this would else be a traceback at exit
+                    wandb.teardown()
+
             self._add_viewer("W&B", wandb_run.log, wandb_run.finish)
 
     def _add_viewer(self, name: str, send: Callable[[dict[str, Any]], Any], close: Callable[[], Any]) -> None:

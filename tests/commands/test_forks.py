@@ -169,6 +169,7 @@ REFUSED = [
     ([('Group("mlp.up", "muon"', 'Group("mlp.up", "lion"')], "UPDATE_RULES has"),
     ([('Group("smear.gate", "adam"', 'Group("smear.gate", "muon"')], "takes only matrices"),
     (NEW_LINEAR, LINEAR_GROUPS),
+    ([("shrinking))\n    p.weight.copy_(p.master)\n", "shrinking))\n")], "end with p.weight.copy_(p.master)"),
     (SWIGLU, 'Group("mlp.w1 mlp.w2", "muon"'),
 ]
 
