@@ -2,18 +2,17 @@
 
 import itertools
 import os
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from ._split import WORD_END
 from ._vocabulary import Vocabulary
 from .documents import Document
 
 JOB_CHARACTERS = 1 << 17
-WORD_END = re.compile(r"\S(?=\s)")  # GPT-2 never merges across this point
 CUT_CONTEXT = 256  # characters on each side, with which a cut is tried out
 CUT_TRIALS = 8
 
@@ -48,9 +47,8 @@ def _tried_parts_of(text: str, vocabulary: Vocabulary) -> Iterator[str]:
     yield text[start:]
 
 
-def _jobs(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[list[Document | None]]:
+def _jobs(documents: Iterable[Document], vocabulary: Vocabulary, start: np.ndarray) -> Iterator[list[Document | None]]:
     """Runs of about JOB_CHARACTERS. None marks the end of a document."""
-    start = np.array([vocabulary.start], np.uint16)
     job: list[Document | None] = []
     size = 0
     for document in documents:
@@ -70,17 +68,20 @@ def _jobs(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[lis
     yield job
 
 
-def encoded(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[np.ndarray]:
-    """Each document's tokens, in order, with a bounded amount of text in flight."""
+def encoded(documents: Iterable[Document], vocabulary: Vocabulary, with_sizes: bool = False) -> Iterator[np.ndarray]:
+    """Each document's tokens, in order, with a bounded amount of text in flight.
+    `with_sizes` takes only text, and gives a row for each token: its id, and the bytes of the text that it stands for.
+    """
+    start = np.array([[vocabulary.start, 0]], np.uint32) if with_sizes else np.array([vocabulary.start], np.uint16)
 
     def encode(job: list[Document | None]) -> list[np.ndarray | None]:
-        return [vocabulary.encode(part) if isinstance(part, str) else part for part in job]
+        return [vocabulary.encode(part, with_sizes) if isinstance(part, str) else part for part in job]
 
     def results() -> Iterator[np.ndarray | None]:
         cores = os.cpu_count() or 1
         running: deque[Future[list[np.ndarray | None]]] = deque()
         with ThreadPoolExecutor(cores) as pool:
-            for job in _jobs(documents, vocabulary):
+            for job in _jobs(documents, vocabulary, start):
                 running.append(pool.submit(encode, job))
                 if len(running) > 2 * cores:
                     yield from running.popleft().result()

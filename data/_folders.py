@@ -1,33 +1,47 @@
 """Which files the inputs stand for."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from train_gpt import require
+from train_gpt import UsageError, require
 
-from ._formats import ENDINGS, READABLE, format_of
-from ._output import OWN_SHARD_NAME, has_shard_header, record_files
+from . import _limits
+from ._formats import ENDINGS, format_of
+from ._output import OWN_SHARD_NAME, RECORD_NAMES, has_shard_header, record_files
 
 UNKNOWN_TYPE = "unknown file type; give it by name to read it as text"
+ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 
 Skipped = Callable[[Path, str], None]  # is told each path that is left out, and why
 
 
-def _walk(folder: Path, skipped: Skipped, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """The files below `folder` that are not hidden, in name order, through links too."""
-    above = (*above, folder.resolve())
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_file():
-            yield path
-        elif not path.is_dir():
-            skipped(path, "not a regular file" if path.exists() else "a link to nothing")
-        elif any(parent.is_relative_to(path.resolve()) for parent in above):
-            skipped(path, "a link back to a folder that holds it")
-        else:
-            yield from _walk(path, skipped, above)
+def _walk(top: Path, skipped: Skipped) -> Iterator[Path]:
+    """The files below `top` that are not hidden, in name order, through links too. Each folder is entered once."""
+    entered = set()
+    entries = 0
+
+    def below(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+        nonlocal entries
+        require(len(above) <= _limits.FOLDER_DEPTH, f"{top} is deeper than the limit of {_limits.FOLDER_DEPTH} folders")
+        above = (*above, folder.resolve())
+        entered.add(above[-1])
+        names = os.listdir(folder)
+        entries += len(names)
+        if entries > _limits.FILES:
+            raise UsageError(f"{top} holds more than the limit of {_limits.FILES:,} files; join them as JSON Lines")
+        for path in (folder / name for name in sorted(names) if not name.startswith(".")):
+            if path.is_file():
+                yield path
+            elif not path.is_dir():
+                skipped(path, "not a regular file" if path.exists() else "a link to nothing")
+            elif path.is_symlink() and any(parent.is_relative_to(path.resolve()) for parent in above):
+                skipped(path, "a link back to a folder that holds it")
+            elif path.resolve() not in entered:
+                yield from below(path, above)
+
+    return below(top, ())
 
 
 def _is_wanted(path: Path, format: str | None) -> bool:
@@ -35,28 +49,36 @@ def _is_wanted(path: Path, format: str | None) -> bool:
     named = ENDINGS.get(format_of(path))
     if format is None:
         return named is not None
-    kin = {"json": "jsonl", "unquoted-tsv": "tsv", "shard": "uint16", "uint32": "uint16", "uint64": "uint16"}
+    kin = {"json": "jsonl", "quoted-tsv": "tsv", "unquoted-tsv": "tsv"}
+    kin |= dict.fromkeys(["shard", "uint32", "uint64"], "uint16")
     return named in (None, kin.get(format, format))
 
 
 def _files_in(folder: Path, skipped: Skipped, format: str | None) -> list[Path]:
     files = []
     for path in _walk(folder, skipped):
-        if path.suffix == ".json" and path in record_files(path.parent):
+        if path.name in RECORD_NAMES and path in record_files(path.parent):
             continue
         if _is_wanted(path, format):
             files.append(path)
         else:
             skipped(path, f"its ending is not that of --format {format}" if format else UNKNOWN_TYPE)
-    require(files, f"{folder} holds no file that ends in {', '.join(sorted(READABLE))}; --format reads any other")
+    require(files, f"{folder} holds no file that ends in {', '.join(sorted(ENDINGS))}; --format reads any other")
 
     # Beside other input, our own shards are an earlier result: reading them would double the corpus.
     earlier = {path for path in files if OWN_SHARD_NAME.fullmatch(path.name) and has_shard_header(path)}
-    if len(earlier) == len(files):
-        return files
-    for path in sorted(earlier):
-        skipped(path, "one of the shards of an earlier run; give it by name to read it")
-    return [path for path in files if path not in earlier]
+    if len(earlier) < len(files):
+        files = _without(files, earlier, "one of the shards of an earlier run", skipped)
+    if any(ENDINGS.get(format_of(path), "text") != "text" for path in files):
+        cards = {path for path in files if ABOUT_THE_DATA.fullmatch(path.name)}
+        files = _without(files, cards, "it describes the data set", skipped) if len(cards) < len(files) else files
+    return files
+
+
+def _without(files: list[Path], unwanted: set[Path], why: str, skipped: Skipped) -> list[Path]:
+    for path in sorted(unwanted):
+        skipped(path, f"{why}; give it by name to read it")
+    return [path for path in files if path not in unwanted]
 
 
 def find_files(inputs: list[Path], skipped: Skipped, format: str | None = None) -> list[Path]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from train_gpt import UsageError, require, shard_header
 
-from ._source import COMPRESSED, CONTROL_BYTE, Source
+from ._source import BOM, COMPRESSED, Source
 
 FORMATS = {  # what --format takes, and what the command calls it
     "text": "plain text",
@@ -18,6 +18,7 @@ FORMATS = {  # what --format takes, and what the command calls it
     "json": "JSON",
     "csv": "CSV",
     "tsv": "TSV",
+    "quoted-tsv": "TSV with quoting",
     "unquoted-tsv": "TSV without quoting",
     "parquet": "Parquet",
     "npy": "NumPy tokens",
@@ -37,7 +38,8 @@ ENDINGS = {
     ".npy": "npy",
     ".bin": "uint16",
 }
-READABLE = set(ENDINGS)
+TABLE_FORMATS = {"csv", "tsv", "quoted-tsv", "unquoted-tsv"}
+TOKEN_FORMATS = {"uint16", "uint32", "uint64", "shard", "npy"}
 DELIMITERS = ",\t;|"
 
 SIGNATURES = {rb"PAR1\x15": "parquet", rb"\x93NUMPY": "npy", re.escape(shard_header(0)[:4]): "shard"}
@@ -52,6 +54,7 @@ NOT_READ = {  # by signature too
     rb"\xc1\xd9\x34\x01": "a shard of llm.c with Llama 3's ids, which do not fit in 16 bits",
     rb"version https://git-lfs\S+\noid ": "only a Git LFS pointer; run: git lfs pull",
 }
+CONTROL_BYTE = re.compile(b"[\0-\x08\x0e-\x19\x1c-\x1f]")
 JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 JSON_OVER_LINES = re.compile(r"\[|\{[ \t]*[\r\n]")  # an array, or an indented object
 COLUMN_NAME = re.compile(r"([\w.:#-]+( [\w.:#-]+){0,3})?")  # unlike prose, it has no space after the comma
@@ -113,7 +116,7 @@ def detect_format(source: Source, field: str, given: str | None = None) -> str:
         if re.match(signature, source.head):
             return name
 
-    head = source.head.decode("utf-8-sig", "surrogateescape").lstrip()
+    head = source.head.decode(source.encoding, "replace").lstrip(BOM).lstrip()
     named = ENDINGS.get(format_of(source.path))
     name = given or named or "text"
     if not given and name == "uint16":

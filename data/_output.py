@@ -17,8 +17,10 @@ from typing import Any
 from train_gpt import UsageError, open_shard, require, shard_header
 
 from ._vocabulary import RECORD_FILE, TOKENIZER_FILE, read_record
+from .shards import SIZES_FILE
 
 OWN_SHARD_NAME = re.compile(r"(train|val)_\d{6}\.bin")
+RECORD_NAMES = RECORD_FILE, TOKENIZER_FILE, SIZES_FILE
 STAGING_PREFIX = ".partial-"
 NO_ROOM = {errno.ENOSPC: "the disk is full", errno.EDQUOT: "the disk quota is full", errno.EFBIG: "file too large"}
 
@@ -35,11 +37,12 @@ def taken_for_shards(folder: Path) -> list[Path]:
 
 
 def record_files(folder: Path) -> list[Path]:
-    """The record of the folder's vocabulary, and the tokenizer that it names."""
+    """The record of the folder's vocabulary, and the files that go with a tokenizer other than GPT-2's."""
     record = read_record(folder)
     if record is None:
         return []
-    return [folder / RECORD_FILE] + ([folder / TOKENIZER_FILE] if record["tokenizer"] == TOKENIZER_FILE else [])
+    names = RECORD_NAMES if record["tokenizer"] == TOKENIZER_FILE else [RECORD_FILE]
+    return [folder / name for name in names if (folder / name).exists()]
 
 
 def require_replaceable(out: Path, overwrite: bool, writes_tokenizer: bool) -> None:
@@ -47,7 +50,7 @@ def require_replaceable(out: Path, overwrite: bool, writes_tokenizer: bool) -> N
     for path in shards:
         is_shard = path.is_file() and (OWN_SHARD_NAME.fullmatch(path.name) or has_shard_header(path))
         require(is_shard, f"{path} is not a shard, but the trainer would take it for one; move it, or change --out")
-    for path in [out / RECORD_FILE] + ([out / TOKENIZER_FILE] if writes_tokenizer else []):
+    for path in [out / name for name in (RECORD_NAMES if writes_tokenizer else [RECORD_FILE])]:
         is_ours = not os.path.lexists(path) or path in record_files(out)
         require(is_ours, f"{path} is not from this command, and would be replaced; move it, or change --out")
     require(overwrite or not shards, f"{out} already holds shards; choose another --out, or pass --overwrite")

@@ -1,68 +1,69 @@
-"""An input as a stream of bytes or lines: opened once, so that a pipe works, and decompressed."""
+"""An input as a stream of bytes or text: opened once, so that a pipe works, and decompressed."""
 
 import bz2
-import codecs
 import contextlib
-import functools
 import gzip
 import io
 import lzma
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from train_gpt import UsageError, require
+from train_gpt import UsageError
+
+from . import _limits
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}  # need no install
 COMPRESSED = {*OPENERS, ".zst", ".zstd"}
 HEAD_BYTES = 1 << 16
-UNDECODED = re.compile("[\0\udc80-\udcff]")  # a NUL, or what "surrogateescape" makes of a byte that is not UTF-8
-CONTROL_BYTE = re.compile(b"[\0-\x08\x0e-\x19\x1c-\x1f]")
+BOM = "\ufeff"
+UNDECODED = re.compile("[\0\ud800-\udfff]")  # a NUL, or what "surrogateescape" makes of a byte that does not decode
 
 
-def too_long(limit: int) -> str:
-    return f"a document is longer than the limit of {limit:,} characters; cut it into several"
-
-
-def _is_text(raw: bytes) -> bool:
-    """In some encoding, so that "save it as UTF-8" is sound advice."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
-        return True
-    # UTF-16 with no byte-order mark has a NUL beside each Latin letter.
-    for letters, beside in ((raw[::2], raw[1::2]), (raw[1::2], raw[::2])):
-        if beside.count(0) > 0.9 * len(beside) and not CONTROL_BYTE.search(letters):
-            return True
-    return not CONTROL_BYTE.search(raw)
-
-
-@dataclass(frozen=True)
 class Source:
-    path: Path
-    stream: IO[bytes]
-    head: bytes  # the stream's first bytes, to tell its format by
-    is_plain_file: bool  # neither compressed nor a pipe, so it can be opened again
-    limit: int  # characters in a document
+    """Read either `stream` or the text, not both."""
 
-    def text(self) -> IO[str]:
-        return io.TextIOWrapper(self.stream, encoding="utf-8-sig", errors="surrogateescape")
+    def __init__(self, path: Path, stream: IO[bytes], head: bytes, is_plain_file: bool, encoding: str) -> None:
+        self.path = path
+        self.stream = stream
+        self.head = head  # the stream's first bytes, to tell its format by
+        self.is_plain_file = is_plain_file  # neither compressed nor a pipe, so it can be opened again
+        self.encoding = encoding
+        self.line = 1  # at which the next text starts
+        self._text = io.TextIOWrapper(stream, encoding, "surrogateescape")
 
-    def require_decoded(self, text: str, first_line: int) -> None:
+    def _undecodable(self, line: int) -> UsageError:
+        return UsageError(
+            f"{self.path}, line {line}: not {self.encoding} text; name its encoding with --encoding, "
+            "such as cp1252 or utf-16, or if it holds tokens pass --format uint16 or uint32"
+        )
+
+    def _checked(self, read: Callable[[int], str], size: int) -> str:
+        try:
+            text = read(size)
+        except UnicodeError as error:
+            raise self._undecodable(self.line) from error
         if found := UNDECODED.search(text):
-            line = first_line + text.count("\n", 0, found.start())
-            where = f"{self.path}, line {line}"
-            is_text = _is_text(self.head) and (found[0] != "\0" or b"\0" in self.head)
-            cause = "a NUL byte, so binary data" if found[0] == "\0" else "binary data"
-            require(is_text, f"{where}: {cause}, not text; if it holds tokens, pass --format uint16 or uint32")
-            raise UsageError(f"{where}: not UTF-8 text, or a NUL in it; save it as UTF-8")
+            raise self._undecodable(self.line + text.count("\n", 0, found.start()))
+        self.line += text.count("\n")
+        return text
+
+    def read(self, size: int) -> str:
+        return self._checked(self._text.read, size)
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        next_line = functools.partial(self.text().readline, self.limit + 1)
-        for number, line in enumerate(iter(next_line, ""), 1):
-            self.require_decoded(line, number)
-            if len(line) > self.limit:
-                raise UsageError(f"{self.path}, line {number}: {too_long(self.limit)}")
+        """Each line and its number. Any may start with a byte-order mark, since joined files keep theirs."""
+        blanks = _limits.Blanks(self.path, "blank lines")
+        while True:
+            number = self.line
+            line = self._checked(self._text.readline, _limits.DOCUMENT_CHARACTERS + 1)
+            if not line:
+                return
+            if len(line) > _limits.DOCUMENT_CHARACTERS:
+                raise UsageError(f"{self.path}, line {number}: {_limits.too_long()}")
+            line = line.lstrip(BOM)
+            blanks.count(not line or line.isspace())
             yield number, line
 
 
@@ -104,9 +105,9 @@ def _decompressed(file: IO[bytes], ending: str) -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def open_source(path: Path, limit: int) -> Iterator[Source]:
+def open_source(path: Path, encoding: str) -> Iterator[Source]:
     with path.open("rb") as file, _decompressed(file, path.suffix.lower()) as stream:
         is_compressed = stream is not file
         rewound = _Rewound(path, stream, is_compressed)
         is_plain_file = path.is_file() and not is_compressed
-        yield Source(path, io.BufferedReader(rewound, HEAD_BYTES), rewound.head, is_plain_file, limit)
+        yield Source(path, io.BufferedReader(rewound, HEAD_BYTES), rewound.head, is_plain_file, encoding)

@@ -10,7 +10,6 @@ from ._source import Source
 from ._texts import NoDocuments
 from ._vocabulary import Vocabulary
 
-TOKEN_FORMATS = {"uint16", "uint32", "uint64", "shard", "npy"}
 PIECE_TOKENS = 1 << 22
 
 

@@ -1,10 +1,8 @@
-"""The tokenizer of a shard folder: finding one, training one, and the record that tells the trainer which it was."""
+"""The tokenizer of a shard folder: finding one, using it, and the record that tells the trainer which it was."""
 
-import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +12,13 @@ from huggingface_hub import hf_hub_download
 
 from train_gpt import GPT2_VOCAB, UsageError, load_tokenizer, require
 
+from . import _limits
+from ._identity import are_gpt2_merges, are_gpt2_tokens, is_gpt2_tokenizer, same_tokenizer
+from ._json_files import json_object, read_bounded
+
 RECORD_FILE = "vocabulary.json"
 TOKENIZER_FILE = "tokenizer.json"
-MOST_IDS = 1 << 16  # a shard's tokens are uint16
-FEWEST_TRAINED_IDS = 257  # the bytes, and the document start
 END_OF_TEXT = "<|endoftext|>"
-GPT2_TOKENS_SHA256 = "855ec41a9d90094ebb1189ee8082e915505cf2dfe0691a4f39da9c020f9476b2"  # see _is_gpt2_vocab
 
 # What tokenizers call the token between two documents, best first, with all but letters and "/" left out.
 START_NAMES = (
@@ -30,36 +29,63 @@ START_NAMES = (
 )
 
 
+def encoding_of(tokenizer: Any, text: str, with_offsets: bool) -> Any:
+    # Unlike encode(), the batch calls let other threads run.
+    encode = tokenizer.encode_batch if with_offsets else tokenizer.encode_batch_fast
+    try:
+        return encode([text], add_special_tokens=False)[0]
+    except Exception as error:  # the library raises no narrower class
+        raise UsageError(f"the tokenizer cannot encode the text {text[:40]!r} ({error})") from error
+
+
+def _token_sizes(text: str, offsets: list[tuple[int, int]]) -> np.ndarray:
+    """The UTF-8 bytes of `text`, shared out among its tokens. A character counts for the token that completes it, and
+    what the tokenizer drops for the next token, or else the last."""
+    if not offsets:
+        return np.empty(0, int)
+    raw = np.frombuffer(text.encode(), np.uint8)
+    byte_at = np.append(np.flatnonzero(raw & 0xC0 != 0x80), len(raw))  # where each character starts
+    starts, ends = np.array(offsets).T
+    complete = np.append(np.minimum(ends[:-1], starts[1:]), len(text))
+    return np.diff(byte_at[np.maximum.accumulate(complete)], prepend=0)
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """GPT-2's by default. Its files are loaded at the first text, so that ready-made tokens need none."""
 
     size: int = GPT2_VOCAB
     start: int = GPT2_VOCAB - 1  # the id that starts a document
-    is_gpt2: bool = True
-    gpt2_folder: str | None = None
-    tokenizer: Any = None  # a tokenizers.Tokenizer, to encode with in place of tiktoken
+    gpt2_files: str | None = None
+    tokenizer: Any = None  # a tokenizers.Tokenizer, for any other than GPT-2's
+
+    @property
+    def is_gpt2(self) -> bool:
+        return self.tokenizer is None
 
     def load(self) -> None:
-        if self.tokenizer is None:
-            load_tokenizer(self.gpt2_folder)
+        if self.is_gpt2:
+            load_tokenizer(self.gpt2_files)
 
-    def encode(self, text: str) -> np.ndarray:
-        """The ids of `text` alone, in which the name of a special token is ordinary text."""
-        if self.tokenizer is None:
-            return np.array(load_tokenizer(self.gpt2_folder).encode_ordinary(text), np.uint16)
-        try:
-            # Unlike encode(), the batch call lets other threads run.
-            ids = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        except Exception as error:  # the library raises no narrower class
-            raise UsageError(f"the tokenizer cannot encode the text {text[:40]!r} ({error})") from error
+    def encode(self, text: str, with_sizes: bool = False) -> np.ndarray:
+        """The ids of `text` alone, in which the name of a special token is ordinary text.
+        `with_sizes` gives rows of (id, bytes of the text). GPT-2's needs none: each of its tokens is certain bytes."""
+        if self.is_gpt2:
+            return np.array(load_tokenizer(self.gpt2_files).encode_ordinary(text), np.uint16)
+        encoding = encoding_of(self.tokenizer, text, with_sizes)
+        ids = encoding.ids
         if self.start in ids:
             # A Unigram model, such as T5's, has "</s>" among its own pieces. Cut in two, the name matches no more.
             name = self.tokenizer.id_to_token(self.start)
             pieces = re.split(f"(?<={re.escape(name[:1])})(?={re.escape(name[1:])})", text)
             if len(name) > 1 and len(pieces) > 1:
-                return np.concatenate([self.encode(piece) for piece in pieces])
+                return np.concatenate([self.encode(piece, with_sizes) for piece in pieces])
+        if with_sizes:
+            return np.column_stack([ids, _token_sizes(text, encoding.offsets)]).astype(np.uint32)
         return np.array(ids, np.uint16)
+
+    def decode(self, tokens: np.ndarray) -> str:
+        return (self.tokenizer or load_tokenizer(self.gpt2_files)).decode(tokens[tokens != self.start].tolist())
 
     def record(self) -> dict[str, Any]:
         name = "gpt2" if self.is_gpt2 else TOKENIZER_FILE
@@ -73,22 +99,30 @@ class Vocabulary:
     def is_recorded_in(self, folder: Path) -> bool:
         if read_record(folder) != self.record():
             return False
-        return self.is_gpt2 or _read_tokenizer(folder / TOKENIZER_FILE).to_str() == self.tokenizer.to_str()
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, or an empty one if there is none."""
-    try:
-        found = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return found if isinstance(found, dict) else {}
+        if self.is_gpt2:
+            return True
+        path = folder / TOKENIZER_FILE
+        return same_tokenizer(_parse_tokenizer(_tokenizer_text(path), path).to_str(), self.tokenizer.to_str())
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
-    """None if the folder has no record, or another program's file of that name."""
-    record = _read_json(folder / RECORD_FILE)
-    return record if set(record) == set(Vocabulary().record()) else None
+    """None if the folder has no record, or a damaged one, or another program's file of that name."""
+    path = folder / RECORD_FILE
+    if not path.is_file() or path.stat().st_size > _limits.RECORD_BYTES:
+        return None
+    record = json_object(path.read_bytes())
+    kinds = {key: type(value) for key, value in Vocabulary().record().items()}
+    return record if {key: type(value) for key, value in record.items()} == kinds else None
+
+
+def sound_record(folder: Path) -> dict[str, Any] | None:
+    """For a folder of shards, where a file of that name can be nothing else."""
+    record = read_record(folder)
+    require(
+        record or not (folder / RECORD_FILE).exists(),
+        f"{folder / RECORD_FILE} is damaged: it is no small JSON object of tokenizer, vocab_size and document_start",
+    )
+    return record
 
 
 def tokenizers_library() -> Any:
@@ -99,26 +133,21 @@ def tokenizers_library() -> Any:
     return tokenizers
 
 
-def _is_gpt2_vocab(vocab: dict[str, Any]) -> bool:
-    """By its tokens and their ids, so that the layout of the file does not matter."""
-    return hashlib.sha256(json.dumps(vocab, sort_keys=True).encode()).hexdigest() == GPT2_TOKENS_SHA256
+def _tokenizer_text(path: Path) -> str:
+    return read_bounded(path, _limits.TOKENIZER_BYTES).decode("utf-8-sig", "replace")
 
 
-def _is_gpt2(tokenizer: Any) -> bool:
-    """Does it give every text the ids that GPT-2's does?"""
-    if not _is_gpt2_vocab(tokenizer.get_vocab()):
-        return False
-    saved = json.loads(tokenizer.to_str())
-    words = saved["pre_tokenizer"] or {}
-    same_words = words.get("type") == "ByteLevel" and words["use_regex"] and not words["add_prefix_space"]
-    merged = [tokenizer.token_to_id("".join(pair)) for pair in saved["model"].get("merges", [])]
-    return same_words and not saved["normalizer"] and merged == list(range(256, GPT2_VOCAB - 1))
+def _is_gpt2(text: str) -> bool:
+    try:
+        return is_gpt2_tokenizer(text)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return False  # the library says what is wrong with it
 
 
-def _read_tokenizer(path: Path) -> Any:
+def _parse_tokenizer(text: str, path: Path) -> Any:
     library = tokenizers_library()
     try:
-        tokenizer = library.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        tokenizer = library.Tokenizer.from_str(text)
     except Exception as error:  # the library raises no narrower class
         raise UsageError(f"{path} is not a Hugging Face tokenizer.json ({error})") from error
     tokenizer.no_truncation()
@@ -153,61 +182,58 @@ def _own_start(tokenizer: Any, name: str) -> int:
 
 def _given_start(tokenizer: Any, given: str) -> int:
     """`given` is an id, or else a token's text."""
-    start = int(given) if given.isdecimal() else tokenizer.token_to_id(given)
-    known = start is not None and start < MOST_IDS and tokenizer.id_to_token(start) is not None
+    start = int(given) if re.fullmatch("[0-9]{1,9}", given) else tokenizer.token_to_id(given)
+    known = start is not None and start < _limits.IDS and tokenizer.id_to_token(start) is not None
     require(known, f"--document-start {given}: the tokenizer has no such token")
     return start
 
 
-def _holds_gpt2_files(folder: Path) -> bool:
-    """Or nothing better, in which case the loader of GPT-2's files says what is wrong with them."""
-    vocab = _read_json(folder / "vocab.json")
-    if (folder / TOKENIZER_FILE).exists():
-        return _is_gpt2_vocab(vocab) and (folder / "merges.txt").exists()
-    require(
-        vocab or (folder / "vocab.json").exists(), f"{folder} holds neither {TOKENIZER_FILE} nor GPT-2's vocab.json"
-    )
-    require(
-        not vocab or _is_gpt2_vocab(vocab),
-        f"{folder}/vocab.json is not GPT-2's; another tokenizer is read from its {TOKENIZER_FILE}",
-    )
-    return True
+def _require_gpt2_files(folder: Path) -> None:
+    """For a folder with no tokenizer.json. Whatever else in it sets a rule must agree with GPT-2's."""
+
+    def text_of(name: str) -> str:
+        return _tokenizer_text(folder / name) if (folder / name).exists() else ""
+
+    require((folder / "vocab.json").exists(), f"{folder} holds neither {TOKENIZER_FILE} nor GPT-2's vocab.json")
+    merges = [line for line in text_of("merges.txt").splitlines() if line and not line.startswith("#version")]
+    agrees = {
+        "vocab.json": are_gpt2_tokens(json_object(text_of("vocab.json"))),
+        "merges.txt": are_gpt2_merges(merges) or not (folder / "merges.txt").exists(),
+        "added_tokens.json": json_object(text_of("added_tokens.json")).keys() <= {END_OF_TEXT},
+        "tokenizer_config.json": not json_object(text_of("tokenizer_config.json")).get("add_prefix_space"),
+    }
+    for name, holds in agrees.items():
+        require(holds, f"{folder / name} is not GPT-2's, or is damaged; another tokenizer needs its {TOKENIZER_FILE}")
+
+
+def _gpt2(files: str | None, start: str | None) -> Vocabulary:
+    usual = start in (None, END_OF_TEXT, str(GPT2_VOCAB - 1))
+    require(usual, f"--document-start {start}: GPT-2's documents start with {END_OF_TEXT}")
+    return Vocabulary(gpt2_files=files)
 
 
 def find_vocabulary(name: str | None, start: str | None = None) -> Vocabulary:
     """What --tokenizer and --document-start name."""
-    if not name or (os.path.isdir(name) and _holds_gpt2_files(Path(name))):
-        usual = start in (None, END_OF_TEXT, str(GPT2_VOCAB - 1))
-        require(usual, f"--document-start {start}: GPT-2's documents start with {END_OF_TEXT}")
-        return Vocabulary(gpt2_folder=name or None)
-
+    if not name:
+        return _gpt2(None, start)
     path = Path(name) if os.path.exists(name) else _fetch_tokenizer(name)
     if path.is_dir():
         path /= TOKENIZER_FILE
-    tokenizer = _read_tokenizer(path)
+        if not path.exists():
+            _require_gpt2_files(path.parent)
+            return _gpt2(name, start)
+    text = _tokenizer_text(path)
+    if _is_gpt2(text):
+        return _gpt2(str(path), start)
+
+    tokenizer = _parse_tokenizer(text, path)
     size = max(tokenizer.get_vocab().values(), default=0) + 1  # not their count: ids may have gaps
-    require(size <= MOST_IDS, f"--tokenizer {name} has {size:,} ids, and a shard's 16-bit tokens hold {MOST_IDS:,}")
+    require(
+        size <= _limits.IDS, f"--tokenizer {name} has {size:,} ids, and a shard's 16-bit tokens hold {_limits.IDS:,}"
+    )
 
     record = read_record(path.parent)
     if start is None and record and record["tokenizer"] == path.name:  # a shard folder's: keep its choice
         start = str(record["document_start"])
     start_id = _own_start(tokenizer, name) if start is None else _given_start(tokenizer, start)
-    return Vocabulary(size, start_id, _is_gpt2(tokenizer), tokenizer=tokenizer)
-
-
-def train_vocabulary(texts: Iterable[str], size: int) -> Vocabulary:
-    """A byte-level BPE like GPT-2's: its word boundaries, and <|endoftext|> as the last id."""
-    library = tokenizers_library()
-    byte_level = library.pre_tokenizers.ByteLevel
-    tokenizer = library.Tokenizer(library.models.BPE())
-    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
-    tokenizer.decoder = library.decoders.ByteLevel()
-    trainer = library.trainers.BpeTrainer(
-        vocab_size=size - 1,
-        initial_alphabet=byte_level.alphabet(),  # all 256 bytes, so that any text can be encoded
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.add_special_tokens([END_OF_TEXT])
-    tokenizer.encode_special_tokens = True
-    return Vocabulary(tokenizer.get_vocab_size(), tokenizer.token_to_id(END_OF_TEXT), False, tokenizer=tokenizer)
+    return Vocabulary(size, start_id, tokenizer=tokenizer)

@@ -22,8 +22,9 @@ if __spec__ is None:  # started by path
 
 from train_gpt import Parser, UsageError, guarded, open_shard, require
 
+from . import _limits
 from ._output import NO_ROOM, staging_folder
-from ._vocabulary import read_record
+from ._vocabulary import sound_record
 
 REPOSITORY = "kjj0/fineweb10B-gpt2"
 TRAINING_SHARDS = 103
@@ -40,7 +41,10 @@ class _WrongContent(Exception):
 
 def _published_sha256(name: str) -> str | None:
     """The hub gives it as a large file's ETag. A mirror may not."""
-    etag = get_hf_file_metadata(hf_hub_url(REPOSITORY, name, repo_type="dataset")).etag or ""
+    published = get_hf_file_metadata(hf_hub_url(REPOSITORY, name, repo_type="dataset"))
+    limit = _limits.DOWNLOAD_BYTES
+    require((published.size or 0) <= limit, f"the server's file is larger than the limit of {limit:,} bytes")
+    etag = published.etag or ""
     return etag if re.fullmatch("[0-9a-f]{64}", etag) else None
 
 
@@ -63,7 +67,7 @@ def _is_lasting(error: Exception) -> bool:
     """Would another attempt end the same way?"""
     status = getattr(getattr(error, "response", None), "status_code", 0)
     is_refused = 400 <= status < 500 and status not in (408, 429)  # those two say "later"
-    return is_refused or isinstance(error, OfflineModeIsEnabled | PermissionError)
+    return is_refused or isinstance(error, OfflineModeIsEnabled | PermissionError | UsageError)
 
 
 class _Download:
@@ -138,7 +142,7 @@ class _Download:
 
 
 def _fetch_all(out: Path, names: Sequence[str]) -> None:
-    record = read_record(out)
+    record = sound_record(out)
     require(not record or record["tokenizer"] == "gpt2", f"{out} is for another tokenizer than GPT-2's; change --out")
     download = _Download(out)
     needed = list(itertools.compress(names, download.for_each(download.is_needed, names)))
@@ -150,11 +154,6 @@ def _fetch_all(out: Path, names: Sequence[str]) -> None:
         for failure in download.for_each(lambda name: download.fetch(name, staging), needed):
             if failure:
                 raise UsageError(failure)
-
-
-def fetch(path: Path) -> None:
-    """Fetch the shard of this name, unless it is there and sound."""
-    _fetch_all(path.parent, [path.name])
 
 
 def run(argv: Sequence[str]) -> None:

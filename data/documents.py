@@ -1,30 +1,27 @@
 """Reading documents from the files people have: text, JSON, CSV, Parquet and token files."""
 
 import dataclasses
+import functools
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from train_gpt import UsageError, require
 
-from ._folders import find_files
-from ._formats import ENDINGS, FORMATS, JSON_LINES, READABLE, TEXT, detect_format, format_of
-from ._source import OPENERS, UNDECODED, Source, open_source, too_long
-from ._texts import NoDocuments, checked_text, json_lines_texts, json_texts, parquet_texts, plain_texts, table_texts
-from ._tokens import TOKEN_FORMATS, token_documents
-from ._vocabulary import END_OF_TEXT, Vocabulary, read_record
+from . import _limits
+from ._coverage import Coverage, unknown_id
+from ._formats import ENDINGS, FORMATS, TABLE_FORMATS, TOKEN_FORMATS, detect_format, format_of
+from ._source import Source, open_source
+from ._texts import NoDocuments, json_lines_texts, json_texts, parquet_texts, plain_texts, table_texts
+from ._tokens import token_documents
+from ._vocabulary import END_OF_TEXT, Vocabulary, sound_record
+from .demo import demo_documents
 
-__all__ = [
-    "DOCUMENT_LIMIT", "JSON_LINES", "OPENERS", "READABLE", "TEXT", "TOO_LONG", "UNDECODED", "Document",
-    "checked", "format_of", "list_files", "read_documents",
-    "read_json_lines", "read_lines", "read_parquet", "read_text", "read_tokens",
-]  # fmt: skip
-
-DOCUMENT_LIMIT = 50_000_000  # characters: over ten times War and Peace
-TOO_LONG = too_long(DOCUMENT_LIMIT)
+# About one in a hundred of GPT-2's tokens in a text is above this id. So a thousand with none are another tokenizer's.
+RARE_GPT2_ID = 40_000
+TELLING_TOKENS = 1000
 
 Document = str | np.ndarray  # text, or tokens that are ready
 
@@ -38,73 +35,109 @@ class _Tally:
     documents: int = 0
     empty: int = 0
     separators: int = 0  # times that <|endoftext|> stands in a text
+    unrecorded_tokens: int = 0  # ready-made tokens of which nothing says whose they are
+    highest_id: int = 0  # among those
+    coverage: Coverage | None = None
 
 
 @dataclasses.dataclass
-class _Reader:
+class Reader:
     """Reads files, and says how."""
 
     field: str = "text"
     format: str | None = None
     separator: str | None = None
-    vocabulary: Vocabulary | None = Vocabulary()  # of ready-made tokens; None if it is yet to be trained
+    encoding: str = "utf-8"
+    vocabulary: Vocabulary | None = Vocabulary()  # None if it is yet to be trained
     note: Callable[[str], None] = lambda line: None
-    read_unrecorded_tokens: bool = False  # so far: tokens of which nothing says whose they are
+    read_unrecorded_tokens: bool = False  # so far
+    found_separator: bool = False  # so far
+    skipped_a_file: bool = False  # so far
 
-    def read_all(self, files: Sequence[Path], inputs: Sequence[Path]) -> Iterator[Document]:
-        """`files` are those found in `inputs`. A folder's files are reported together."""
+    @functools.cached_property
+    def _unknown_id(self) -> int | None:
+        return unknown_id(self.vocabulary.tokenizer) if self.vocabulary else None
+
+    def _new_tally(self, given: Path) -> _Tally:
+        if self.vocabulary is None or self.vocabulary.is_gpt2:  # these have a token for every byte
+            return _Tally(given)
+        return _Tally(given, coverage=Coverage(given, self.vocabulary.tokenizer, self._unknown_id))
+
+    def read_all(self, files: Sequence[Path], inputs: Sequence[Path], what: str = "document(s)") -> Iterator[Document]:
+        """`files` are among those found in `inputs`. A folder's files are reported together."""
         named = set(inputs)
         tallies: dict[Path, _Tally] = {}
         for path in files:
             given = next((place for place in (path, *path.parents) if place in named), path)
+            if given not in tallies:
+                tallies[given] = self._new_tally(given)
             try:
-                yield from self.read(path, tallies.setdefault(given, _Tally(given)))
+                yield from self._read(path, tallies[given])
             except NoDocuments as error:
                 if path in named:
                     raise
+                self.skipped_a_file = True
                 self.note(f"skipping {error}")
         for tally in tallies.values():
-            self._report(tally)
+            self._report(tally, what)
 
-    def read(self, path: Path, tally: _Tally) -> Iterator[Document]:
-        with open_source(path, DOCUMENT_LIMIT) as source:
+    def read_demo(self) -> Iterator[Document]:
+        tally = self._new_tally(Path("the demo corpus"))
+        for text in demo_documents():
+            tally.documents += 1
+            if tally.coverage:
+                tally.coverage.add(text)
+            yield text
+        self._report(tally, "document(s)")
+
+    def _read(self, path: Path, tally: _Tally) -> Iterator[Document]:
+        with open_source(path, self.encoding) as source:
             format = detect_format(source, self.field, self.format)
-            documents = self._tokens(source, format) if format in TOKEN_FORMATS else self._texts(source, format, tally)
-            for document in documents:
+            read = self._tokens if format in TOKEN_FORMATS else self._texts
+            for document in read(source, format, tally):
                 if format not in tally.formats:  # now, so that a wrong guess shows before hours of work
                     tally.formats.add(format)
                     self._announce(path, format, tally.given)
                 tally.documents += 1
                 yield document
 
-    def _texts(self, source: Source, format: str, tally: _Tally) -> Iterator[str]:
-        texts: Iterator[str | None]
+    def _raw_texts(self, source: Source, format: str) -> Iterator[str | None]:
         if format == "text":
-            texts = plain_texts(source, self.separator)
-        elif format in ("csv", "tsv", "unquoted-tsv"):
-            texts = table_texts(source, self.field, format)
+            for index, text in enumerate(plain_texts(source, self.separator)):
+                self.found_separator |= index > 0
+                yield text
+        elif format in TABLE_FORMATS:
+            yield from table_texts(source, self.field, format)
         else:
-            texts = {"jsonl": json_lines_texts, "json": json_texts, "parquet": parquet_texts}[format](
-                source, self.field
-            )
+            read = {"jsonl": json_lines_texts, "json": json_texts, "parquet": parquet_texts}[format]
+            yield from read(source, self.field)
+
+    def _texts(self, source: Source, format: str, tally: _Tally) -> Iterator[str]:
+        blanks = _limits.Blanks(source.path, "null or empty documents")
+        empty = 0
         try:
-            for text in texts:
-                if text := (text or "").replace("\r\n", "\n").strip():
-                    tally.separators += text.count(END_OF_TEXT)
-                    yield text
-                else:
-                    tally.empty += 1
+            for text in self._raw_texts(source, format):
+                text = (text or "").replace("\r\n", "\n").strip()
+                blanks.count(not text)
+                if not text:
+                    empty += 1
+                    continue
+                tally.separators += text.count(END_OF_TEXT)
+                if tally.coverage:
+                    tally.coverage.add(text)
+                yield text
         except UsageError as error:
             is_guess = not self.format and ENDINGS.get(format_of(source.path), "text") == "text"
             if is_guess and format not in ("text", "parquet"):
                 raise UsageError(f"{error} (it looks like {FORMATS[format]}; if not, pass --format text)") from error
             raise
+        tally.empty += empty
 
-    def _tokens(self, source: Source, format: str) -> Iterator[np.ndarray]:
+    def _tokens(self, source: Source, format: str, tally: _Tally) -> Iterator[np.ndarray]:
         path = source.path
         if self.vocabulary is None:
             raise UsageError(f"{path} holds tokens, and --train-tokenizer needs text")
-        is_recorded = format == "shard" and read_record(path.parent) is not None
+        is_recorded = format == "shard" and sound_record(path.parent) is not None
         if is_recorded:
             require(
                 self.vocabulary.is_recorded_in(path.parent),
@@ -112,7 +145,11 @@ class _Reader:
                 "pass that as --tokenizer, or prepare the text again",
             )
         for document in token_documents(source, format, self.vocabulary):
-            self.read_unrecorded_tokens |= not is_recorded
+            if not is_recorded:
+                self.read_unrecorded_tokens = True
+                tally.unrecorded_tokens += len(document)
+                if tally.highest_id < RARE_GPT2_ID:
+                    tally.highest_id = max(tally.highest_id, int(document.max()))
             yield document
 
     def _announce(self, path: Path, format: str, given: Path) -> None:
@@ -120,55 +157,20 @@ class _Reader:
         has_fields = format != "text" and format not in TOKEN_FORMATS
         self.note(f"reading {what} as {FORMATS[format]}" + (f", field {self.field!r}" if has_fields else ""))
 
-    def _report(self, tally: _Tally) -> None:
+    def _report(self, tally: _Tally, what: str) -> None:
+        given = tally.given
+        lost = tally.coverage.checked_loss() if tally.coverage else 0
         left_out = f"; left out {tally.empty} null or empty" if tally.empty else ""
-        self.note(f"{tally.given}: {tally.documents} document(s){left_out}")
+        self.note(f"{given}: {tally.documents} {what}{left_out}")
+        if lost >= 0.001:
+            self.note(f"warning: {lost:.1%} of the characters in {given} become unknown tokens or are dropped")
         if tally.separators:
-            warning = f"warning: {tally.given} holds {END_OF_TEXT} {tally.separators} time(s), kept as text"
+            warning = f"warning: {given} holds {END_OF_TEXT} {tally.separators} time(s), kept as text"
             advice = f"; to end a document there, pass --separator {shlex.quote(END_OF_TEXT)}"
             self.note(warning + advice if "text" in tally.formats else warning)
-
-
-def read_documents(path: Path, field: str) -> Iterator[Document]:
-    """Text comes with plain newlines and no blank space at its ends. A blank or null document is left out."""
-    return _Reader(field).read(path, _Tally(path))
-
-
-def list_files(inputs: Sequence[Path], skipped: Callable[[Path], None]) -> list[Path]:
-    """Each file once. Inside a folder only the known endings count; a file given by name may have any."""
-    return find_files(list(inputs), lambda path, why: skipped(path))
-
-
-# For scripts: one format each, whatever the file's name.
-
-
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    with open_source(path, DOCUMENT_LIMIT) as source:
-        yield from source.lines()
-
-
-def read_text(path: Path) -> Iterator[str]:
-    with open_source(path, DOCUMENT_LIMIT) as source:
-        yield from plain_texts(source)
-
-
-def read_json_lines(path: Path, field: str) -> Iterator[str]:
-    with open_source(path, DOCUMENT_LIMIT) as source:
-        yield from (text for text in json_lines_texts(source, field) if text is not None)
-
-
-def read_parquet(path: Path, field: str) -> Iterator[str]:
-    with open_source(path, DOCUMENT_LIMIT) as source:
-        yield from (text for text in parquet_texts(source, field) if text is not None)
-
-
-def read_tokens(path: Path) -> Iterator[np.ndarray]:
-    """GPT-2's tokens, cut at their document starts and at every 2^22 tokens without one."""
-    with open_source(path, DOCUMENT_LIMIT) as source:
-        format = detect_format(source, "")
-        yield from token_documents(source, format if format in TOKEN_FORMATS else "uint16", Vocabulary())
-
-
-def checked(text: Any, field: str, where: str) -> str:
-    require(checked_text(text, field, where, DOCUMENT_LIMIT) is not None, f"{where}: the field {field!r} is null")
-    return text
+        is_foreign = tally.unrecorded_tokens >= TELLING_TOKENS and tally.highest_id < RARE_GPT2_ID
+        if is_foreign and self.vocabulary and self.vocabulary.is_gpt2:
+            self.note(
+                f"warning: {given} has no id above {tally.highest_id}, so these are hardly GPT-2's tokens; "
+                "name their --tokenizer here, or give the trainer their --vocab-size"
+            )

@@ -2,13 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from train_gpt import shard_header
+from train_gpt import require, shard_header
+
+from . import _limits
+
+SIZES_FILE = "val_000000.sizes"
 
 
 class ShardWriter:
@@ -37,6 +42,8 @@ class ShardWriter:
             if start:
                 self.close()
             if self.file is None:
+                too_many = f"the limit is {_limits.SHARDS:,} shards; raise --shard-tokens"
+                require(len(self.paths) < _limits.SHARDS, too_many)
                 self.paths.append(self.folder / f"{self.kind}_{len(self.paths):06d}.bin")
                 self.file = self.paths[-1].open("wb")
                 self.file.write(shard_header(0))
@@ -54,3 +61,16 @@ class ShardWriter:
                 file.flush()
                 os.fsync(file.fileno())
         self.file, self.count = None, 0
+
+
+def with_sizes_recorded(documents: Iterable[np.ndarray], folder: Path) -> Iterator[np.ndarray]:
+    """Takes rows of (id, bytes of text), and passes the ids on. Bits per byte are counted from the file that it writes:
+    a little-endian uint32 for each token of the validation shard, and then the CRC-32 of those tokens."""
+    crc = 0
+    with (folder / SIZES_FILE).open("wb") as file:
+        for rows in documents:
+            tokens = rows[:, 0].astype("<u2")
+            crc = zlib.crc32(tokens.data, crc)
+            file.write(rows[:, 1].astype("<u4").tobytes())
+            yield tokens
+        file.write(crc.to_bytes(4, "little"))

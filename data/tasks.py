@@ -25,13 +25,14 @@ if __spec__ is None:  # started by path
 
 from train_gpt import Parser, UsageError, guarded, require, shard_header
 
+from . import _limits
+from ._json_files import json_object, read_bounded
 from .shards import ShardWriter
 
 _DESCRIPTION_FILE = "task.json"
 _DEFAULT_TRAIN_TOKENS = 1_000_000
 _VAL_TOKENS = 32_768
 _SHARD_TOKENS = 100_000_000
-_MAX_DIFFICULTY = 1000
 
 
 class Instance(NamedTuple):
@@ -167,8 +168,8 @@ def parse_range(text: str, flag: str) -> range:
     """Difficulties written as N or FIRST-LAST, both ends included. `flag` names the option in an error."""
     ends = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text)
     span = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
-    valid = span and span[0] >= 1 and span[-1] <= _MAX_DIFFICULTY
-    require(valid, f"{flag} {text}: give N or FIRST-LAST, rising, within 1-{_MAX_DIFFICULTY}")
+    valid = span and span[0] >= 1 and span[-1] <= _limits.TASK_DIFFICULTY
+    require(valid, f"{flag} {text}: give N or FIRST-LAST, rising, within 1-{_limits.TASK_DIFFICULTY}")
     return span
 
 
@@ -177,10 +178,10 @@ def read_task(folder: Path) -> tuple[Task, range] | None:
     path = folder / _DESCRIPTION_FILE
     if not path.is_file():
         return None
+    description = json_object(read_bounded(path, _limits.RECORD_BYTES))
     try:
-        description = json.loads(path.read_text(encoding="utf-8"))
         first, last = description["difficulties"]
-        return TASKS[description["task"]], range(first, last + 1)
+        return TASKS[description["task"]], parse_range(f"{first}-{last}", f"{path}: difficulties")
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} does not describe a known task; write it again with data/tasks.py") from error
 
@@ -241,8 +242,8 @@ def run(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
     task = TASKS[args.task]
     difficulties = parse_range(getattr(args, task.unit), f"--{task.unit}")
-    require(args.tokens >= 1, f"--tokens {args.tokens}: must be at least 1")
-    require(args.seed >= 0, f"--seed {args.seed}: must be at least 0")
+    require(1 <= args.tokens <= _limits.TASK_TOKENS, f"--tokens {args.tokens}: must be from 1 to {_limits.TASK_TOKENS}")
+    require(0 <= args.seed < 2**64, f"--seed {args.seed}: must be from 0 to 2^64 - 1")
     require(
         args.overwrite or not _shards_in(args.out),
         f"{args.out} already holds shards; choose another --out, or pass --overwrite",

@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import constants
 from support import ENV, command, refusal, write_shard
 
+from data import _limits
 from data import cached_fineweb10B as download
 
 NAMES = ["fineweb_val_000000.bin", "fineweb_train_000001.bin", "fineweb_train_000002.bin"]
@@ -115,7 +116,6 @@ def test_a_lasting_fault_is_named_and_its_file_is_not_kept(fault, words, hub, mo
 
 
 def test_shards_that_are_there_need_no_hub(hub, capsys):
-    download.fetch(hub.folder / NAMES[0])
     download.run(["1"])
     hub.is_down = True
     download.run(["1"])
@@ -135,6 +135,13 @@ def test_another_tokenizers_folder_is_refused(hub, monkeypatch, capsys):
     record = {"tokenizer": "tokenizer.json", "vocab_size": 300, "document_start": 299}
     (hub.folder / "vocabulary.json").write_text(json.dumps(record))
     assert "another tokenizer" in refusal(download.main, monkeypatch, capsys, 1) and not hub.gets
+    (hub.folder / "vocabulary.json").write_text("[" * 100_000)
+    assert "vocabulary.json is damaged" in refusal(download.main, monkeypatch, capsys, 1) and not hub.gets
+
+
+def test_a_file_larger_than_any_shard_is_not_fetched(hub, monkeypatch, capsys):
+    monkeypatch.setattr(_limits, "DOWNLOAD_BYTES", 1500)
+    assert "larger than the limit of 1,500 bytes" in refusal(download.main, monkeypatch, capsys, 1) and not hub.gets
 
 
 def test_ctrl_c_stops_the_real_command_and_leaves_nothing(hub):

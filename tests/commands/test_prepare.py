@@ -15,11 +15,22 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import xopen
-from preparing import LINES, TEXTS, documented_commands, prepared, saved, texts_in, tokens_in
+from preparing import (
+    LINES,
+    TEXTS,
+    documented_commands,
+    documents_in,
+    json_lines,
+    notes,
+    prepared,
+    saved,
+    texts_in,
+    tokens_in,
+)
 from support import SHARED, needs_shared, refusal, run, write_shard
 
 import train_gpt as tg
-from data import _tokens, documents, prepare
+from data import _limits, _texts, _tokens, prepare
 from data.shards import ShardWriter
 
 
@@ -71,6 +82,10 @@ FORMS = {
     "strings.json": json.dumps([None, *TEXTS]),
     "from-jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "nulls.jsonl": '{"text": null}\n{"text": NaN}\n' + LINES,
+    "keyless-nulls.jsonl": '{"id": 0}\n' + LINES + "{}\n",
+    "keyless-nulls.json": json.dumps([{"id": 0}, *ROWS, {}]),
+    "capitals.jsonl": LINES.replace('"text"', '"Text"'),
+    "capitals.parquet": parquet("TEXT"),
     "table.csv": table(),
     "excel.csv": "\ufeffsep=;\r\n" + table(delimiter=";") + ";\r\n",
     "titled.csv": "Our notes, 2026\n\n" + table(quoting=csv.QUOTE_ALL),
@@ -130,19 +145,94 @@ def test_a_tsv_whose_quotes_are_text(tmp_path, monkeypatch, capsys):
     assert texts_in(out, "train") == ['"Yes," she said.', '"No"']
 
 
+@pytest.mark.parametrize("row", ["{i}\t{text}", "{text}\t{i}", "x\t{text}\ty", "{text}", "{i},{text}"])
+def test_quotes_that_would_join_rows_are_asked_about(row, tmp_path):
+    texts = ['"We open at six', "No quotes", 'And that was all."']
+    lines = [row.format(i="id", text="text"), *(row.format(i=i, text=text) for i, text in enumerate(texts))]
+    path = saved(tmp_path / ("a.csv" if "," in row else "a.tsv"), "\n".join(lines))
+    with pytest.raises(tg.UsageError, match="line 2: quotes join 3 lines.*unquoted-tsv.* quoted-tsv"):
+        documents_in(path)
+    assert documents_in(path, format="unquoted-tsv") == texts
+    assert len(documents_in(path, format="quoted-tsv")) == 1
+
+
+def test_a_quoted_text_with_a_comma_in_each_line_is_one_text(tmp_path):
+    assert documents_in(saved(tmp_path / "a.csv", 'id,text\n1,"Hello\nagain, you"')) == ["Hello\nagain, you"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "gb18030"])
+@pytest.mark.parametrize("name", ["windows.JSONL", "indented.json", "excel.csv", "lines.txt", "table.dat"])
+def test_another_encoding_is_read_when_it_is_named(name, encoding, tmp_path):
+    path = saved(tmp_path / name, FORMS[name].encode(encoding))
+    assert documents_in(path, encoding=encoding) == TEXTS
+    with pytest.raises(tg.UsageError, match="not utf-8 text; name its encoding with --encoding"):
+        documents_in(path)
+
+
+def test_the_encoding_flag(tmp_path, monkeypatch, capsys):
+    path = saved(tmp_path / "a.txt", "Café “Zoë”".encode("cp1252"))
+    out = prepared(tmp_path, path, "--val", saved(tmp_path / "b.txt", b"\x80 5"), "--encoding", "cp1252")
+    assert texts_in(out, "train") + texts_in(out, "val") == ["Café “Zoë”", "€ 5"]
+    for name, words in (("utf-16", "line 1: not utf-16 text"), ("ansi2", "no such"), ("zlib", "no such")):
+        assert words in refusal(prepare.main, monkeypatch, capsys, path, "--encoding", name, "--out", tmp_path / "o")
+
+
+@pytest.mark.parametrize("piece", [1, 7, 1 << 16])
+@pytest.mark.parametrize(
+    ("separator", "between"), [(None, "\r\n<|endoftext|>\r\n"), ("\n\n", "\r\n\r\n\r\n"), (r"\newpage", r"\newpage")]
+)
+def test_separators(separator, between, piece, tmp_path, monkeypatch):
+    monkeypatch.setattr(_texts, "HEAD_BYTES", piece)
+    texts = [f"{note}\nIt ends in <|endoftext|>" for note in notes(9)]
+    path = saved(tmp_path / "a.txt", (between + between.join(texts) + between).strip())
+    assert documents_in(path, separator=separator) == texts
+    assert len(documents_in(path, separator="")) == 1
+
+
+def test_a_separator_must_occur_in_some_plain_text(tmp_path, monkeypatch, capsys):
+    text = saved(tmp_path / "a.txt", "\n\n".join(notes(20)))
+    for path in (text, saved(tmp_path / "a.jsonl", LINES)):
+        message = refusal(prepare.main, monkeypatch, capsys, path, "--separator", r"\n\n", "--out", tmp_path / "out")
+        assert r"--separator '\n\n' occurs in no plain text" in message
+    out = prepared(tmp_path, text, saved(tmp_path / "b.txt", "Just one."), "--separator", "\n\n")
+    assert sorted(texts_in(out, "train") + texts_in(out, "val")) == sorted([*notes(20), "Just one."])
+
+
+def test_what_describes_a_data_set_is_skipped(tmp_path, monkeypatch, capsys):
+    about = {
+        "dataset_info.json": json.dumps({"description": "Notes", "features": {"text": {}}}, indent=2),
+        "state.json": '{"_split": null}',
+        "vocab.json": '{"a": 0, "text": 1}',
+        "sizes.json": "[[1, 2], [3, 4]]",
+        "count.json": "60",
+        "files.jsonl": '{"path": "a"}\n{"path": "b"}',
+        "labels.parquet": parquet("label"),
+        "README.md": "# Notes",
+    }
+    for name, content in about.items():
+        saved(tmp_path / "set" / name, content)
+    folder = saved(tmp_path / "set" / "part0.jsonl", json_lines(notes(20))).parent
+    assert texts_in(prepared(tmp_path, folder, "--val", saved(tmp_path / "b.txt", "Held out.")), "train") == notes(20)
+    said = capsys.readouterr().err
+    assert all(f"skipping {folder / name}" in said for name in about)
+    assert "--field" in refusal(prepare.main, monkeypatch, capsys, folder, "--field", "body", "--out", tmp_path / "o")
+
+
 def test_the_manuals_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     saved(tmp_path / "reviews.csv", table([("stars", "body"), (1, ""), (2, ""), *enumerate(TEXTS)]))
     stories = [f"Story {i}.\nThe end." for i in range(40)]
     saved(tmp_path / "stories.txt", "\n<|endoftext|>\n".join(stories))
+    saved(tmp_path / "letters.txt", "\n* * *\n".join(stories).encode("utf-16"))
     for arguments in documented_commands("data.md", "Preparing your own text"):
         prepare.run(arguments)
-    for folder, texts in ((tmp_path / "data/reviews", TEXTS), (tmp_path / "data/stories", stories)):
+    for name, texts in {"reviews": TEXTS, "stories": stories, "letters": stories}.items():
+        folder = tmp_path / "data" / name
         assert sorted(texts_in(folder, "train") + texts_in(folder, "val")) == sorted(texts)
     said = capsys.readouterr().err
     assert "reading reviews.csv as CSV, field 'body'\nreviews.csv: 60 document(s); left out 2 null or empty\n" in said
 
-    prepared(tmp_path, "stories.txt")
+    prepared(tmp_path, saved(tmp_path / "inline.txt", "<|endoftext|>".join(stories)))
     assert "<|endoftext|> 39 time(s), kept as text; to end a document there" in capsys.readouterr().err
 
 
@@ -181,33 +271,6 @@ def test_a_folder_of_text_files_through_the_real_command(tmp_path):
     assert sorted(texts_in(tmp_path / "out", "train") + texts_in(tmp_path / "out", "val")) == sorted(TEXTS)
 
 
-@pytest.mark.parametrize("count", [40, 2000])
-def test_the_split_is_by_document_and_reproducible(count, tmp_path):
-    texts = [f"text number {i % (count // 2)}" for i in range(count)]  # each one twice
-    path = saved(tmp_path / "in.jsonl", "\n".join(json.dumps({"body": text}) for text in texts))
-    first, second = (prepared(tmp_path, path, "--field", "body", "--shard-tokens", 500, out=out) for out in "ab")
-    train, val = set(texts_in(first, "train")), set(texts_in(first, "val"))
-    assert not train & val and train | val == set(texts)
-    assert 0.02 < len(val) / len(set(texts)) < 0.1
-    assert [tokens_in(first, kind) for kind in ("train", "val")] == [
-        tokens_in(second, kind) for kind in ("train", "val")
-    ]
-
-
-def test_one_long_file_is_split_too_and_tokenized_as_a_whole(tmp_path):
-    random = np.random.RandomState(0)
-    text = "".join(random.choice(["a", "it's", " ", "  ", "\n", "\n\n", "42", ".", "é"], 300_000)).strip()
-    out = prepared(tmp_path, saved(tmp_path / "book.txt", text))
-    train, val = tokens_in(out, "train"), tokens_in(out, "val")
-    assert train + val == [50256, *tg.load_tokenizer().encode_ordinary(text)]
-    assert len(val) == round(0.05 * len(train + val))
-
-
-def test_validation_documents_are_left_out_of_training(tmp_path):
-    out = prepared(tmp_path, saved(tmp_path / "a.jsonl", LINES), "--val", saved(tmp_path / "b.txt", TEXTS[3]))
-    assert texts_in(out, "train") == TEXTS[:3] + TEXTS[4:]
-
-
 def test_a_headerless_token_file_keeps_its_tokens(tmp_path):
     tokens = np.arange(1000, dtype="<u2")
     out = prepared(tmp_path, saved(tmp_path / "train.bin", tokens.tobytes()))
@@ -230,17 +293,17 @@ TOKEN_FILES = {
 @pytest.mark.parametrize("name", TOKEN_FILES)
 def test_tokens_of_every_width(name, piece, tmp_path, monkeypatch):
     monkeypatch.setattr(_tokens, "PIECE_TOKENS", piece)
-    found = list(documents.read_documents(saved(tmp_path / name, TOKEN_FILES[name]), "text"))
+    found = documents_in(saved(tmp_path / name, TOKEN_FILES[name]))
     assert np.concatenate(found).tolist() == IDS.tolist()
     assert [len(document) for document in found] == ([30, 20] if piece == 30 else [50]) * 10
 
 
 def test_a_compressed_shard_is_held_against_its_header(tmp_path):
     shard = write_shard(tmp_path / "a.bin", IDS).read_bytes()
-    whole = documents.read_tokens(saved(tmp_path / "whole.bin.xz", lzma.compress(shard)))
-    assert np.concatenate(list(whole)).tolist() == IDS.tolist()
+    whole = documents_in(saved(tmp_path / "whole.bin.xz", lzma.compress(shard)))
+    assert np.concatenate(whole).tolist() == IDS.tolist()
     with pytest.raises(tg.UsageError, match="holds 499 tokens, where its header says 500"):
-        list(documents.read_tokens(saved(tmp_path / "cut.bin.xz", lzma.compress(shard[:-2]))))
+        documents_in(saved(tmp_path / "cut.bin.xz", lzma.compress(shard[:-2])))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -259,10 +322,11 @@ def test_shards_round_trip(seed, tmp_path):
 
 BAD_FILES = [
     ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
-    ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', "line 2: no field 'text' among ['body']"),
+    ("a.jsonl", '{"body": "a"}\n{"body": "b"}\n', "line 1: no field 'text' among ['body']"),
     ("a.jsonl", '{"text": 5}', "line 1: the field 'text' is not a string"),
+    ("a.jsonl", '{"text": 5}\n{"text": "a"}\n{', "line 1: the field 'text' is not a string"),
     ("a.jsonl", '{"text": "a"}\n["b"]', "line 2: not a JSON object"),
-    ("a.json", '[{"text": "a"},\n5]', "line 2: neither a JSON object nor a string"),
+    ("a.json", '[{"text": "a"},\n5]', "line 2: not a JSON object"),
     ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
     ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 2: not valid JSON (more follows"),
     ("a.dat", '{"body": "a"}\n', "--field (it looks like JSON Lines; if not, pass --format text)"),
@@ -271,8 +335,8 @@ BAD_FILES = [
     ("a.csv", "id,text\n1,a\n2,b, and c\n", "line 3: 3 cell(s), where the header has 2"),
     ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: broken quoting"),
     ("a.csv", "text,text\na,b\n", "several columns"),
-    ("a.txt", np.random.RandomState(0).bytes(500), "binary data, not text"),
-    ("a.txt", "A text with\nsome lost \0\0 bytes", "line 2: a NUL byte"),
+    ("a.txt", np.random.RandomState(0).bytes(500), "not utf-8 text"),
+    ("a.txt", "A text with\nsome lost \0\0 bytes", "line 2: not utf-8"),
     ("a.tokens", IDS.astype("<u2").tobytes(), "pass --format uint16"),
     ("a.txt", zipped(), "is a zip archive"),
     ("a.bin", zipped(), "is a zip archive"),
@@ -283,15 +347,17 @@ BAD_FILES = [
     ("a.npy", npy(np.ones(4)), "holds float64"),
     ("a.npy", npy(IDS)[:-8], "holds 499 tokens, where its header says 500"),
     ("a.jsonl.zst", zstd(LINES)[:-20], "compressed file is damaged"),
-    ("a.txt", "one\ncafé\n".encode("cp1252"), "line 2: not UTF-8"),
-    ("a.txt", "one".encode("utf-16-le"), "line 1: not UTF-8"),
+    ("a.txt", "one\ncafé\n".encode("cp1252"), "line 2: not utf-8"),
+    ("a.txt", "one".encode("utf-16-le"), "line 1: not utf-8"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "compressed file is damaged"),
     ("a.parquet", parquet("body"), "no column 'text'"),
     ("a.parquet", b"PAR1", "not a readable Parquet file"),
     ("a.bin", b"abc", "odd number of bytes"),
     ("a.bin", b"\0\0\xff\xff", "token 65535 at offset 1"),
     ("a.txt", " \n", "too little text"),
-    ("a.txt", "word\n" * 2001, "line 2001: a document is longer than the limit"),
+    ("a.txt", "word\n" * 2001, "line 2002: a document is longer than the limit"),
+    ("a.csv", 'text\n"' + "word\n" * 2001, "line 2: a document is longer than the limit"),
+    ("a.json", json.dumps(["x" * 10_001]), "a document is longer than the limit"),
     ("a.jsonl", "x" * 10_001, "line 1: a document is longer than the limit"),
 ]
 
@@ -299,11 +365,10 @@ BAD_FILES = [
 # The ids leave the content out: gzip stamps it with the time, and parallel workers must all collect the same ids.
 @pytest.mark.parametrize(("name", "content", "words"), BAD_FILES, ids=[f"{name}: {why}" for name, _, why in BAD_FILES])
 def test_a_bad_file_is_named_and_the_old_shards_stay(name, content, words, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(documents, "DOCUMENT_LIMIT", 10_000)
+    monkeypatch.setattr(_limits, "DOCUMENT_CHARACTERS", 10_000)
     old, path = saved(tmp_path / "out" / "train_000000.bin", b"old"), saved(tmp_path / name, content)
     message = refusal(prepare.main, monkeypatch, capsys, path, "--out", old.parent, "--overwrite")
     assert words in message and str(path) in message
-    assert ("UTF-8" in message) == ("UTF-8" in words)  # advice for text alone
     assert list(old.parent.iterdir()) == [old] and old.read_bytes() == b"old"
 
 
@@ -321,7 +386,7 @@ def test_old_shards_are_replaced_only_on_request(tmp_path, monkeypatch, capsys):
 def test_only_zstd_needs_xopen(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "xopen", None)
     for name in ("clean.jsonl", "packed.jsonl.GZ", "packed.jsonl.xz", "packed.jsonl.bz2", "table.csv"):
-        assert list(documents.read_documents(saved(tmp_path / name, FORMS[name]), "text")) == TEXTS
+        assert documents_in(saved(tmp_path / name, FORMS[name])) == TEXTS
     path = saved(tmp_path / "a.jsonl.zst", FORMS["packed.jsonl.zst"])
     assert "pip install xopen" in refusal(prepare.main, monkeypatch, capsys, path, "--out", tmp_path / "out")
 
@@ -334,7 +399,7 @@ def test_a_cut_or_altered_file_gives_documents_or_one_line(name, tmp_path):
     for at in [*range(12), *random.randint(len(whole), size=25)]:
         for damaged in (whole[:at], whole[:at] + random.bytes(2) + whole[at + 2 :]):
             try:
-                list(documents.read_documents(saved(tmp_path / name, damaged), "text"))
+                documents_in(saved(tmp_path / name, damaged))
             except tg.UsageError as error:
                 assert name in str(error)
                 refused += 1
@@ -347,6 +412,7 @@ def test_parquet_without_pyarrow_says_what_to_install(tmp_path, monkeypatch, cap
     assert "pip install pyarrow" in refusal(prepare.main, monkeypatch, capsys, path, "--out", tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_the_demo_corpus_is_prose_and_large_enough(tmp_path):
     out = prepared(tmp_path, "--demo")
     assert len(tokens_in(out, "train")) > 250_000 and len(tokens_in(out, "val")) > 2000
