@@ -17,7 +17,7 @@ from .common.cli import UsageError, guarded, need, note
 from .common.files import write_whole
 from .runs import report
 from .runs.groups import Group, read_group
-from .runs.likeness import by_settings
+from .runs.likeness import by_settings, changed_settings
 from .runs.metrics import gather_metrics
 from .runs.plot import plot, plot_metrics
 
@@ -30,8 +30,7 @@ def diff(base: Group, other: Group) -> Iterator[str]:
     a, b = base.runs[0], other.runs[0]
     yield f"settings of {a.file} -> {b.file}\n"
     if a.settings and b.settings:
-        changed = [k for k in a.settings | b.settings if k != "run_id" and a.settings.get(k) != b.settings.get(k)]
-        changes = [f"{key}: {a.settings.get(key)} -> {b.settings.get(key)}" for key in changed]
+        changes = [f"{name}: {before} -> {after}" for name, (before, after) in changed_settings(a, b).items()]
         yield from (f"  {report.printable(change)}\n" for change in changes or ["the same"])
     else:
         yield "  not in both logs\n"

@@ -38,7 +38,8 @@ def _score_run(folder: Path, longer: range, more_passes: int) -> dict[str, float
     if final is None or final.seconds is None:
         raise tg.UsageError(f"{log} has not finished")
     newest = tg.list_checkpoints(folder)[-1]
-    if int(newest.stem.removeprefix("step_")) != runs[-1].last_step:  # as a run leaves that was stopped and resumed
+    step = tg.read_checkpoint(newest)["progress"]["step"]
+    if step != runs[-1].last_step:  # as a run leaves that was stopped and resumed
         raise tg.UsageError(f"{newest} is not of the run's last step; sweep with --checkpoint-at-end")
 
     trained = Trained(argparse.Namespace(checkpoint=folder, device="auto", precision=None, tokenizer=None))
@@ -142,7 +143,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def main() -> int:
-    cli._tolerate_any_encoding()
+    cli.tolerate_any_encoding()
     return tg.guarded(run)
 
 

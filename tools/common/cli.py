@@ -23,7 +23,7 @@ def _discard(stream: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _tolerate_any_encoding() -> None:
+def tolerate_any_encoding() -> None:
     """What the output's encoding cannot show is written as an escape."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -34,7 +34,7 @@ def escaped(text: str) -> str:
 
 
 def guarded(command: Callable[[Sequence[str]], int | None]) -> int:
-    _tolerate_any_encoding()
+    tolerate_any_encoding()
     try:
         status = command(sys.argv[1:]) or 0
         sys.stdout.flush()

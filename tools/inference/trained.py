@@ -42,7 +42,7 @@ def _saved_config(trainer: Any, checkpoint: dict[str, Any], path: Path, script: 
     """The run's settings, once it is clear that this trainer has the run's model. With a script, the user decides."""
     remedy = "pass --script FORK.py, which `compare.py LOG --extract DIR` can recover from its log"
     try:
-        config = trainer.config_from_data(checkpoint["settings"], path)
+        config = trainer.config_from_data(tg.with_places(checkpoint["settings"], path), path)
     except tg.UsageError as error:
         raise tg.UsageError(f"{error}: {remedy}") from None
     if not trainer.is_own_model(checkpoint, config):

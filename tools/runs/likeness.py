@@ -54,22 +54,37 @@ def without_copies(runs: Sequence[Run], note: Callable[[str], None]) -> list[Run
 
 def _experiment(run: Run) -> dict[str, str]:
     """The settings that make the run the experiment it is, with their values as text."""
-    settings = {name: value for name, value in _cells(run.settings).items() if not _INCIDENTAL.fullmatch(name)}
+    settings = {name: value for name, value in _flat_settings(run).items() if not _INCIDENTAL.fullmatch(name)}
     if settings.get("init_from"):
         settings["init_from"] = "a checkpoint"  # where it lies is incidental; that there is one is not
+    if settings.get("sampled_softmax") is False:
+        settings.pop("candidates", None)  # the run never read them
     return {name: _spelled(value) for name, value in settings.items()}
 
 
-def _cells(settings: dict[str, Any]) -> dict[str, Any]:
+def _flat_settings(run: Run) -> dict[str, Any]:
     """The settings, with each cell of the recipe as one of its own: "recipe.stages.1.lr"."""
-    cells = dict(settings)
-    for _ in range(3):  # the recipe, its tables and their rows
-        for name, value in list(cells.items()):
-            rows = dict(enumerate(value)) if isinstance(value, list) and value and isinstance(value[0], dict) else value
-            if isinstance(rows, dict) and name.startswith("recipe"):
-                del cells[name]
-                cells |= {f"{name}.{key}": cell for key, cell in rows.items()}
+    settings = run.settings
+    if "recipe" not in settings:
+        return settings
+    recipe = settings.pop("recipe")
+    if not isinstance(recipe, dict):  # earlier logs only name it
+        recipe = {"name": recipe}
+    return settings | _cells(recipe, "recipe", depth=3)  # the recipe, its tables and their rows
+
+
+def _cells(value: Any, path: str, depth: int) -> dict[str, Any]:
+    is_table = isinstance(value, list) and value and isinstance(value[0], dict)
+    if not depth or not (is_table or isinstance(value, dict)):
+        return {path: value}
+    cells = {f"{path}.rows": len(value)} if is_table else {}  # an added row has no cells to be held against
+    for key, part in enumerate(value) if is_table else value.items():
+        cells |= _cells(part, f"{path}.{key}", depth - 1)
     return cells
+
+
+def _is_cell(name: str) -> bool:
+    return name.startswith("recipe.") and name != "recipe.name"
 
 
 def _spelled(value: Any) -> str:
@@ -79,17 +94,34 @@ def _spelled(value: Any) -> str:
 
 
 def mixed_settings(runs: Sequence[Run]) -> dict[str, list[str]]:
-    """Each setting that has several values. One that a log lacks may be newer than the log, so that is no value."""
+    """Each setting that has several values. One that a log lacks may be newer than the log, so that is no value.
+
+    A cell counts only among runs of one recipe. Between recipes, the name says it all.
+    """
     values = defaultdict(set)
     for run in {run.header: run for run in runs}.values():
-        for name, value in _experiment(run).items():
-            values[name].add(value)
-    mixed = {name: sorted(found) for name, found in values.items() if len(found) > 1}
-    cells = [name for name in mixed if name.startswith("recipe.")]
-    recipes = {tuple(map(_experiment(run).get, cells)) for run in runs}
-    if len(recipes) == len(mixed.get("recipe.name", ())):  # then the name says it all
-        return {name: found for name, found in mixed.items() if name == "recipe.name" or not name.startswith("recipe.")}
-    return mixed
+        experiment = _experiment(run)
+        for name, value in experiment.items():
+            recipe = experiment.get("recipe.name") if _is_cell(name) else None
+            values[name, recipe].add(value)
+    mixed = defaultdict(set)
+    for (name, _), found in values.items():
+        if len(found) > 1:
+            mixed[name] |= found
+    return {name: sorted(found) for name, found in mixed.items()}
+
+
+def changed_settings(one: Run, other: Run) -> dict[str, tuple[Any, Any]]:
+    """All that differs, even a seed or a path, with both values. Cells count only if both logs show the same recipe."""
+    before, after = _flat_settings(one), _flat_settings(other)
+    same_recipe = before.get("recipe.name") == after.get("recipe.name")
+    with_cells = same_recipe and any(map(_is_cell, before)) and any(map(_is_cell, after))
+    names = [name for name in before | after if name not in ("run_id", "recipe.edits")]
+    return {
+        name: (before.get(name), after.get(name))
+        for name in names
+        if before.get(name) != after.get(name) and (with_cells or not _is_cell(name))
+    }
 
 
 def by_settings(runs: Sequence[Run]) -> dict[str, list[Run]]:

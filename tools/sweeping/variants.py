@@ -129,11 +129,11 @@ def _changed_setting(run: Run, config: tg.Config) -> str | None:
     """Words for the first difference between a logged run and the one that is wanted."""
     if not run.settings:
         return "settings that it does not show"
+    logged = {"metrics_every": config.metrics_every} | run.settings  # a run from before that setting is still the same
+    own_flags = {tg.flag(name) for name in OWN_FLAGS}
     try:
-        saved = tg.config_from_data(upgraded_settings(run.settings), run.file)
-        changed = [
-            name for name in tg.differences(tg.config_data(saved), config) if name not in map(tg.flag, OWN_FLAGS)
-        ]
+        saved = tg.config_from_data(upgraded_settings(logged), run.file)
+        changed = [name for name in tg.differences(tg.config_data(saved), config) if name not in own_flags]
     except (tg.UsageError, TypeError, ValueError, KeyError, AttributeError):
         return "settings that are not this trainer's"
     return f"another value of {changed[0]}" if changed else None
