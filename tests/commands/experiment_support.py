@@ -1,6 +1,7 @@
-"""What the tests of compare.py and sweep.py share: small logs, and the manual's examples."""
+"""What the tests of runs, comparisons and sweeps share: small logs, and the manual's examples."""
 
 import json
+import re
 import shlex
 
 from support import ROOT
@@ -39,3 +40,10 @@ def example(words):
     lines = (ROOT / "docs" / "experiments.md").read_text("utf-8").splitlines()
     (line,) = [line for line in lines if line.startswith("    python tools/") and words in line]
     return shlex.split(line)[2:]
+
+
+def training_example(words):
+    """The arguments of each command in the one shell block of docs/training.md that has these words."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "training.md").read_text("utf-8"), re.DOTALL)
+    (block,) = [block for block in blocks if words in block]
+    return [shlex.split(line, comments=True)[2:] for line in block.splitlines()]

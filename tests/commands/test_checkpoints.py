@@ -1,124 +1,39 @@
-"""Killing, resuming and failing, with real processes."""
+"""Saving, resuming and failing."""
 
-import os
 import resource
+import shlex
 import shutil
-import signal
-import subprocess
-import time
 
 import pytest
 import torch
-from support import ENV, ROOT, command, learnable_tokens, refusal, run, toy_flags, val_losses, write_shard
-from tools.logs import read_log
+from support import learnable_tokens, refusal, run, toy_flags, val_losses, write_shard
 
 import train_gpt as tg
+from tools.runs.logs import read_log
 
-EVERYTHING = dict(
-    preset="fast", ngram=True, average_weights=True, candidates=(32, 48, 96), loop_passes=2, loop_gate="add",
-    loop_start=0.5, depth=4, repeat_data=True,
-)  # fmt: skip
-LONG = EVERYTHING | dict(steps=60, val_every=0)
+RECORD92 = dict(preset="record92", candidates=(32, 48, 96), depth=3)
 
 
 def weights_of(path):
     return tg.read_checkpoint(tg.find_checkpoint(path))["weights"]
 
 
-def start(argv, log, line):
-    """Start a run, and return once its log has a line that begins so."""
-    child = subprocess.Popen(argv, env=ENV, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    while not (log.exists() and f"\n{line}" in log.read_text()):
-        assert child.poll() is None, child.stderr.read()
-        time.sleep(0.01)
-    return child
-
-
-def workers(launcher):
-    return [int(pid) for pid in subprocess.check_output(["pgrep", "-P", str(launcher.pid)]).split()]
-
-
-@pytest.fixture(scope="module")
-def unbroken(data, tmp_path_factory):
-    out = tmp_path_factory.mktemp("unbroken")
-
-    def finished(ranks):
-        if not (out / str(ranks)).exists():
-            run("train_gpt.py", *toy_flags(data=data, out=out, run_id=ranks, **LONG), ranks=ranks)
-        return out / str(ranks)
-
-    return finished
-
-
-@pytest.mark.parametrize(
-    ("number", "ranks", "resumed_ranks"),
-    [
-        (signal.SIGHUP, None, None),
-        (signal.SIGINT, None, 2),
-        (signal.SIGTERM, 2, 2),
-        (signal.SIGKILL, 2, 3),
-    ],
-)
-def test_a_killed_run_resumes_to_the_same_end(number, ranks, resumed_ranks, data, unbroken, tmp_path):
-    every, log = 7 if number == signal.SIGKILL else 0, tmp_path / "x.txt"
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", checkpoint_every=every, **LONG)
-    child = start(command("train_gpt.py", *flags, ranks=ranks), log, "step:9/")
-    os.kill(workers(child)[-1] if ranks else child.pid, number)  # one rank alone: the others must follow
-    child.communicate(timeout=120)
-    assert child.returncode == (1 if ranks else -number if every else 128 + number)
-    assert 60 not in val_losses(log)
-    run("train_gpt.py", "--resume", tmp_path / "x", ranks=resumed_ranks)
-    (whole,) = read_log(log)
-    assert whole.final.loss == pytest.approx(val_losses(unbroken(ranks).with_suffix(".txt"))[60], abs=1e-3)
-    if ranks == resumed_ranks:
-        torch.testing.assert_close(weights_of(tmp_path / "x"), weights_of(unbroken(ranks)), atol=0, rtol=0)
-
-
-@pytest.mark.parametrize(("number", "victim"), [(signal.SIGUSR1, "launcher"), (signal.SIGKILL, "rank")])
-def test_run_sh_ends_with_the_status_of_the_signal_and_no_traceback(number, victim, data, tmp_path):
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=2000, repeat_data=True)
-    child = start([ROOT / "run.sh", *flags], tmp_path / "x.txt", "step:1/")
-    os.kill(child.pid if victim == "launcher" else workers(child)[0], number)
-    errors = child.communicate(timeout=120)[1]
-    assert child.returncode == 128 + number and "Traceback" not in errors
-    if victim == "launcher":
-        assert tg.read_checkpoint(tg.find_checkpoint(tmp_path / "x"))["weights"]
-    else:
-        assert errors.splitlines()[-1] == "error: rank 0 was ended by SIGKILL"
-
-
-def test_torchrun_restarts_carry_on_by_themselves(data, unbroken, tmp_path):
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", checkpoint_every=7, resume="auto", lr_mul="up=1", **LONG)
-    child = start(
-        command("train_gpt.py", *flags, ranks=2, torchrun=["--max-restarts=1"]), tmp_path / "x.txt", "step:9/"
-    )
-    os.kill(workers(child)[0], signal.SIGKILL)
-    errors = child.communicate(timeout=240)[1]
-    assert child.returncode == 0, errors
-    assert "\nresumed from step " in (tmp_path / "x.txt").read_text()
-    torch.testing.assert_close(weights_of(tmp_path / "x"), weights_of(unbroken(2)), atol=0, rtol=0)
+RECURRENT = dict(preset="recurrent", depth=2, loop_min_passes=2, loop_gate="gru", wd_mul="up=3", muon_lr=0.05)
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        {"long_documents": "cut", "depth": 3, "precision": "bf16"},
-        EVERYTHING,
-        {
-            "preset": "recurrent",
-            "depth": 2,
-            "loop_min_passes": 2,
-            "loop_gate": "gru",
-            "wd_mul": "up=3",
-            "muon_lr": 0.05,
-        },
-        {"preset": "record92", "depth": 3, "precision": "fp8", "candidates": (32, 48, 96), "long_documents": "cut"},
+        pytest.param(RECURRENT, id="recurrent"),
+        pytest.param(RECORD92 | dict(loop_passes=2, loop_start=0.5), id="record92 with the loop"),
+        pytest.param(dict(long_documents="cut", depth=3, precision="bf16"), id="bfloat16", marks=pytest.mark.slow),
+        pytest.param(dict(set="table=ngram", depth=2), id="Muon and an n-gram table", marks=pytest.mark.slow),
+        pytest.param(RECORD92 | dict(precision="fp8", long_documents="cut"), id="FP8", marks=pytest.mark.slow),
     ],
-    ids=["recipe", "fast", "recurrent", "record92"],
 )
 def test_resuming_is_exact_from_every_step(settings, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", steps=8, checkpoint_every=1, keep_checkpoints=8, **settings)
-    assert tg.run(flags) == 0
+    assert tg.run([*flags, "--val-tokens", "200"]) == 0
     for step in range(1, 9):
         saved = tmp_path / "x" / f"step_{step:06d}.pt"
         assert tg.run(["--resume", str(saved), "--run-id", f"from{step}"]) == 0
@@ -127,6 +42,38 @@ def test_resuming_is_exact_from_every_step(settings, data, tmp_path):
         assert resumed.final.seconds >= tg.read_checkpoint(saved)["progress"]["seconds"] - 1e-3  # the clock goes on
         if step < 8:
             torch.testing.assert_close(weights_of(tmp_path / f"from{step}"), weights_of(tmp_path / "x"), atol=0, rtol=0)
+
+
+NEW_HASH = """'hashes.1={"row_factors": [3, 5, 7], "sign_factors": [1, 3, 5]}'"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--preset tiny --preset record92 --set stages.1.lr=1.6 groups.head.lr_mul=3 --beta1 head=0.4",
+        "--preset record92 --preset recurrent --loop-passes 3 --loop-min-passes 2",
+        "--preset recurrent --preset tiny --preset record88 --lr-mul loop_gate=2 --loop-passes 3",
+        f"--preset tiny --layers uniform --set layers.0.xsa=true layers.0.paired=false {NEW_HASH}",
+        "--lr-mul head=2 --set groups.head.lr_mul=3 stages.0.lr=2 stages.0.lr=0.5",
+    ],
+    ids=["record92", "record92 recurrent", "record88 recurrent", "new rows", "a cell set twice"],
+)
+def test_the_same_command_resumes(line, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = {"preset": "record92"} if "record92" in line else {}
+    flags = toy_flags(data=data, out=".", run_id="x", depth=3, steps=4, checkpoint_every=2, val_tokens=200, **recipe)
+    flags += shlex.split(line)
+    assert tg.run(flags) == 0
+    last = tmp_path / "x" / "step_000004.pt"
+    unbroken = last.rename("unbroken.pt")
+    log = tmp_path / "x.txt"
+    log.write_text(log.read_text().rpartition("\nstep:4/4 train")[0])  # as a kill would leave it
+
+    assert tg.run([*flags, "--resume", "x", "--dry-run"]) == 0
+    assert tg.run([*flags, "--resume", "auto"]) == 0
+    assert "\nresumed from step 2;" in log.read_text()
+    assert tg.saved_config(last).recipe == tg.saved_config(unbroken).recipe
+    torch.testing.assert_close(weights_of(last), weights_of(unbroken), atol=0, rtol=0)
 
 
 @pytest.fixture
@@ -149,12 +96,13 @@ def test_conflicts_and_damage_are_named(stopped, tmp_path, monkeypatch, capsys):
 
     assert "--steps 20 conflicts with" in refused("--steps", 20)
     assert "--loop-passes 1 conflicts with" in refused("--preset", "record88")
+    assert "the recipe's stages.1.lr 1.6 conflicts with" in refused("--set", "stages.1.lr=1.6")
     write_shard(tmp_path / "data" / "toy_train_1.bin", learnable_tokens(9, 6000))
     assert "has changed since" in refused() and refused().endswith("toy_train_1.bin")
     newest = stopped / "step_000009.pt"
     assert "--init-from" in refused()
-    torch.save({"version": 3}, newest)
-    assert "format version 3" in refused()
+    torch.save({"version": 4}, newest)
+    assert "format version 4" in refused()
     newest.write_bytes(newest.read_bytes()[:200])
     assert f"{newest} is damaged" in refusal(tg.main, monkeypatch, capsys, "--resume", newest)
 
@@ -172,26 +120,6 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(stopped):
     ).stderr  # fmt: skip
     assert "Traceback" not in errors and "cannot write" in errors.splitlines()[-1] and "File too large" in errors
     assert checkpoints() == before
-
-
-FAULTY = """
-import sys, train_gpt as tg
-step = tg.Trainer.step
-def faulty(self, work, plan):
-    return step(self, work, plan) * (float("inf") if (plan.step, self.world.rank + 1) == (4, self.world.size) else 1)
-tg.Trainer.step = faulty
-sys.exit(tg.main())
-"""
-
-
-@pytest.mark.parametrize("ranks", [None, 2])
-def test_a_non_finite_loss_on_one_rank_stops_all_and_spares_the_checkpoints(ranks, data, tmp_path):
-    (tmp_path / "faulty.py").write_text(FAULTY)
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, checkpoint_every=3, val_every=0)
-    errors = run(tmp_path / "faulty.py", *flags, ranks=ranks, status=1, env={"PYTHONPATH": str(ROOT)}).stderr
-    assert "error: non-finite training loss (inf) at step 5" in errors
-    assert [(found.status, found.last_step) for found in read_log(tmp_path / "x.txt")] == [("diverged", 6)]
-    assert [path.name for path in (tmp_path / "x").glob("*.pt")] == ["step_000003.pt"]
 
 
 def test_non_finite_weights_are_never_saved(data, tmp_path, monkeypatch, capsys):

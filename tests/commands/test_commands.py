@@ -1,11 +1,11 @@
-"""The ways in: ./run.sh and the benchmark."""
+"""The ways in: ./run.sh, the tools by their paths, and the benchmark."""
 
 import json
 import os
 import subprocess
 
 import pytest
-from support import ENV, ROOT, command, toy_flags
+from support import ENV, ROOT, command, run, toy_flags
 
 from tools import bench
 
@@ -17,6 +17,11 @@ def test_run_sh_trains_and_refuses_in_one_line(data, tmp_path):
     again = subprocess.run(line, cwd=tmp_path, env=ENV, capture_output=True, text=True)
     assert again.returncode == 1 and "Traceback" not in again.stderr
     assert "belongs to an earlier run" in again.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", ["export", "sweep", "score_sweep"])  # the other tools are started so by their tests
+def test_a_tool_starts_by_its_path_from_any_folder(name, tmp_path):
+    assert run(f"tools/{name}.py", "--help", cwd=tmp_path).stdout.startswith(f"usage: {name}.py")
 
 
 def test_a_reader_that_leaves_early_gets_no_error(data):

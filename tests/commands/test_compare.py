@@ -7,10 +7,11 @@ import sys
 
 import pytest
 from scipy import stats
-from support import ENV, ROOT, SHARED, needs_shared, refusal, run, val_losses
-from tools.logs import read_log
+from support import ENV, ROOT, SHARED, needs_shared, refusal, run, toy_flags, val_losses
 
+import train_gpt as tg
 from tools import compare
+from tools.runs.logs import read_log
 
 RULE = "=" * 100
 SOURCE = f'import os\n"""\nstep:10/10 val_loss:1.0000 train_time:1ms step_avg:1.00ms\n{RULE}\n"""\n# {"-" * 100}\n'
@@ -127,12 +128,13 @@ def test_diff_shows_settings_then_source(tmp_path, capsys):
     assert text.index("seed: 1 -> 2") < text.index("\n+x = 1\n")
 
 
-def test_an_extracted_log_runs_again_to_the_same_losses(text_run, tmp_path, capsys):
-    original = text_run.with_suffix(".txt")
+def test_an_extracted_log_runs_again_to_the_same_losses(data, tmp_path, capsys):
+    assert tg.run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=6, set="stages.1.lr=1")) == 0
+    original = tmp_path / "x.txt"
     _, script, *flags = shlex.split(printed(capsys, original, "--extract", tmp_path).split("It was run as: ")[1])
     assert (tmp_path / script).read_bytes() == (ROOT / "train_gpt.py").read_bytes()
     subprocess.run([sys.executable, script, *flags, "--out", "again"], cwd=tmp_path, env=ENV, check=True)
-    assert val_losses(tmp_path / "again" / "text.txt") == val_losses(original)
+    assert val_losses(tmp_path / "again" / "x.txt") == val_losses(original)
 
 
 def test_extract_overwrites_nothing(tmp_path, monkeypatch, capsys):

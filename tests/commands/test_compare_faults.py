@@ -13,10 +13,12 @@ import pytest
 from experiment_support import compared, example, log_text, put
 from scipy import stats
 from support import SHARED, needs_shared, refusal
-from tools.logs import read_log
 from xopen import xopen
 
-from tools import compare, files, logs, plot
+from tools import compare
+from tools.common import files
+from tools.runs import groups, logs, plot
+from tools.runs.logs import read_log
 
 LOG = log_text(3.25, seed=1, source="import os\nx = {\n    0: 'a',\n}\n")
 CONSOLE = LOG[LOG.index("step:0") :]
@@ -159,7 +161,7 @@ def test_a_stray_file_is_not_read_whole(capsys, monkeypatch):
     put(Path("g/corpus.txt"), "Some words.\n" * 1_000_000)
     monkeypatch.setattr(logs, "_STEP_WITHIN", 100_000)
     tracemalloc.start()
-    found = logs.read_group("g", print)
+    found = groups.read_group("g", print)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert [run.final.loss for run in found.runs] == [3.25] and peak < 8 << 20
@@ -177,7 +179,7 @@ def test_the_work_is_linear_in_a_logs_length(line):
         previous = sys.gettrace()
         sys.settrace(trace := lambda *_: events.append(1) or trace)
         try:
-            compare.report.describe_group(logs.read_group(str(path), print), 3.28)
+            compare.report.describe_group(groups.read_group(str(path), print), 3.28)
         finally:
             sys.settrace(previous)
         return len(events)
@@ -228,7 +230,7 @@ def test_a_full_disk_is_called_that(capsys, monkeypatch):
     put(Path("kept.md"), "old")
     with monkeypatch.context() as patch, pytest.raises(files.UsageError, match="kept.md: the disk is full"):
         patch.setattr(Path, "write_bytes", full)
-        files._write(Path("kept.md"), b"new")
+        files.write_whole(Path("kept.md"), b"new")
     assert [path.read_text() for path in Path().iterdir()] == ["old"]
     with open("/dev/full", "w") as output, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", output)

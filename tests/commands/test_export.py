@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from checkpoints import (
+from checkpoint_support import (
     example_arguments,
     examples,
     load,
@@ -21,15 +21,20 @@ from forks import after, load_fork
 from support import ENV, learnable_tokens, refusal
 
 import train_gpt as tg
-from tools import export, hellaswag, portable_source
+from tools import export
+from tools.hf import portable_source
+from tools.inference import hellaswag
 
 TOKENS = learnable_tokens(1, 80)
 
 # Run in a process of its own, where the project and the trainer's other packages cannot be imported.
-ELSEWHERE = """
+WITHOUT_THE_PROJECT = """
 import sys
 for name in ("train_gpt", "tools", "looped_nanogpt_tools", "tiktoken", "tiktoken_ext", "triton"):
     sys.modules[name] = None
+"""
+
+LOGITS = """
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -54,7 +59,8 @@ cli_evaluate()
 def trainers_logits(run, module=tg, **changes):
     plan = module.plan_step(run.config, run.config.steps)._replace(**changes)
     work = run.loader.work([module.unpacked(run.config, TOKENS)], plan)
-    return run.model.logits(run.model(work.batches[0], plan, run.optimizer.fetch_rows(work)))
+    tables = run.model.tables(plan, run.optimizer.fetch_rows(work))
+    return run.model.logits(run.model(work.batches[0], plan, tables))
 
 
 def exported(path, out, *flags):
@@ -83,14 +89,31 @@ def from_pretrained(transformers):
 def looped(tmp_path_factory):
     """An exported folder, and the Trainer behind it."""
     folder = tmp_path_factory.mktemp("looped")
-    path, run = random_checkpoint(folder, depth=3, loop_layers="1", ngram=True)
+    path, run = random_checkpoint(folder, depth=3, loop_layers="1", set=["table=ngram"])
     return exported(path, folder / "model"), run
 
 
-@pytest.fixture(scope="module")
-def elsewhere(tmp_path_factory):
-    """One such process for all that needs it, since it is slow to start. Returns its folder and the right logits."""
-    folder = tmp_path_factory.mktemp("elsewhere")
+@pytest.fixture
+def documented(tmp_path, monkeypatch):
+    """A folder in which the export of docs/using.md has been made."""
+    text_checkpoint(tmp_path / "logs", small_tokenizer()).parent.rename(tmp_path / "logs" / "RUN")
+    monkeypatch.chdir(tmp_path)
+    export.run(example_arguments("python tools/export.py"))
+    return tmp_path
+
+
+def run_elsewhere(folder, code, *args):
+    """Returns what the code has printed."""
+    offline = {"HF_HOME": str(folder / "hf"), "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+    command = [sys.executable, "-I", "-c", WITHOUT_THE_PROJECT + code, *args]
+    done = subprocess.run(command, cwd=folder, env=ENV | offline, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+def test_without_the_project_it_has_the_trainers_logits(documented):
+    """In one process, since that is slow to start."""
+    folder = documented
     expected = {}
     for preset in ("record88", "record92", "recurrent"):
         path, run = random_checkpoint(folder / preset, preset=[preset])
@@ -109,35 +132,23 @@ def elsewhere(tmp_path_factory):
     expected["fork/model"] = trainers_logits(run, fork)
     exported(path, folder / "fork" / "model", "--script", folder / "fork.py")
 
-    # The examples of docs/using.md.
-    text_checkpoint(folder / "logs", small_tokenizer()).parent.rename(folder / "logs" / "RUN")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        export.run(example_arguments("python tools/export.py"))
-    write_items(folder / "hellaswag_val.jsonl", 12)
-    (folder / "tasks").mkdir()
-    (folder / "tasks" / "swag.yaml").write_text(*examples("yaml"))
-    code = ELSEWHERE + "".join(examples("python"))
-    if importlib.util.find_spec("lm_eval"):
-        argv = ["lm_eval", *example_arguments("lm_eval"), "--log_samples", "--output_path", "scores"]
-        code += HARNESS.format(argv=argv)
-
     torch.save(torch.tensor(TOKENS[None, :-1]), folder / "tokens.pt")
-    offline = {"HF_HOME": str(folder / "hf"), "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
-    command = [sys.executable, "-I", "-c", code, *expected]
-    done = subprocess.run(command, cwd=folder, env=ENV | offline, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return folder, expected, done.stdout
-
-
-def test_without_the_project_it_has_the_trainers_logits_and_the_harness_scores_it(elsewhere):
-    folder, expected, output = elsewhere
+    output = run_elsewhere(folder, LOGITS + "".join(examples("python")), *expected)
     for name, logits in expected.items():
         torch.testing.assert_close(torch.load(folder / name / "logits.pt"), logits, atol=1e-4, rtol=0)
     assert output.startswith(("['The court", '["The court'))
 
-    if not importlib.util.find_spec("lm_eval"):
-        pytest.skip("the logits are right, but lm_eval is not installed")
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("lm_eval"), reason="lm_eval is not installed")
+def test_without_the_project_the_harness_scores_it(documented):
+    folder = documented
+    write_items(folder / "hellaswag_val.jsonl", 12)
+    (folder / "tasks").mkdir()
+    (folder / "tasks" / "swag.yaml").write_text(*examples("yaml"))
+    argv = ["lm_eval", *example_arguments("lm_eval"), "--log_samples", "--output_path", "scores"]
+    run_elsewhere(folder, HARNESS.format(argv=argv))
+
     trained = load(folder / "logs" / "RUN")
     encode = trained.tokenizer().encode_ordinary
     (samples,) = folder.glob("scores/*/samples_*.jsonl")
@@ -194,7 +205,7 @@ def test_generate_is_the_same_with_the_cache(how, looped, from_pretrained):
 
     plain = generate(use_cache=False)
     assert lengths[-1] > 4
-    assert torch.equal(generate(), plain) and lengths[-1] == 4
+    assert torch.equal(generate(), plain) and lengths[-1] == 1
     if not how:
         assert torch.equal(model.generate(ids[1:, 3:], min_new_tokens=8, max_new_tokens=8)[0], plain[1, 3:])
 
@@ -259,7 +270,7 @@ def test_no_file_is_overwritten_and_a_failure_leaves_none(tmp_path, monkeypatch,
 def test_transformers_asks_for_no_package_that_only_training_needs(tmp_path, transformers):
     """From the hub it checks the imports of every file, even those inside functions."""
     source = tg.own_source() + "\n\ndef watch():\n    from absent import (\n        Writer,\n    )  # a remark\n"
-    for name, text in portable_source._source_files(source).items():
+    for name, text in portable_source.source_files(source).items():
         (tmp_path / name).write_text(text, encoding="utf-8")
         packages = set(transformers.dynamic_module_utils.get_imports(tmp_path / name)) - sys.stdlib_module_names
         assert packages <= {"torch", "numpy", "transformers", "huggingface_hub", "tqdm"}  # transformers needs all

@@ -1,9 +1,10 @@
-"""--init-from, through the example in docs/fine-tuning.md."""
+"""--init-from, through the example in docs/training.md."""
 
 import shutil
 
 import pytest
-from support import VOCAB, example, learnable_tokens, refusal, toy_flags, val_losses, write_shard
+from experiment_support import training_example
+from support import VOCAB, learnable_tokens, refusal, toy_flags, val_losses, write_shard
 
 import train_gpt as tg
 
@@ -14,7 +15,7 @@ def test_the_example(data, tmp_path, monkeypatch):
     for seed, name in enumerate(("val", "train")):  # the same language, but in other documents, and with other noise
         tokens = learnable_tokens(10 + seed, 9000)
         write_shard(tmp_path / "data" / "other" / f"{name}.bin", tokens[(tokens % 7 > 0) | (tokens == VOCAB - 1)])
-    base, tuned, looped = example("fine-tuning.md")
+    base, tuned, looped = training_example("--run-id tuned")
     assert tg.run([*base, *toy_flags(data=data, depth=4, val_every=0)]) == 0
     assert tg.run(tuned) == 0 and tg.run([*looped, "--steps", "4"]) == 0
     assert tg.run([*base, *toy_flags(data="data/other", depth=4, val_every=0, run_id="scratch")]) == 0
@@ -37,12 +38,12 @@ def test_the_first_validation_is_the_checkpoints_last(settings, step, data, tmp_
     flags = toy_flags(data=data, out=tmp_path, run_id="0", depth=3, steps=8, checkpoint_every=4, **settings)
     assert tg.run(flags) == 0
     start = tmp_path / "0" / f"step_{step:06d}.pt"
-    old = tg.Config(**tg.saved_settings(start))
+    old = tg.saved_config(start)
 
     again = ["--out", str(tmp_path), "--steps", "4", "--checkpoint-every", "3", "--resume", "auto"]
     assert tg.run([*again, "--init-from", str(start), "--run-id", "1"]) == 0
     assert val_losses(tmp_path / "1.txt")[0] == val_losses(tmp_path / "0.txt")[step]
-    new = tg.Config(**tg.saved_settings(tmp_path / "1" / "step_000004.pt"))
+    new = tg.saved_config(tmp_path / "1" / "step_000004.pt")
     first, last = tg.plan_step(new, 0), tg.plan_step(old, min(step, 7))
     assert (first.window_tokens, first.attention_scale, first.tied) == (
         last.window_tokens,
@@ -63,29 +64,38 @@ def test_the_first_validation_is_the_checkpoints_last(settings, step, data, tmp_
 
 
 def test_a_preset_leaves_the_model_alone_and_a_flag_that_changes_it_is_refused(text_run, tmp_path, monkeypatch, capsys):
-    config, _ = tg.resolve_run({"init_from": str(text_run), "preset": ["small"]}, None)
+    config, _, _ = tg.resolve({"init_from": str(text_run), "preset": ["small"]})
     assert (config.dim, config.bigram_rows, config.step_tokens) == (16, 251, 32_768)
     flags = "--init-from", text_run, "--out", tmp_path, "--heads", 4
     assert "is from another model" in refusal(tg.main, monkeypatch, capsys, *flags)
 
 
+@pytest.mark.parametrize("passes", [1, 3])
 @pytest.mark.parametrize(("old", "new"), [("record92", "record88"), ("record88", "record92")])
-def test_another_recipe_brings_its_own_schedule_to_the_same_model(old, new, data, tmp_path):
-    flags = toy_flags(data=data, out=tmp_path, run_id="old", depth=3, steps=6, preset=old, candidates=(32, 48, 96))
+def test_another_recipe_brings_its_own_schedule_to_the_same_model(old, new, passes, data, tmp_path):
+    flags = toy_flags(data=data, out=tmp_path, run_id="old", depth=3, steps=6, preset=old, loop_passes=passes)
     assert tg.run(flags) == 0
-    assert (
-        tg.run(["--init-from", str(tmp_path / "old"), "--out", str(tmp_path), "--run-id", "new", "--preset", new]) == 0
-    )
-    assert val_losses(tmp_path / "new.txt")[0] == val_losses(tmp_path / "old.txt")[6]
-    settings = tg.saved_settings(tmp_path / "new" / "step_000006.pt")
-    assert (settings["cooldown_frac"], settings["sampled_softmax"]) == {
-        "record88": (0.6, False),
-        "record92": (0.8, True),
-    }[new]
+    tuning = ["--init-from", str(tmp_path / "old"), "--out", str(tmp_path), "--run-id", "new", "--preset", new]
+    tuning += ["--val-every", "0", "--steps", "6", "--checkpoint-every", "3"]
+    assert tg.run(tuning) == 0
+    losses = val_losses(tmp_path / "new.txt")
+    assert losses[6] < losses[0] == val_losses(tmp_path / "old.txt")[6]
+
+    before, after = (tg.saved_config(tmp_path / name / "step_000006.pt") for name in ("old", "new"))
+    assert (after.recipe.name, after.recipe.stages) == (new, tg.RECIPES[new].stages)
+    assert (after.cooldown_frac, after.sampled_softmax) == {"record88": (0.6, False), "record92": (0.8, True)}[new]
+    assert (after.recipe.layers, after.recipe.table) == (before.recipe.layers, before.recipe.table)
+    assert (after.loop_passes, after.loop_gate) == (passes, "add" if passes > 1 else "none")
+
+    # The same command goes on after step 3.
+    for path in (tmp_path / "new.txt", tmp_path / "new" / "step_000006.pt"):
+        path.unlink()
+    assert tg.run([*tuning, "--resume", "auto"]) == 0
+    assert val_losses(tmp_path / "new.txt")[6] == losses[6]
 
 
 def test_a_table_of_another_size_is_refused(data, tmp_path, monkeypatch, capsys):
-    flags = toy_flags(data=data, out=tmp_path, run_id="0", depth=2, steps=4, ngram=True, checkpoint_at_end=True)
+    flags = toy_flags(data=data, out=tmp_path, run_id="0", depth=2, steps=4, set="table=ngram")
     assert tg.run(flags) == 0
     flags = "--init-from", tmp_path / "0", "--out", tmp_path, "--ngram-rows", 2000  # each hash would find another row
     assert "is from another model (ngram.table)" in refusal(tg.main, monkeypatch, capsys, *flags)

@@ -7,7 +7,6 @@ import lzma
 import os
 import re
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from random import Random
 
@@ -15,7 +14,11 @@ import pytest
 from experiment_support import RULE, log_text, put
 from support import toy_flags
 
-from tools import compare, plot, score_sweep, sweep
+import train_gpt as tg
+from tools import compare, score_sweep, sweep
+from tools.runs import plot
+
+pytestmark = pytest.mark.slow
 
 CASES = int(os.environ.get("FUZZ_CASES", 60))
 VALUES = ["nan", "-inf", "1e308", "-1e308", "1e-320", "0", "-1", "9" * 15, "9" * 400, "9" * 5000, "null", "true",
@@ -66,7 +69,8 @@ def test_logs(answers):
     for seed in range(CASES):
         random = Random(seed)
         for name in ("a/1.txt", "a/2.txt", "b/1.txt", "b/2.txt"):
-            text = log_text(3 + random.random(), 1 + random.random(), seed=int(name[2]), lr=0.5, run_id=name)
+            settings = dict(seed=int(name[2]), lr=0.5, run_id=name, recipe={"name": "r", "stages": [{"lr": 1}]})
+            text = log_text(3 + random.random(), 1 + random.random(), **settings)
             put(Path(name), altered(random, text) if random.random() < 0.6 else text)
         flags = random.choice([["--json"], ["--json", "--split"], ["--markdown"], ["--diff"], []])
         out = answers(compare.main, "a", "b", *flags, *["--plot", "a.png"] * (seed % 100 == 0))
@@ -79,21 +83,21 @@ def test_metrics(answers, monkeypatch):
     rows = "".join(json.dumps({"step": step, "train_time": step / 2, "lr/head": 0.1}) + "\n" for step in range(4))
     for seed in range(CASES):
         put(Path("a/metrics.jsonl"), altered(Random(seed), rows))
-        monkeypatch.setattr(compare, "_plot_metrics", plot._plot_metrics if seed % 50 == 0 else lambda *_: None)
+        monkeypatch.setattr(compare, "plot_metrics", plot.plot_metrics if seed % 50 == 0 else lambda *_: None)
         answers(compare.main, "a.txt", "--plot", "a.png", "--metric", "*")
 
 
 def test_sweep_folders(answers, monkeypatch):
     monkeypatch.setattr(sweep, "run_all", lambda *_: None)
     monkeypatch.setattr(sweep, "plot", lambda *_: None)
-    monkeypatch.setattr(sweep._Fork, "prepare", lambda *_: None)
+    monkeypatch.setattr(sweep.Fork, "prepare", lambda *_: None)
     flags = toy_flags()
     config = sweep.variant_config("a", ["--no-checkpoint-at-end", *flags])
-    monkeypatch.setattr("tools.sweep_variants.variant_config", lambda *_: config)
+    monkeypatch.setattr("tools.sweeping.variants.variant_config", lambda *_: config)
     put(Path("fork.py"), "")
     figures = {"seconds": 1, "trained": 0.5}
     whole = {
-        "a/seed1.txt": log_text(3.2, **asdict(config)),
+        "a/seed1.txt": log_text(3.2, **tg.config_data(config)),
         "b/seed1.txt": log_text(3.3),
         "b/.fork.json": json.dumps({"script": "fork.py", "sha256": "", "flags": ["--no-checkpoint-at-end", *flags]}),
         "README.md": "# s\n\n    python tools/sweep.py --out s\n\nMine.\n",

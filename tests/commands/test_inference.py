@@ -8,12 +8,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from checkpoints import (
+from checkpoint_support import (
     load,
     random_checkpoint,
     with_entries,
 )
-from support import learnable_tokens, opened_trainer, refusal, run, toy_config, val_losses, write_shard
+from support import final_states, learnable_tokens, opened_trainer, refusal, run, toy_config, val_losses, write_shard
 
 import train_gpt as tg
 from tools import evaluate, sample
@@ -22,16 +22,14 @@ from tools import evaluate, sample
 def saved(trainer):
     for bank in trainer.optimizer.banks:
         bank.master.copy_(bank.weight)
-    return trainer.save(tg.Progress(trainer.config.steps), tg.Position(), {})
+    return tg.save_checkpoint(trainer, tg.Progress(trainer.config.steps), tg.Position(), {})
 
 
-@pytest.mark.parametrize("settings", [{}, {"ngram": True, "loop_gate": "token", "loop_carry": "restart"}])
+@pytest.mark.parametrize("settings", [{}, dict(set=["table=ngram"], loop_gate="token", loop_carry="restart")])
 def test_the_samplers_distribution_is_the_trainers_at_every_position(settings, tmp_path):
     trainer = opened_trainer(toy_config(out=str(tmp_path), run_id="x", **settings))
-    tokens, plan, trained = learnable_tokens(1, 50), tg.plan_step(trainer.config, 12), load(saved(trainer))
-    work = trainer.loader.work([tg.unpacked(trainer.config, tokens)], plan)
-    states = trainer.model(work.batches[0], plan, work.route and trainer.optimizer.rows.fetch(work.route))
-    expected = (23 * tg.squash(states @ trainer.model.head.T)).log_softmax(1)
+    tokens, trained = learnable_tokens(1, 50), load(saved(trainer))
+    expected = tg.softcap(final_states(trainer, tokens) @ trainer.model.head.T, 23).log_softmax(1)
     got = torch.stack([trained.next_logits(tokens[:n].tolist()) for n in range(1, 50)]).log_softmax(1)
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
 

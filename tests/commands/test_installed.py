@@ -8,6 +8,8 @@ import sys
 import pytest
 from support import ENV, ROOT, toy_flags, val_losses
 
+pytestmark = pytest.mark.slow
+
 EXTRAS = ("tensorboard", "wandb", "tokenizers", "safetensors", "matplotlib", "scipy")
 
 
@@ -52,7 +54,8 @@ def test_every_command_runs_and_names_the_extra_that_it_lacks(site, tmp_path):
     assert (tmp_path / "exported" / "modeling_looped_gpt.py").read_text().count("class LoopedGPTForCausalLM") == 1
 
     modules = [f"looped_nanogpt_data.{name}" for name in ("cached_fineweb10B", "tasks")]
-    modules += [f"looped_nanogpt_tools.{name}" for name in ("evaluate", "bench", "sweep", "loop_demo", "score_sweep")]
+    tools = "evaluate", "bench", "sweep", "node.loop_demo", "score_sweep", "upgrade"
+    modules += [f"looped_nanogpt_tools.{name}" for name in tools]
     code = f"import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=ENV | {"PYTHONPATH": str(site)}, check=True)
 

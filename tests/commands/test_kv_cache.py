@@ -1,19 +1,27 @@
 """Sampling with a KV cache gives the logits of the plain forward pass, or says that it goes without."""
 
+import json
+
 import pytest
 import torch
-from checkpoints import load, random_checkpoint
+from checkpoint_support import load, random_checkpoint
 from forks import load_fork
 from support import VOCAB, learnable_tokens
-from tools.kv_cache import _Decoder
-from tools.traced_decoder import _TracedDecoder
 
+import train_gpt as tg
 from tools import sample
+from tools.inference.kv_cache import Decoder
 
 START = VOCAB - 1
 TEXT = [token % START for token in learnable_tokens(1, 26).tolist()]
 TEXT[3] = TEXT[18] = TEXT[19] = START
 WINDOWS = dict(windows=(3, 9))  # the text's second document outgrows both
+
+
+def hash_of(tokens):
+    """The edit that makes the recipe's first hash read so many tokens."""
+    factors = [36313 + 1000 * i for i in range(tokens)]
+    return [f"hashes.0.{cell}={json.dumps(factors)}" for cell in ("row_factors", "sign_factors")]
 
 
 def largest_error(trained, prompt_length):
@@ -41,7 +49,10 @@ def forbid_plain_passes(trained, monkeypatch):
         (dict(preset=["record88"], **WINDOWS), 1),
         (dict(preset=["record92"]), 6),
         (dict(preset=["recurrent"], depth=4, loop_layers="1-2", **WINDOWS), 14),
-        (dict(preset=["fast"], ngram=True, **WINDOWS), 2),
+        (dict(set=["table=ngram"], **WINDOWS), 2),
+        (dict(preset=["record88"], loop_passes=3, loop_layers="2-5", set=hash_of(4), **WINDOWS), 1),
+        (dict(preset=["record92"], loop_passes=3, loop_layers="2-5", set=hash_of(4), **WINDOWS), 1),
+        (dict(depth=2, set=hash_of(tg.LONGEST_HASH)), 2),
         (dict(depth=4, loop_layers="0-2", loop_gate="blend", smear=False, windows=(0, 1)), 5),
         (dict(depth=3, loop_layers="1", loop_gate="token", loop_carry="restart", bigram=False), 5),
         (dict(depth=3, loop_layers="0-1", loop_gate="gru", **WINDOWS), 19),
@@ -50,11 +61,12 @@ def forbid_plain_passes(trained, monkeypatch):
 def test_the_cache_gives_the_plain_logits(settings, prompt_length, tmp_path, monkeypatch):
     trained = load(random_checkpoint(tmp_path, **settings)[0])
     forbid_plain_passes(trained, monkeypatch)
-    replays = []
-    replay = _TracedDecoder.run_tail
-    monkeypatch.setattr(_TracedDecoder, "run_tail", lambda *args: replays.append(1) or replay(*args))
+    assert trained.model.layers[0].paired
+    lengths = []
+    trained.model.blocks[-1].register_forward_hook(lambda block, args, x: lengths.append(len(x)))
     assert largest_error(trained, prompt_length) < 1e-4
-    assert len(replays) > 6  # more than the start-up check makes
+    cached = len(TEXT) - prompt_length - 1
+    assert lengths[-cached - 1 :] == [prompt_length + 1] + [1] * cached  # the text once, and then each token alone
 
 
 @torch.no_grad()
@@ -68,9 +80,9 @@ def passes_vary(trained):
 
 @pytest.mark.parametrize("preset", ["record88", "record92"])
 def test_the_cache_follows_loop_until(preset, tmp_path, monkeypatch):
-    """The span holds a partial key offset, which crosses documents, and in record 92 the input of a LayerMixer."""
-    loop = dict(loop_layers="2-3", loop_gate="add", loop_carry="restart", loop_gate_init=1.0)
-    path, _ = random_checkpoint(tmp_path, spread=0.4, preset=[preset], **loop, **WINDOWS)
+    """The span holds paired heads, a key offset, which crosses documents, and record 92's input to a LayerMixer."""
+    loop = dict(loop_layers="2-3", loop_passes=2, loop_carry="restart", loop_gate_init=1.0)
+    path, _ = random_checkpoint(tmp_path, spread=0.4, preset=[preset], set=hash_of(4), **loop, **WINDOWS)
     trained = load(path, "--loop-until", "0.1")
     while not passes_vary(trained):
         trained.loop_until *= 0.8
@@ -90,19 +102,19 @@ def test_the_cache_is_used_in_bfloat16(tmp_path, monkeypatch):
 
 def test_a_token_costs_the_same_however_long_the_text(tmp_path):
     trained = load(random_checkpoint(tmp_path, depth=2, **WINDOWS)[0])
-    decoder = _Decoder(trained.model, trained.inputs)
+    decoder = Decoder(trained.model, trained.inputs)
     past = decoder.advance(TEXT * 4, None)
     lengths = []
     trained.model.blocks[0].register_forward_hook(lambda block, args, x: lengths.append(len(x)))
     past = decoder.advance([*TEXT * 4, 1], past)
-    assert set(lengths) == {4} and max(entry.shape[2] for entry in past.entries) <= 9 + 4
+    assert set(lengths) == {1} and max(len(entry) for entry in past.entries) <= 9 + 1
 
 
 @pytest.mark.parametrize(
     ("change", "cached"),
     [
         ("hidden + 0.1 * hidden.cumsum(0)", False),  # looks back over the whole text
-        ("torch.stack([row if row[0].item() < 2 else -row for row in hidden])", True),  # a rare choice: no trace
+        ("torch.stack([row if row[0].item() < 2 else -row for row in hidden])", True),  # branches on a value
     ],
 )
 def test_a_fork_gets_its_own_logits(change, cached, tmp_path, capsys):
@@ -111,4 +123,4 @@ def test_a_fork_gets_its_own_logits(change, cached, tmp_path, capsys):
     trained = load(path, "--script", tmp_path / "fork.py")
     assert largest_error(trained, 5) < 1e-4
     assert ("not using the KV cache (it differs" in capsys.readouterr().err) != cached
-    assert type(sample._checked_decoder(trained)) is (_Decoder if cached else type(None))
+    assert type(sample._checked_decoder(trained)) is (Decoder if cached else type(None))

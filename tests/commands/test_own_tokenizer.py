@@ -5,7 +5,7 @@ import math
 import sys
 
 import pytest
-from checkpoints import (
+from checkpoint_support import (
     SENTENCES,
     example_arguments,
     load,
@@ -16,9 +16,9 @@ from checkpoints import (
     write_text_shard,
 )
 from support import refusal, write_shard
-from tools.text import _OwnTokenizer, _stream
 
 from tools import evaluate, sample
+from tools.inference.text import OwnTokenizer, stream_text
 
 
 @pytest.mark.parametrize("kind", ["bytes", "characters"])
@@ -31,12 +31,12 @@ def test_bits_per_byte_counts_the_bytes_of_the_text(kind, tmp_path, capsys):
 
 @pytest.mark.parametrize("kind", ["bytes", "characters"])
 def test_streamed_text_keeps_its_spaces_and_whole_characters(kind):
-    tokenizer = _OwnTokenizer(small_tokenizer(kind, size=260).to_str())
+    tokenizer = OwnTokenizer(small_tokenizer(kind, size=260).to_str())
     text = "The <s> dog: Größe is 大きさ."
     tokens = tokenizer.encode_ordinary(text)
     assert 0 not in tokens
     for cut in (0, len(tokenizer.encode_ordinary("The"))):
-        assert tokenizer.decode(tokens[:cut]) + "".join(_stream(tokenizer, tokens[:cut], tokens[cut:])) == text
+        assert tokenizer.decode(tokens[:cut]) + "".join(stream_text(tokenizer, tokens[:cut], tokens[cut:])) == text
 
 
 def test_the_documented_commands_need_no_further_flag(tmp_path, monkeypatch, capsys):

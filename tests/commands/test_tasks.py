@@ -11,7 +11,8 @@ from support import ENV, ROOT, refusal, run
 
 import train_gpt as tg
 from data import tasks
-from tools import accuracy, evaluate, score_sweep
+from tools import evaluate, score_sweep
+from tools.inference import accuracy
 
 POINTERS, PERMUTATIONS = tasks.TASKS.values()
 
@@ -83,7 +84,7 @@ def test_accuracy_counts_the_right_answers(demo, monkeypatch):
     """A model that always names the first root is right when, and only when, that is the answer."""
     trained = evaluate.Trained(evaluate.checkpoint_parser("").parse_args([str(demo[0] / "looped")]))
 
-    def first_root(batch, plan, fetched, wanted):
+    def first_root(batch, plan, tables, wanted):
         tokens = batch.tokens.distinct[batch.tokens.inverse]
         return tokens[batch.position == 1] - POINTERS.first_root
 

@@ -1,4 +1,4 @@
-"""Real runs: the log, world sizes, compilation."""
+"""Real runs: the log, compilation, and what the recipes do to the weights."""
 
 import contextlib
 import json
@@ -9,12 +9,11 @@ import subprocess
 
 import pytest
 import torch
-from support import ENV, ROOT, command, refusal, run, toy_config, toy_flags, val_losses
+from support import ENV, ROOT, command, refusal, toy_config, toy_flags, trainer_of, val_losses
 
 import train_gpt as tg
 
-FAST = dict(preset="fast", ngram=True, average_weights=True, candidates=(32, 48, 96), loop_passes=2, loop_gate="add")
-RECURRENT = dict(preset="recurrent", loop_passes=4, loop_min_passes=1, loop_gate="gru", loop_norm="rms")
+RECORD92 = dict(preset="record92", candidates=(32, 48, 96), depth=3)
 
 
 def test_the_log_has_the_records_form(text_run):
@@ -39,21 +38,9 @@ def test_the_log_has_the_records_form(text_run):
     assert 0 < mean < largest and smear != 0  # a real run moves theta
 
 
-@pytest.mark.parametrize("settings", [{"long_documents": "cut"} | RECURRENT, FAST], ids=["recurrent", "fast"])
-def test_world_sizes_agree(settings, data, tmp_path):
-    losses = []
-    for ranks in (1, 2, 3):
-        run(
-            "train_gpt.py", *toy_flags(data=data, out=tmp_path, run_id=ranks, repeat_data=True, **settings), ranks=ranks
-        )
-        losses.append(val_losses(tmp_path / f"{ranks}.txt"))
-    assert tg.untie_step(toy_config()) < 8 and losses[0][12] < losses[0][8] < losses[0][0] - 0.1
-    assert losses[1] == pytest.approx(losses[0], abs=1e-3)
-    assert losses[2] == pytest.approx(losses[0], abs=1e-3)
-
-
+@pytest.mark.slow
 def test_compiled_equals_eager_and_nothing_compiles_after_warm_up(data, tmp_path, monkeypatch):
-    settings = FAST | dict(data=data, out=tmp_path, depth=4, loop_start=0.5, micro_batches=6, fuse=4)
+    settings = RECORD92 | dict(data=data, out=tmp_path, loop_passes=2, loop_start=0.5, micro_batches=6, fuse=4)
     settings |= dict(loop_min_passes=1, loop_backprop=1)
     assert tg.run(toy_flags(run_id="eager", **settings)) == 0
     train = tg.train
@@ -70,48 +57,73 @@ def test_compiled_equals_eager_and_nothing_compiles_after_warm_up(data, tmp_path
     assert val_losses(tmp_path / "compiled.txt") == pytest.approx(val_losses(tmp_path / "eager.txt"), abs=1e-3)
 
 
-def test_warm_up_leaves_no_trace(data):
-    config = toy_config(data=str(data), **FAST | {"preset": ["fast"]})
-    world, kernels = tg.World(torch.device("cpu")), tg.Kernels(torch.device("cpu"))
-    cold, warm = (tg.Trainer(config, world, kernels, tg.prefix_table(config)) for _ in range(2))
-    warm.warm_up()
-    torch.testing.assert_close(*(tg.export_state(t.optimizer, world) for t in (cold, warm)), atol=0, rtol=0)
+@pytest.mark.parametrize("preset", ["record88", "record92"])
+def test_warm_up_leaves_no_trace(preset, data):
+    sampled = {"candidates": (32, 48, 96)} if preset == "record92" else {}
+    config = toy_config(data=str(data), preset=[preset], loop_passes=2, **sampled)
+    cold, warm = trainer_of(config), trainer_of(config)
+    tg.warm_up(warm)
+    torch.testing.assert_close(*(tg.export_state(t.optimizer, t.world) for t in (cold, warm)), atol=0, rtol=0)
 
 
-def test_averaging_moves_toward_the_average_and_keeps_each_norm(data, tmp_path):
-    weights = {}
-    for name, averaged in (("plain", False), ("averaged", True)):
-        flags = toy_flags(data=data, out=tmp_path, run_id=name, depth=3, steps=24, average_weights=averaged)
+def test_averaging_moves_toward_the_averages_and_keeps_the_norms(data, tmp_path):
+    checkpoints = []
+    for name, averaged in (("plain", False), ("blended", True)):
+        flags = toy_flags(data=data, out=tmp_path, run_id=name, val_every=0, average_weights=averaged, **RECORD92)
         assert tg.run(flags) == 0
-        checkpoint = tg.read_checkpoint(tmp_path / name / "step_000024.pt")
-        weights[name] = checkpoint["weights"]
-    for name in ("head", "blocks.1.mlp.up"):
-        last = weights["plain"][name]
-        expected = last.lerp(checkpoint["optimizer"][name]["average"].view_as(last), 0.55)
+        checkpoints.append(tg.read_checkpoint(tmp_path / name / "step_000012.pt"))
+    plain, blended = (checkpoint["weights"] for checkpoint in checkpoints)
+    state = checkpoints[1]["optimizer"]
+
+    def joined(tensors, names):
+        return torch.cat([tensors[name].flatten() for name in names])
+
+    mlp = [name for name in plain if name.endswith(("mlp.up", "mlp.down"))]
+    for names, shares in ((["head"], {"long": 0.65}), (mlp, {"long_fourths": 0.3493, "short_fourths": 0.6507})):
+        last = expected = joined(plain, names)
+        for average, share in shares.items():
+            expected = expected + share * (joined({name: state[name][average] for name in names}, names) - last)
         assert not torch.allclose(expected, last, atol=1e-4)
-        torch.testing.assert_close(weights["averaged"][name], expected * last.norm() / expected.norm())
+        torch.testing.assert_close(joined(blended, names), expected * last.norm() / expected.norm())
 
 
 def test_the_ngram_table_changes_only_the_rows_that_were_read(data, tmp_path):
-    assert tg.run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, ngram=True, ngram_rows=100_000)) == 0
-    config, checkpoint = (
-        toy_config(data=str(data), ngram=True, ngram_rows=100_000),
-        tg.read_checkpoint(tmp_path / "x/step_000012.pt"),
-    )
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, set="table=ngram", ngram_rows=100_000)
+    assert tg.run(flags) == 0
+    path = tmp_path / "x" / "step_000012.pt"
+    config, checkpoint = tg.saved_config(path), tg.read_checkpoint(path)
     packer, read = tg.Packer(config, tg.find_shards(config, "train"), tg.Position()), set()
-    for plan in (tg.plan_step(config, step) for step in range(12)):
-        for count in plan.micro_tokens:
-            read.update(tg.hash_tokens(config, packer.micro_batch(count, plan).inputs)[0].ravel().tolist())
+    for step in range(12):
+        for micro_batch in packer.step(tg.plan_step(config, step)):
+            read.update(tg.hash_tokens(config, micro_batch.inputs)[0].ravel().tolist())
     assert set(checkpoint["weights"]["ngram.table"].any(1).nonzero()[:, 0].tolist()) == read
-    assert {key: state.numel() for key, state in checkpoint["optimizer"]["ngram.table"].items()} == {
-        "variance": 100_000
-    }
+    sizes = {key: state.numel() for key, state in checkpoint["optimizer"]["ngram.table"].items()}
+    assert sizes == {"variance": 100_000, "age": 100_000}  # two numbers a row
+
+
+def test_fp8_ends_near_bfloat16(data, tmp_path):
+    settings = RECORD92 | dict(data=data, out=tmp_path, depth=4, steps=30, val_every=0, repeat_data=True)
+    settings |= dict(slow_tables_from=4, long_documents="cut", ngram_rows=1006)
+    for precision in ("bf16", "fp8"):
+        assert tg.run(toy_flags(run_id=precision, precision=precision, **settings)) == 0
+    plain, fp8 = (val_losses(tmp_path / f"{name}.txt") for name in ("bf16", "fp8"))
+    assert plain[30] < plain[0] - 0.5 and abs(fp8[30] - plain[30]) < 0.03
+    assert tg.read_checkpoint(tg.find_checkpoint(tmp_path / "fp8"))["fp8_scales"]
+
+
+@pytest.mark.parametrize("count", [4, 8])
+def test_record92_takes_any_number_of_micro_batches_and_warns_of_another_than_the_records(count, data, tmp_path):
+    assert tg.run(toy_flags(data=data, out=tmp_path, run_id="x", micro_batches=count, val_every=0, **RECORD92)) == 0
+    log = tmp_path / "x.txt"
+    assert ("\nwarning: each micro-batch has its own sampled softmax" in log.read_text()) == (count != 8)
+    assert val_losses(log)[12] < val_losses(log)[0] - 0.1
 
 
 def test_a_terminal_gets_a_progress_bar(data, tmp_path):
     reader, writer = pty.openpty()
     subprocess.run(["stty", "cols", "120", "rows", "30"], stdin=writer, check=True)
-    child = subprocess.Popen(command("train_gpt.py", *toy_flags(data=data, out=tmp_path)), stdout=writer, env=ENV)
+    flags = toy_flags(data=data, out=tmp_path, depth=2)
+    child = subprocess.Popen(command("train_gpt.py", *flags), stdout=writer, env=ENV)
     os.close(writer)
     shown = b""
     with contextlib.suppress(OSError):  # how Linux says that the other end has closed

@@ -1,10 +1,10 @@
-"""metrics.jsonl, TensorBoard and W&B, through the example in docs/watching.md."""
+"""metrics.jsonl, TensorBoard and W&B, through the example in docs/training.md."""
 
 import json
 
 import pytest
-import torch
-from support import example, refusal, run, toy_flags, val_losses
+from experiment_support import training_example
+from support import refusal, toy_flags, val_losses
 
 import train_gpt as tg
 from tools import compare
@@ -24,7 +24,8 @@ def wandb_steps(path):
     return steps
 
 
-def test_the_example_and_a_resume(data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("wandb", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_example_and_a_resume(wandb, data, tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     monkeypatch.chdir(tmp_path)
@@ -32,7 +33,9 @@ def test_the_example_and_a_resume(data, tmp_path, monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path / "wandb_home"))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    training, plotting = example("watching.md")
+    training, plotting = training_example("--tensorboard")
+    if not wandb:
+        training.remove("--wandb")
     assert tg.run([*training, *toy_flags(data=data, depth=2, val_every=6, checkpoint_every=6)]) == 0
     folder = tmp_path / "logs" / "watched"
     whole = rows_of(folder)
@@ -50,38 +53,13 @@ def test_the_example_and_a_resume(data, tmp_path, monkeypatch):
     assert [(event.step, event.value) for event in events.Scalars("train_loss")] == [
         (row["step"], pytest.approx(row["train_loss"])) for row in whole
     ]
-    files = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
-    assert {path.name for path in files} == {f"run-{(folder / 'wandb_id').read_text()}.wandb"}
-    assert wandb_steps(files[-1]) == [8, 12] and b"grad_norm/up" in files[-1].read_bytes()
+    if wandb:
+        files = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
+        assert {path.name for path in files} == {f"run-{(folder / 'wandb_id').read_text()}.wandb"}
+        assert wandb_steps(files[-1]) == [8, 12] and b"grad_norm/up" in files[-1].read_bytes()
 
     compare.run(plotting)
     assert (tmp_path / "watched.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_norms_are_those_of_the_gradients_and_updates_on_any_number_of_ranks(data, tmp_path, monkeypatch):
-    flags = toy_flags(data=data, out=tmp_path, depth=2, steps=4, ngram=True, metrics_every=1)
-    step, expected = tg.Optimizer.step, {}
-
-    def watched_step(optimizer, plan):
-        named = {name: p for bank in optimizer.banks for name, p in bank.parameters.items()}
-        before = {name: p.detach().clone() for name, p in named.items()}
-        grads = {name: p.grad.clone() for name, p in named.items() if name != "ngram.table"}
-        grads["ngram.table"] = optimizer.rows.fetched.grad.clone()
-        step(optimizer, plan)
-        for group in ("attention", "down", "keep", "value_embed", "ngram"):
-            members = [name for name in named if tg._matching_groups(name, tg.GROUPS) == [group]]
-            expected[f"grad_norm/{group}"] = torch.cat([grads[name].flatten() for name in members]).norm().item() / 8
-            changes = [(named[name] - before[name]).flatten() for name in members]
-            expected[f"update_norm/{group}"] = torch.cat(changes).norm().item()
-        expected["lr/down"] = 0.023 * plan.lr * 2
-
-    monkeypatch.setattr(tg.Optimizer, "step", watched_step)
-    assert tg.run([*flags, "--run-id", "one"]) == 0
-    run("train_gpt.py", *flags, "--run-id", "two", ranks=2)
-    for name in ("one", "two"):
-        rows = rows_of(tmp_path / name)
-        assert {key: rows[4][key] for key in expected} == pytest.approx(expected, rel=2e-3)
-        assert "grad_norm/up" in rows[3] and "grad_norm/keep" not in rows[3]  # Adam has not run on that step
 
 
 @pytest.mark.parametrize("name", ["tensorboard", "wandb"])

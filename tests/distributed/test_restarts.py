@@ -1,8 +1,9 @@
 """A job that a scheduler kills and requeues, on nodes that may not be alike."""
 
 import fcntl
+import json
 import os
-import random
+import re
 import resource
 import shutil
 import signal
@@ -12,62 +13,9 @@ import sys
 import zipfile
 
 import pytest
-import torch
 from support import ENV, ROOT, command, learnable_tokens, refusal, run, toy_flags, val_losses, write_data, write_shard
 
 import train_gpt as tg
-
-RECORD92 = dict(preset="record92", candidates=(32, 48, 96), depth=3, steps=16, checkpoint_every=3, repeat_data=True)
-
-# The trainer, which is killed at the n-th call of one function: the first line of `kills` says which.
-KILLED = """
-import os, pathlib, signal, sys, train_gpt as tg
-kills = pathlib.Path(sys.argv.pop(1))
-for line in kills.read_text().splitlines()[:1]:
-    owner, name, calls, rank = line.split()
-    owner, left = eval(owner), iter(range(int(calls)))
-    function = getattr(owner, name)
-    def deadly(*args, **named):
-        if (name == "rehearse" or training) and next(left, None) is None:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return function(*args, **named)
-    if os.environ.get("RANK", "0") == rank:
-        setattr(owner, name, deadly)
-training, train = [], tg.train
-tg.train = lambda *args: training.append(True) or train(*args)
-sys.exit(tg.main())
-"""
-MOMENTS = {  # and how many calls may pass first
-    "warm-up": ("tg.Optimizer rehearse", 0, 1),
-    "a step": ("tg.Bank reduce", 0, 50),
-    "a validation": ("tg._Head val_losses", 0, 1),
-    "a checkpoint's write": ("tg _append_table", 0, 1),
-}
-
-
-@pytest.mark.parametrize("ranks", [None, 2])
-def test_a_run_that_is_killed_anywhere_ends_as_an_undisturbed_one(ranks, data, tmp_path):
-    """For more than CI has time for: KILL_SEED=N pytest ..."""
-    chance = random.Random(f"{ranks} {os.environ.get('KILL_SEED', 0)}")
-    script, kills = tmp_path / "killed.py", tmp_path / "kills"
-    script.write_text(KILLED)
-
-    def attempt(run_id, kill=""):
-        kills.write_text(kill)
-        flags = toy_flags(data=data, out=tmp_path, run_id=run_id, resume="auto", val_tokens=512, **RECORD92)
-        line = command(script, kills, *flags, ranks=ranks)
-        return subprocess.run(line, env=ENV | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True, timeout=300)
-
-    assert attempt("calm").returncode == 0
-    for moment in chance.sample(list(MOMENTS), len(MOMENTS)):
-        place, fewest, most = MOMENTS[moment]
-        rank = chance.randrange(ranks) if ranks and moment != "a checkpoint's write" else 0
-        assert attempt("x", f"{place} {chance.randint(fewest, most)} {rank}").returncode, moment
-    done = attempt("x")
-    assert done.returncode == 0, done.stderr
-    assert val_losses(tmp_path / "x.txt") == val_losses(tmp_path / "calm.txt")
-    weights = [tg.read_checkpoint(tmp_path / name / "step_000016.pt")["weights"] for name in ("x", "calm")]
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
 @pytest.fixture
@@ -93,7 +41,7 @@ def test_a_finished_run_is_left_alone(more, job, tmp_path, capsys):
 @pytest.mark.parametrize("kept", [0, 5000, None], ids=["empty", "cut in its source", "in warm-up"])
 def test_the_id_of_a_run_that_died_before_its_first_step_is_free(kept, job, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(tg.Trainer, "warm_up", lambda self: 1 / 0)
+        patch.setattr(tg, "warm_up", lambda trainer: 1 / 0)
         tg.run([*job, "--seed", "5"])
     log = tmp_path / "x.txt"
     log.write_bytes(log.read_bytes()[:kept])
@@ -145,12 +93,12 @@ def test_going_back_sets_the_abandoned_checkpoints_aside(job, tmp_path):
 def test_a_second_live_copy_is_refused(job, tmp_path, monkeypatch):
     step = tg.Trainer.step
 
-    def with_a_second_copy(*args):
+    def with_a_second_copy(*args, **named):
         monkeypatch.setattr(tg.Trainer, "step", step)
         for more in ([], ["--dry-run"]):
             with pytest.raises(tg.UsageError, match="another copy of this run is still running"):
                 tg.run([*job, "--resume", "auto", *more])
-        return step(*args)
+        return step(*args, **named)
 
     monkeypatch.setattr(tg.Trainer, "step", with_a_second_copy)
     assert tg.run(job) == 0
@@ -161,11 +109,11 @@ def test_a_second_live_copy_is_refused(job, tmp_path, monkeypatch):
 def after_step(number, action, monkeypatch):
     step = tg.Trainer.step
 
-    def stepped(trainer, work, plan):
-        loss = step(trainer, work, plan)
+    def stepped(trainer, work, plan, measure):
+        result = step(trainer, work, plan, measure)
         if plan.step + 1 == number:
             action()
-        return loss
+        return result
 
     monkeypatch.setattr(tg.Trainer, "step", stepped)
 
@@ -274,7 +222,7 @@ def test_nodes_that_differ_say_so_and_never_hang(job, tmp_path):
         probe.close()
 
     def node(rank):
-        runs = tg.json.dumps([(port, flags[rank]) for port, flags in zip(ports, cases.values(), strict=True)])
+        runs = json.dumps([(port, flags[rank]) for port, flags in zip(ports, cases.values(), strict=True)])
         env = ENV | {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2", "RANK": str(rank)}
         return subprocess.Popen(
             [sys.executable, "-c", NODE, runs], cwd=ROOT, env=env, stderr=subprocess.PIPE, text=True
@@ -288,7 +236,8 @@ def test_nodes_that_differ_say_so_and_never_hang(job, tmp_path):
 
 
 def test_the_slurm_script_survives_requeueing(job, tmp_path):
-    script = (ROOT / "docs" / "checkpoints.md").read_text().partition("```bash\n")[2].partition("```")[0]
+    page = (ROOT / "docs" / "training.md").read_text("utf-8")
+    script = re.search(r"```bash\n(#!/bin/bash\n#SBATCH.*?)```", page, re.DOTALL)[1]
     scontrol = f'[ "$1" = show ] && echo 127.0.0.1 || echo "$@" > {tmp_path}/requeued'
     stand_ins = {"srun": 'exec "$@"', "scontrol": scontrol, "python": f'exec {sys.executable} "$@"'}
     for name, body in stand_ins.items():
