@@ -2361,7 +2361,8 @@ def _fp8_hidden(
 
     factors[1] is the scale of the result.
     """
-    product = fp8_matmul(a, b, factors[0], 1.0, fast=hidden is None).float()
+    # Scaled afterwards: Inductor fails on a matmul whose scale is one element of a computed tensor.
+    product = fp8_matmul(a, b, 1.0, 1.0, fast=hidden is None).float() * factors[0]
     result = product.relu().square() if hidden is None else product * hidden.float().sqrt()
     dtype = torch.float8_e4m3fn if hidden is None else _E5M2
     return *_both_layouts(result, factors[1], tiled, dtype), result.abs().amax()

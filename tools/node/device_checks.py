@@ -232,7 +232,7 @@ def _open_every_gate(trainer: tg.Trainer) -> None:
 def _with_small_ones_joined(gradients: Gradients) -> Gradients:
     """In bfloat16 a single scalar's gradient may be mostly rounding. The loop's gate is long enough to stand alone."""
     small = [name for name, x in gradients.items() if x.numel() < 1000 and name not in ("loss", "loop.gate")]
-    joined = torch.cat([gradients[name] for name in small])
+    joined = torch.cat([gradients[name] for name in sorted(small)])
     return {name: x for name, x in gradients.items() if name not in small} | {"the small parameters": joined}
 
 
