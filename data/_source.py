@@ -33,9 +33,9 @@ class Source:
         self.line = 1  # at which the next text starts
         self._text = io.TextIOWrapper(stream, encoding, "surrogateescape")
 
-    def _undecodable(self, line: int) -> UsageError:
+    def _undecodable(self, line: int, detail: str = "") -> UsageError:
         return UsageError(
-            f"{self.path}, line {line}: not {self.encoding} text; name its encoding with --encoding, "
+            f"{self.path}, line {line}: not {self.encoding} text{detail}; name its encoding with --encoding, "
             "such as cp1252 or utf-16, or if it holds tokens pass --format uint16 or uint32"
         )
 
@@ -45,7 +45,8 @@ class Source:
         except UnicodeError as error:
             raise self._undecodable(self.line) from error
         if found := UNDECODED.search(text):
-            raise self._undecodable(self.line + text.count("\n", 0, found.start()))
+            line = self.line + text.count("\n", 0, found.start())
+            raise self._undecodable(line, " (it has a NUL byte)" if found[0] == "\0" else "")
         self.line += text.count("\n")
         return text
 

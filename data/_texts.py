@@ -212,6 +212,8 @@ def _find_header(source: Source, lines: Iterator[str], field: str, usual: str) -
             first = widest
         elif len(widest) >= len(first) >= 2:  # a second row of the table: the first was its header
             break
+    if not source.head.strip():
+        raise NoDocuments(f"{source.path} is empty")
     raise NoDocuments(f"{source.path}: no column {field!r} among {first[:10]}; choose one with --field")
 
 

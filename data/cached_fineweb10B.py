@@ -6,6 +6,7 @@ import itertools
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -31,6 +32,7 @@ TRAINING_SHARDS = 103
 ATTEMPTS = 4  # of a download that arrives with the wrong content
 _WAITS = (0.5, 1, 2, 4, 8, 15, 15, 15, 15, 15)  # seconds between attempts: enough for an outage of a minute and a half
 _THREADS = 8
+_SETTLING = 1  # seconds after Ctrl-C for a download that is just starting to make its folders, so that they are removed
 
 _Result = TypeVar("_Result")
 
@@ -98,6 +100,8 @@ class _Download:
         path = staging / name
         path.unlink(missing_ok=True)
         sha256 = _published_sha256(name)
+        if self.stopped.is_set():  # the client would make the staging folder again
+            return
         hf_hub_download(REPOSITORY, name, repo_type="dataset", local_dir=staging, force_download=True)
         _verify(path, sha256)
         path.replace(self.out / name)
@@ -138,6 +142,7 @@ class _Download:
                 return list(tqdm(pool.imap(work, names), total=len(names), unit=" shards", leave=False))
             except BaseException:
                 self.stopped.set()
+                time.sleep(_SETTLING)
                 raise
 
 

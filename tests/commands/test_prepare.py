@@ -165,7 +165,7 @@ def test_a_quoted_text_with_a_comma_in_each_line_is_one_text(tmp_path):
 def test_another_encoding_is_read_when_it_is_named(name, encoding, tmp_path):
     path = saved(tmp_path / name, FORMS[name].encode(encoding))
     assert documents_in(path, encoding=encoding) == TEXTS
-    with pytest.raises(tg.UsageError, match="not utf-8 text; name its encoding with --encoding"):
+    with pytest.raises(tg.UsageError, match="not utf-8 text.*; name its encoding with --encoding"):
         documents_in(path)
 
 
@@ -334,9 +334,10 @@ BAD_FILES = [
     ("a.csv", "kind,body\nimage,a\ntext,b\nimage,c\n", "no column 'text' among ['kind', 'body']"),
     ("a.csv", "id,text\n1,a\n2,b, and c\n", "line 3: 3 cell(s), where the header has 2"),
     ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: broken quoting"),
+    ("a.csv", "", "is empty"),
     ("a.csv", "text,text\na,b\n", "several columns"),
     ("a.txt", np.random.RandomState(0).bytes(500), "not utf-8 text"),
-    ("a.txt", "A text with\nsome lost \0\0 bytes", "line 2: not utf-8"),
+    ("a.txt", "A text with\nsome lost \0\0 bytes", "line 2: not utf-8 text (it has a NUL byte)"),
     ("a.tokens", IDS.astype("<u2").tobytes(), "pass --format uint16"),
     ("a.txt", zipped(), "is a zip archive"),
     ("a.bin", zipped(), "is a zip archive"),
