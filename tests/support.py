@@ -37,6 +37,11 @@ def toy_config(**settings):
     return tg.make_config(toy_settings(**settings))
 
 
+def config_of(line):
+    """The settings of a command line, on a CPU."""
+    return tg.make_config(vars(tg.training_parser().parse_args(["--device", "cpu", *shlex.split(line)])))
+
+
 def toy_flags(**settings):
     """The flags of a run that takes a second or two."""
     flags = []
@@ -104,10 +109,15 @@ def val_losses(log):
     return {int(step): float(loss) for step, loss in found}
 
 
-def opened_trainer(config, kernels=None, spread=0.2):
+def trainer_of(config, kernels=None, module=tg):
+    """One rank's trainer, with made-up prefixes. `module` may be a fork."""
+    kernels = kernels or module.FastKernels(CPU)
+    return module.Trainer(config, module.World(kernels.device), kernels, np.arange(config.padded_vocab) // 2 - 1)
+
+
+def opened_trainer(config, kernels=None, spread=0.2, module=tg):
     """A trainer in which every gate, table and zero-initialised matrix has been moved off its start."""
-    kernels = kernels or tg.FastKernels(CPU)
-    trainer = tg.Trainer(config, tg.World(kernels.device), kernels, np.arange(config.padded_vocab) // 2 - 1)
+    trainer = trainer_of(config, kernels, module)
     for name, parameter in trainer.model.named_parameters():
         noise = np.random.RandomState(sum(name.encode())).standard_normal(parameter.shape)
         parameter.data += spread * torch.tensor(noise).to(parameter)
@@ -116,6 +126,25 @@ def opened_trainer(config, kernels=None, spread=0.2):
 
 def batch_of(trainer, tokens, plan, training=False):
     return trainer.loader.work([tg.unpacked(trainer.config, tokens)], plan, training).batches[0]
+
+
+def inputs_of(trainer, tokens, plan, training=False):
+    """The batch of these tokens, and the rows of the n-gram table that it reads, if there is such a table."""
+    work = trainer.loader.work([tg.unpacked(trainer.config, tokens)], plan, training)
+    return work.batches[0], trainer.optimizer.fetch_rows(work)
+
+
+def final_states(trainer, tokens):
+    """The model's states, with the plan of the last validation."""
+    plan = tg.plan_step(trainer.config, trainer.config.steps)
+    batch, ngram_rows = inputs_of(trainer, tokens, plan)
+    return trainer.model(batch, plan, trainer.model.tables(plan, ngram_rows))
+
+
+def take_steps(trainer, steps, module=tg):
+    """Train on the trainer's own data. Returns the losses."""
+    plans = [module.plan_step(trainer.config, step) for step in steps]
+    return [trainer.step(work, plan)[0] for plan, work, _ in trainer.loader.training(plans, module.Position())]
 
 
 def loss_inputs(rows, vocab, width):

@@ -33,7 +33,7 @@ class Tape(TorchDispatchMode):
 
 
 def capture(replays, work):
-    """Takes the place of train_gpt._Replays.capture."""
+    """Takes the place of train_gpt.Replays.capture."""
     with Tape() as tape:
         result = work()
     return tape.replay, result

@@ -5,12 +5,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from forks import DOCUMENTED, OTHERS, load_fork
-from support import ROOT, write_shard
+from support import ROOT, take_steps, write_shard
 from torch._dynamo.utils import counters
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import train_gpt as tg
-from tools import bench
+from tools.node import benchmark
 
 META = torch.device("meta")
 
@@ -29,46 +29,44 @@ def meta_trainer(module, folder, backend="aot_eager", **settings):
     tokens[::700] = 50256
     write_shard(folder / "train.bin", tokens)
     config = module.make_config({"preset": ["full"], "data": str(folder), "repeat_data": True} | settings)
-    fast = dict(fp8=True, triton=True, triton_mlp=True, triton_transpose=True, cuda_graphs=True)
+    fast = dict.fromkeys(
+        ("fp8", "flash_attention", "triton_loss", "triton_mlp", "triton_transpose", "cuda_graphs"), True
+    )
     fast["fp8_layers"] = config.fp8_layers
-    kernels = module.Kernels(META, torch.bfloat16, backend, module.flash_attention, **fast)
+    kernels = module.FastKernels(META, torch.bfloat16, backend, config.recipe.fp8_head, **fast)
     with META:
-        trainer = module.Trainer(config, module.World(META, 3, 8, True), kernels, np.arange(config.padded_vocab) - 1)
-    trainer._fast_forward_backward.tying_only_embeds = True  # as warm-up finds, which cannot run on this device
-    return trainer
-
-
-def take_steps(module, trainer, steps):
-    plans = [module.plan_step(trainer.config, step) for step in steps]
-    for plan, work, _ in trainer.loader.training(plans, module.Position()):
-        assert trainer.step(work, plan).shape == ()
+        return module.Trainer(config, module.World(META, 3, 8, True), kernels, np.arange(config.padded_vocab) - 1)
 
 
 def model_graphs(module):
-    return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(module._traced_forward.__code__))
+    return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(module._traced_states.__code__))
 
 
-@pytest.mark.parametrize("settings", [{"depth": 6}, {"preset": ["full", "record92"]}], ids=["full", "record92"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{"depth": 6}, {"preset": ["full", "record92"], "ngram_rows": 8_000_000}], ids=["full", "record92"]
+)
 def test_one_graph_of_the_whole_model_serves_every_stage(settings, tmp_path):
     trainer = meta_trainer(tg, tmp_path, **settings)
     # Other lengths, windows and scales; the untying; the last step.
-    take_steps(tg, trainer, [0, 1, 455, 911, 1110, 1111, 1175, trainer.config.steps - 1])
+    losses = take_steps(trainer, [0, 1, 455, 911, 1110, 1111, 1175, trainer.config.steps - 1])
+    assert all(loss.shape == () for loss in losses)
     assert model_graphs(tg) == 1 and not counters["graph_break"]
     assert trainer.model.kernels.notes == []
 
 
+@pytest.mark.slow
 def test_the_documented_edits_trace_and_drop_only_what_they_change(tmp_path):
     fork = load_fork(tmp_path, *DOCUMENTED.values(), OTHERS["auxiliary loss"])
     trainer = meta_trainer(fork, tmp_path, depth=5, loop_layers="1", step_tokens=16_384)
     assert any(block.conv is not None for block in trainer.model.blocks)
-    take_steps(fork, trainer, [0, 1, 1374])
+    take_steps(trainer, [0, 1, 1374], fork)
     assert model_graphs(fork) == 1 and not counters["graph_break"]
     dropped = [note.partition(" (")[0] for note in trainer.model.kernels.notes]
-    assert dropped == ["not using the fused training loss", "not using the Triton MLP in 5 of 5 layers"]
+    assert dropped == ["not using the Triton MLP in 5 of 5 layers", "not using the fused training loss"]
 
 
-@pytest.mark.parametrize("recipe", ["record88", "fast"])
-def test_the_docs_give_the_traffic(recipe, tmp_path):
-    trainer = meta_trainer(tg, tmp_path, backend=None, preset=["full", recipe])
+def test_the_docs_give_the_traffic(tmp_path):
+    trainer = meta_trainer(tg, tmp_path, backend=None, preset=["full", "record88"])
     for ranks in (8, 64):
-        assert f"| {bench.traffic(trainer, ranks) / 1e6:.0f} MB |" in (ROOT / "docs" / "performance.md").read_text()
+        assert f"| {benchmark.traffic(trainer, ranks) / 1e6:.0f} MB |" in (ROOT / "docs" / "performance.md").read_text()

@@ -5,23 +5,23 @@ import subprocess
 
 import pytest
 import torch
-from device_checks import CHECKS, GPU
 from support import ENV, ROOT, run, toy_flags, val_losses
 
-from tools import gpu_check
+from tools.node import gpu_check
+from tools.node.device_checks import CHECKS, GPU, KernelChecks
 
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
 @needs_gpu
-@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+@pytest.mark.parametrize("check", CHECKS)
 def test_fast_kernels(check):
-    check()
+    getattr(KernelChecks(full=True), check)()  # it raises if the kernel is beyond its bound
 
 
 @needs_gpu
 def test_nccl_run_agrees_with_the_cpu_and_resumes_there(data, tmp_path):
-    flags = toy_flags(preset="tiny", data=data, out=tmp_path, checkpoint_every=5, ngram=True)
+    flags = toy_flags(preset="tiny", data=data, out=tmp_path, checkpoint_every=5, set="table=ngram")
     run("train_gpt.py", *flags, "--run-id", "cpu")
     run("train_gpt.py", *flags, "--run-id", "gpu", "--device", "cuda", ranks=min(2, torch.cuda.device_count()))
     run("train_gpt.py", "--resume", tmp_path / "gpu" / "step_000005.pt", "--device", "cpu", "--run-id", "moved")
@@ -30,6 +30,7 @@ def test_nccl_run_agrees_with_the_cpu_and_resumes_there(data, tmp_path):
     assert val_losses(tmp_path / "moved.txt")[12] == pytest.approx(expected[12], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="with a GPU it is no rehearsal")
 def test_gpu_check_rehearses_on_a_cpu(tmp_path):
     offline = ENV | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty"), "HF_HUB_CACHE": str(tmp_path / "empty")}
@@ -37,23 +38,26 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
     done = subprocess.run(line, env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     readme, bench = (tmp_path / "README.md").read_text(), json.loads((tmp_path / "bench.json").read_text())
-    assert readme.count(": passed\n") == readme.count("a rehearsal") == 8
-    assert len(list(tmp_path.iterdir())) == 8 and (tmp_path / "trace.json.gz").exists()
+    assert readme.count(": passed\n") == readme.count("a rehearsal") == len(gpu_check.PARTS) == 7
+    figures = [f"{name}.json" for name in ("record92", "share", "share_no_graphs", "loop", "bench", "parts")]
+    others = ["record92_trace.json.gz", "bench_trace.json.gz", "train.txt", "output.txt", "README.md"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(figures + others)
     assert bench["settings"]["mlp_dim"] == 48
     assert bench["settings"]["loop_passes"] == 1 and bench["ratio_to_record88"] is None and bench["top_kernels"]
-    assert [stage["tokens_per_step"] for stage in bench["stages"]] == [128, 256, 384, 384]
+    assert [stage["tokens_per_step"] for stage in bench["stages"]] == [384, 768, 1152, 1152]
     assert bench["projected_s"] == pytest.approx(sum(s["steps"] * s["ms_per_step"] for s in bench["stages"]) / 1000)
     assert sum(stage["steps"] for stage in bench["stages"]) == bench["settings"]["steps"]
 
 
+@pytest.mark.slow
 def test_a_part_that_is_not_finite_fails_keeps_its_output_and_is_tried_again(tmp_path):
     assert gpu_check.run(["loop", "--out", str(tmp_path), "--", "--depth", "2", "--muon-lr", "1e18"]) == 1
     readme = (tmp_path / "README.md").read_text()
     assert "loop: FAILED" in readme and readme.count("error: the training loss is nan") == 3
-    assert readme.index("Again with --precision bf16:") < readme.index("Again with --precision bf16 --no-compile:")
+    assert readme.index("Again with --no-compile:") < readme.index("Again with --no-compile --no-cuda-graphs --prec")
 
 
 def test_the_deadline_ends_a_part_and_skips_the_rest(tmp_path):
-    assert gpu_check.run(["bench", "fast", "--out", str(tmp_path), "--deadline", "0.3"]) == 1
+    assert gpu_check.run(["bench", "loop", "--out", str(tmp_path), "--deadline", "0.3"]) == 1
     parts = json.loads((tmp_path / "parts.json").read_text())
-    assert "ran out of time" in parts["bench"]["output"] and parts["fast"]["output"].startswith("Not run")
+    assert "ran out of time" in parts["bench"]["output"] and parts["loop"]["output"].startswith("Not run")

@@ -1,27 +1,25 @@
 """Can a step be a CUDA graph? Recorded steps are replayed on the CPU through a whole schedule."""
 
-import numpy as np
 import pytest
 import tape
 import torch
 from forks import after, load_fork
-from support import CPU, TOY
+from support import CPU, toy_settings, trainer_of
 
 import train_gpt as tg
 
-FAST = dict(preset=["fast"], ngram=True, candidates=(48, 64, 96), loop_passes=2, loop_gate="add", loop_start=0.5)
+LATE_LOOP = dict(set=["table=ngram"], loop_passes=2, loop_gate="add", loop_start=0.5)
 RECORD92 = dict(preset=["record92"], candidates=(48, 64, 96), long_documents="cut")
 
 
 def trained(module, data, monkeypatch, replay, between_steps=lambda trainer, plan: None, **settings):
     """All the weights after a run, and its trainer."""
-    monkeypatch.setattr(module._Replays, "capture", tape.capture)
-    config = module.make_config(TOY | dict(compile=False, data=str(data), repeat_data=True, depth=4, fuse=4) | settings)
+    monkeypatch.setattr(module.Replays, "capture", tape.capture)
+    config = module.make_config(toy_settings(**dict(data=str(data), repeat_data=True, depth=4, fuse=4) | settings))
     fp8 = dict(dtype=torch.bfloat16, fp8_layers=True) if config.fp8_layers else {}  # whose scales change as it trains
-    kernels = module.Kernels(CPU, cuda_graphs=True, **fp8)
-    trainer = module.Trainer(config, module.World(CPU), kernels, np.arange(config.padded_vocab) // 2 - 1)
+    trainer = trainer_of(config, module.FastKernels(CPU, cuda_graphs=True, **fp8), module)
     if replay:
-        trainer.warm_up()
+        module.warm_up(trainer)
     plans = [module.plan_step(config, step) for step in range(config.steps)]
     for plan, work, _ in trainer.loader.training(plans, module.Position()):
         between_steps(trainer, plan)
@@ -29,12 +27,14 @@ def trained(module, data, monkeypatch, replay, between_steps=lambda trainer, pla
     return torch.cat([parameter.detach().flatten() for parameter in trainer.model.parameters()]), trainer
 
 
-@pytest.mark.parametrize("settings", [{"long_documents": "cut"}, FAST, RECORD92], ids=["recipe", "fast", "record92"])
+@pytest.mark.parametrize(
+    "settings", [{"long_documents": "cut"}, LATE_LOOP, RECORD92], ids=["recipe", "loop", "record92"]
+)
 def test_a_replayed_run_ends_on_the_same_bits(settings, data, monkeypatch):
     expected, _ = trained(tg, data, monkeypatch, False, steps=21, **settings)
     weights, trainer = trained(tg, data, monkeypatch, True, steps=21, **settings)
     assert trainer.notes == []
-    tapes = [replay.__self__ for _, replay, _ in trainer._fast_forward_backward.replays.graphs.values()]
+    tapes = [replay.__self__ for replay, _ in trainer.graphed_forward_backward.replays.graphs.values()]
     assert sum(one.plays - 1 for one in tapes) > 30  # of 42 forward passes; any others were recorded anew
     assert torch.equal(weights, expected)
 
@@ -43,14 +43,14 @@ def test_a_planted_stale_value_shows(data, tmp_path, monkeypatch):
     """The model reads a number that is neither in the batch nor in the plan."""
     fork = load_fork(
         tmp_path,
-        [("        x0 = rms(e)\n", "        x0 = GAIN * rms(e)\n"), after("GPT2_VOCAB = 50257\n", "GAIN = 1\n")],
+        [("bare_x0 = rms(e)\n", "bare_x0 = GAIN * rms(e)\n"), after("GPT2_VOCAB = 50257\n", "GAIN = 1\n")],
     )
 
     def anneal(trainer, plan):
         fork.GAIN = 1 + plan.step / 100
 
-    expected, _ = trained(fork, data, monkeypatch, False, anneal)
-    weights, trainer = trained(fork, data, monkeypatch, True, anneal)
+    expected, _ = trained(fork, data, monkeypatch, False, anneal, depth=2)
+    weights, trainer = trained(fork, data, monkeypatch, True, anneal, depth=2)
     assert trainer.notes == [] and not torch.allclose(weights, expected, atol=1e-3)
 
 
@@ -79,8 +79,43 @@ def test_what_a_fork_varies_by_step_is_followed_or_falls_back(name, data, tmp_pa
     )
 
 
+@pytest.mark.parametrize("fails", [False, True], ids=["works", "fails"])
+def test_a_shape_first_met_in_mid_run_runs_plainly_before_its_capture(fails, data, monkeypatch):
+    """Its first pass may compile, which a capture forbids. If the capture fails anyway, the step goes on without."""
+    expected, _ = trained(tg, data, monkeypatch, False, depth=2)
+    kinds, forward_backward = tg._kinds_of_step, tg.Trainer.forward_backward
+    monkeypatch.setattr(tg, "_kinds_of_step", lambda config: kinds(config)[:1])  # warm-up meets only the first stage
+    events = []
+
+    def watched_pass(trainer, batch, plan, ngram_rows):
+        if plan.stage == 1:
+            events.append("pass")
+        return forward_backward(trainer, batch, plan, ngram_rows)
+
+    def late_capture(replays, work):
+        events.append("capture")
+        if fails:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return tape.capture(replays, work)
+
+    def watch(trainer, plan):
+        if plan.stage == 1:
+            monkeypatch.setattr(tg.Replays, "capture", late_capture)
+
+    monkeypatch.setattr(tg.Trainer, "forward_backward", watched_pass)
+    weights, trainer = trained(tg, data, monkeypatch, True, watch, depth=2)
+    assert torch.equal(weights, expected)
+    assert events[:3] == ["pass", "capture", "pass"]
+    if fails:
+        (note,) = trainer.notes
+        assert note.startswith("not using CUDA graphs (RuntimeError: operation not") and "--no-cuda-graphs" in note
+        assert events.count("capture") == 1 and not trainer.kernels.cuda_graphs
+    else:
+        assert trainer.notes == [] and events.count("pass") < 6  # of that stage's six; the others were replays
+
+
 def test_a_replay_that_computes_something_else_is_dropped(data, monkeypatch):
     monkeypatch.setattr(tape.Tape, "replay", lambda self: None)
     _, trainer = trained(tg, data, monkeypatch, True, depth=2)
-    assert trainer._fast_forward_backward.replays is None
+    assert trainer.graphed_forward_backward.replays is None
     assert trainer.notes[0].startswith("not using CUDA graphs (a replay differs")

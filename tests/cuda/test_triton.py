@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +13,13 @@ from support import CPU, ROOT, loss_inputs
 import train_gpt as tg
 
 triton = pytest.importorskip("triton")
+
+
+def trial_error(option):
+    """The option is adopted. Returns how far its trial is from the plain kernel's, in float32."""
+    kernels = tg.FastKernels(CPU)
+    assert tg.adopt(kernels, option), kernels.notes
+    return tg.relative_error(*(tg._outputs(tg.TRIALS[option].exercise, k, 16) for k in (kernels, tg.FastKernels(CPU))))
 
 
 def check_loss():
@@ -25,11 +32,10 @@ def check_loss():
         logits = logits.to(dtype)
         losses, grad = tg.triton_loss(logits, ids, weights, torch.float32, 0.5, cap)
         twin = logits.float().clone()
-        twin_losses, factor = tg.plain_loss(twin, ids, weights, tg.Kernels(CPU), cap)
+        twin_losses, factor = tg.plain_loss(twin, ids, weights, tg.FastKernels(CPU), cap)
         torch.testing.assert_close(losses, twin_losses, atol=1e-4, rtol=0)
         torch.testing.assert_close(0.5 * grad, twin * factor, atol=1e-6, rtol=1e-4)
-    kernels = tg.Kernels(CPU)
-    assert tg.adopt(kernels, "Triton", tg.exercise_head, 1e-5, triton=True), kernels.notes
+    assert trial_error("triton_loss") < 1e-5
 
 
 def check_transpose():
@@ -39,14 +45,12 @@ def check_transpose():
 
 def check_mlp():
     """The interpreter has no bfloat16 products, so this is float32, and FP8 for the forward kernel alone."""
-    kernels = tg.Kernels(CPU)
-    assert tg.adopt(kernels, "MLP", tg._exercise_mlp, 1e-5, triton_mlp=True), kernels.notes
+    assert trial_error("triton_mlp") < 1e-5
     a, b = (torch.randn(rows, 272).to(torch.float8_e4m3fn) for rows in (144, 400))
     expected = (0.3 * a.float() @ b.float().T).relu().square()
     torch.testing.assert_close(tg._relu_squared(a, b, torch.tensor(0.3), None).float(), expected, atol=1e-4, rtol=2**-7)
-    wrong = replace(kernels, triton_mlp=False)
-    tg._stock_mlp = lambda mlp, x: (tg.rms(x) @ mlp.up.T).relu() @ mlp.down
-    assert not tg.adopt(wrong, "MLP", tg._exercise_mlp, 0.03, triton_mlp=True)
+    with mock.patch.object(tg, "_fused_mlp_op", lambda x, up, down, fp8: (x @ up.T).relu() @ down):
+        assert not tg.adopt(wrong := tg.FastKernels(CPU), "triton_mlp") and "it differs" in wrong.summary()
 
 
 def check_fp8_mlp():
@@ -63,12 +67,13 @@ def check_fp8_mlp():
         assert torch.equal(transposed, out.T)
         torch.testing.assert_close(amax.max(), expected.abs().max())
         plain, _, plain_amax = tg._fp8_hidden(a, b, factors, given)
-        assert tg._relative_error([plain.float(), plain_amax], [out, amax.max()]) < 0.06  # the rounding of e5m2
+        assert tg.relative_error([plain.float(), plain_amax], [out, amax.max()]) < 0.06  # the rounding of e5m2
 
 
+@pytest.mark.slow
 def test_the_kernels_equal_plain_pytorch_in_the_interpreter():
     code = "import test_triton as t; t.check_loss(); t.check_transpose(); t.check_mlp(); t.check_fp8_mlp()"
-    path = os.pathsep.join(map(str, (ROOT, ROOT / "tests", ROOT / "tests" / "gpu")))
+    path = os.pathsep.join(map(str, (ROOT, ROOT / "tests", ROOT / "tests" / "cuda")))
     env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -78,7 +83,9 @@ def build(kernel, types, constants, options):
     """Compile for sm_90, require that nothing spills, and return the kernel."""
     from triton.backends.compiler import GPUTarget
 
-    aligned = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in types if types[name][0] == "*"}
+    # A launch tells the compiler which pointers and sizes are multiples of 16. With FP8 all are.
+    multiples = [name for name in types if types[name].startswith(("*", "i32"))]
+    aligned = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in multiples}
     signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     built = triton.compile(source, GPUTarget("cuda", 90, 32), options)
@@ -95,16 +102,16 @@ def build(kernel, types, constants, options):
 @pytest.mark.parametrize(("logits", "grad"), [("bf16", "fp8e5"), ("bf16", "bf16"), ("fp32", "fp32")])
 def test_the_loss_compiles_without_spills(logits, grad, vocab):
     types = {"logits": f"*{logits}", "ids": "*i64", "weights": "*fp32", "losses": "*fp32", "grad": f"*{grad}"}
-    launch = dict(tg.LOSS_LAUNCH)
-    constants = dict(V=vocab, K=4, CAP=23.0, SHIFT=5.0, WIDTH=7.5, SCALE=tg.FP8_GRAD_SCALE, BLOCK=launch.pop("BLOCK"))
-    ptx = build(tg.jitted_loss_kernel(), types, constants, launch).asm["ptx"]
+    launch, scale = dict(tg.LOSS_LAUNCH), tg.RECORD_88.fp8_head.grad_scale
+    constants = dict(V=vocab, K=4, CAP=23.0, SHIFT=5.0, WIDTH=7.5, SCALE=scale, BLOCK=launch.pop("BLOCK"))
+    ptx = build(tg.loss_kernel, types, constants, launch).asm["ptx"]
     assert "ld.global.v4" in ptx and ("tanh.approx" in ptx) == (grad != "fp32")
 
 
 def test_the_transpose_compiles_to_wide_loads_and_stores():
     launch = dict(tg._TRANSPOSE_LAUNCH)
-    constants = dict(ROWS=16_384, COLUMNS=50_304, TILE=launch.pop("TILE"))
-    ptx = build(tg._transpose_kernel, {"x": "*u8", "out": "*u8"}, constants, launch).asm["ptx"]
+    types = {"x": "*u8", "out": "*u8", "height": "i32", "width": "i32"}
+    ptx = build(tg._transpose_kernel, types, {"TILE": launch.pop("TILE")}, launch).asm["ptx"]
     assert "ld.global.v4" in ptx and "st.global.v4" in ptx
 
 

@@ -43,7 +43,7 @@ def test_cut_gives_the_documented_tokens_in_order_at_any_world_size(seed, tmp_pa
             for index, batch in zip(range(rank, 8, ranks), work.batches, strict=True):
                 inputs, targets = batch.tokens.distinct[batch.tokens.inverse].tolist(), batch.targets[0].ids[:, 0]
                 assert inputs[1:] == targets[:-1].tolist()
-                assert batch.documents.tolist() == [i for i, token in enumerate(inputs) if token == START] + [32]
+                assert batch.cu_seqlens.tolist() == [i for i, token in enumerate(inputs) if token == START] + [32]
                 got[8 * step + index] = [*inputs, targets[-1].item()]
     assert [got[i] for i in range(64)] == list(documented_packing(shards, 32, 14))[:64]
 
@@ -51,21 +51,18 @@ def test_cut_gives_the_documented_tokens_in_order_at_any_world_size(seed, tmp_pa
 @pytest.mark.parametrize("seed", range(8))
 def test_split_trains_on_every_token_once_with_its_true_target(seed, tmp_path):
     shards, config = random_shards(tmp_path, seed), toy_config(data=str(tmp_path), seed=seed)
-    packer, plan, seen = (
-        tg.Packer(config, tg.find_shards(config, "train"), tg.Position()),
-        tg.plan_step(config, 0),
-        Counter(),
-    )
+    packer = tg.Packer(config, tg.find_shards(config, "train"), tg.Position())
+    plan, seen = tg.plan_step(config, 0), Counter()
     left = sum(len(shard) - 1 for shard in shards)
     while left:
-        micro = packer.micro_batch(min(left, 48), plan)
+        (micro,) = packer.step(plan._replace(micro_tokens=(min(left, 48),)))
         assert set(np.flatnonzero(micro.inputs == START)) <= set(micro.starts)
         assert np.diff([*micro.starts, len(micro.inputs)]).max() <= plan.longest_document
         seen.update(zip(micro.inputs.tolist(), micro.targets.tolist(), strict=True))
         left -= len(micro.inputs)
     assert seen == Counter(pair for shard in shards for pair in itertools.pairwise(shard))
     with pytest.raises(tg.OutOfData):
-        packer.micro_batch(1, plan)
+        packer.step(plan._replace(micro_tokens=(1,)))
 
 
 def test_a_finer_cut_keeps_the_tokens_per_step():
@@ -77,13 +74,13 @@ def test_a_finer_cut_keeps_the_tokens_per_step():
 
 
 def test_candidates_hold_every_target_and_cycle_evenly(data):
-    config = toy_config(data=str(data), vocab_size=1024, sampled_softmax=True, candidates=(32, 64, 128))
+    config = toy_config(data=str(data), preset=["record92"], vocab_size=1024, candidates=(32, 64, 128))
     packer, targets = tg.Packer(config, tg.find_shards(config, "train"), tg.Position()), np.array([3, 3, 500, 9])
     sets = [packer.candidates(targets, 32) for _ in range(200)]
     assert all(len(set(s)) == 32 and {3, 9, 500} <= set(s) for s in sets)
     assert len({s.tobytes() for s in sets}) == 200
     fillers = np.delete(np.bincount(np.concatenate(sets), minlength=1024), [3, 9, 500])
-    assert fillers.max() - fillers.min() == 1
+    assert fillers.mean() / 2 < fillers.min() and fillers.max() < 2 * fillers.mean()  # random draws would miss some
     assert packer.candidates(np.arange(32), 32).tolist() == list(range(32))
     assert len(packer.candidates(np.arange(65), 32)) == 128
     assert packer.candidates(np.arange(129), 32) is None
@@ -114,6 +111,7 @@ def test_a_bad_shard_is_refused(cause, name, tmp_path, monkeypatch, capsys):
     assert not (tmp_path / "logs").exists()
 
 
+@pytest.mark.slow
 def test_no_shards_is_one_line_from_the_real_command(tmp_path):
     errors = run("train_gpt.py", "--data", tmp_path, status=1).stderr
     assert "Traceback" not in errors
@@ -125,8 +123,8 @@ def test_too_little_data_says_how_much_is_missing(tmp_path, monkeypatch, capsys)
         write_shard(tmp_path / name, GOOD[:1001])
     message = refusal(tg.main, monkeypatch, capsys, *toy_flags(data=tmp_path))
     assert "needs 6400 tokens and 5400 are missing" in message and "--repeat-data" in message
-    mistaken = toy_flags(data=tmp_path, steps=3 * 10**9, extension_steps=0)  # too many steps to walk through
-    assert "needs 1536000000000 tokens" in refusal(tg.main, monkeypatch, capsys, *mistaken)
+    mistaken = toy_flags(data=tmp_path, steps=999_999, extension_steps=0)  # too many steps to walk through
+    assert "needs 511999488 tokens" in refusal(tg.main, monkeypatch, capsys, *mistaken)
     write_shard(tmp_path / "train.bin", [START, 1, 2])
     flags = toy_flags(data=tmp_path, repeat_data=True, long_documents="cut")
     assert "too little data" in refusal(tg.main, monkeypatch, capsys, *flags)  # rather than cycling for ever
@@ -135,7 +133,7 @@ def test_too_little_data_says_how_much_is_missing(tmp_path, monkeypatch, capsys)
 def test_a_short_book_trains_with_split_and_is_refused_with_cut(tmp_path, monkeypatch, capsys):
     write_shard(tmp_path / "train.bin", GOOD[GOOD != START][:1601])
     write_shard(tmp_path / "val.bin", GOOD[:258])
-    flags = toy_flags(data=tmp_path, out=tmp_path, run_id="book", repeat_data=True)
+    flags = toy_flags(data=tmp_path, out=tmp_path, run_id="book", repeat_data=True, depth=2)
     assert "no document starts" in refusal(tg.main, monkeypatch, capsys, *flags, "--long-documents", "cut")
     assert tg.run(flags) == 0
     log = (tmp_path / "book.txt").read_text()

@@ -4,6 +4,7 @@ import os
 import random
 
 import numpy as np
+import pytest
 import torch
 from support import learnable_tokens, toy_config, toy_flags, write_shard
 
@@ -22,6 +23,7 @@ def spoiled(raw, seed, tender):
     return bytes(raw)
 
 
+@pytest.mark.slow
 def test_a_spoiled_shard_is_refused_or_gets_another_fingerprint(tmp_path):
     write_shard(tmp_path / "val.bin", learnable_tokens(0, 300))
     path = write_shard(tmp_path / "train.bin", learnable_tokens(1, 3000))
@@ -40,8 +42,9 @@ def test_a_spoiled_shard_is_refused_or_gets_another_fingerprint(tmp_path):
     assert CASES // 2 < refused < CASES
 
 
+@pytest.mark.slow
 def test_a_spoiled_checkpoint_is_refused_or_holds_the_same(data, tmp_path):
-    assert tg.run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4, ngram=True)) == 0
+    assert tg.run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4, set="table=ngram")) == 0
     good = tg.find_checkpoint(tmp_path / "x")
     raw, expected, refused = good.read_bytes(), tg.read_checkpoint(good), 0
     directory = range(raw.index(b"PK\x01\x02", len(raw) - 30_000), len(raw))
@@ -64,9 +67,5 @@ def test_a_spoiled_checkpoint_is_refused_or_holds_the_same(data, tmp_path):
 def test_other_files_are_no_checkpoints(tmp_path):
     for index, content in enumerate([{"version": 1}, {"model": torch.ones(2)}, torch.ones(2), [1], np.ones(2)]):
         torch.save(content, path := tmp_path / f"{index}.pt")
-        try:
+        with pytest.raises(tg.UsageError, match="not this trainer's checkpoint"):
             tg.read_checkpoint(path)
-        except tg.UsageError as error:
-            assert "not this trainer's checkpoint" in str(error)
-        else:
-            raise AssertionError(content)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import VOCAB, batch_of, learnable_tokens, opened_trainer, toy_config
-from tools.settling import _Settling
+from support import VOCAB, batch_of, final_states, learnable_tokens, opened_trainer, toy_config
 
 import train_gpt as tg
+from tools.inference.settling import settling_model
 
 TOKENS = learnable_tokens(0, 65)
 
@@ -19,7 +19,7 @@ def last_plan(trainer):
 
 
 def states(trainer, tokens=TOKENS):
-    return trainer.model(batch_of(trainer, tokens, last_plan(trainer)), last_plan(trainer))
+    return final_states(trainer, tokens)
 
 
 def gradients(trainer):
@@ -35,18 +35,19 @@ def closed(**settings):
     return trainer
 
 
-@pytest.mark.parametrize("others", [["tiny"], ["small", "fast"], ["record88", "full"]], ids="+".join)
+@pytest.mark.parametrize("others", [["tiny"], ["small", "record92"], ["record88", "full"]], ids="+".join)
 def test_recurrent_stacks_on_any_size_and_recipe_in_any_order(others):
     base, first, last = (
         tg.make_config({"preset": presets}) for presets in (others, ["recurrent", *others], [*others, "recurrent"])
     )
     assert first == last and (last.loop_carry, last.loop_gate) == ("restart", "add")
-    assert set(last.lr_mul) == {*base.lr_mul, "loop_gate=5"}
+    faster_gate = replace(base.recipe.groups["loop_gate"], lr_mul=5)
+    assert last.recipe == replace(base.recipe, groups=base.recipe.groups | {"loop_gate": faster_gate})
     loop = {name: value for name, value in vars(base).items() if name.startswith("loop_")}
-    assert replace(last, **loop, lr_mul=base.lr_mul) == base
+    assert replace(last, **loop, recipe=base.recipe) == base
 
 
-@pytest.mark.parametrize("recipe", ["record88", "fast"])
+@pytest.mark.parametrize("recipe", ["record88", "record92"])
 @pytest.mark.parametrize("settings", [{}, {"loop_gate": "gru"}, {"loop_norm": "rms"}], ids=str)
 def test_recurrent_starts_out_as_the_unlooped_model(recipe, settings):
     assert torch.equal(states(closed(preset=[recipe, "recurrent"], **settings)), states(closed(preset=[recipe])))
@@ -126,9 +127,8 @@ def test_the_options_are_causal(settings):
 def settled(trainer, tokens, tolerance):
     plan = last_plan(trainer)
     batch = batch_of(trainer, tokens, plan)
-    settling = _Settling(trainer.model.loop_pass, batch, tolerance)
-    with tg._attributes(trainer.model, run_loop=settling):
-        return trainer.model(batch, plan), settling.passes_used
+    model, settling = settling_model(trainer.model, batch, tolerance)
+    return model(batch, plan), settling.passes_used
 
 
 def test_stopping_when_settled_is_causal_and_near_the_fixed_point():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CPU, VOCAB, batch_of, learnable_tokens, opened_trainer, toy_config
+from support import CPU, VOCAB, batch_of, final_states, inputs_of, learnable_tokens, opened_trainer, toy_config
 
 import train_gpt as tg
 
@@ -19,9 +19,7 @@ def fresh(**settings):
 
 
 def states(trainer, tokens=TOKENS):
-    plan = tg.plan_step(trainer.config, trainer.config.steps)
-    work = trainer.loader.work([tg.unpacked(trainer.config, tokens)], plan)
-    return trainer.model(work.batches[0], plan, work.route and trainer.optimizer.rows.fetch(work.route))
+    return final_states(trainer, tokens)
 
 
 def closed(**settings):
@@ -34,7 +32,8 @@ def closed(**settings):
 
 def backward(trainer):
     plan = tg.plan_step(trainer.config, 0)
-    trainer.model.losses(batch_of(trainer, TOKENS, plan, training=True), plan)
+    batch, ngram_rows = inputs_of(trainer, TOKENS, plan, training=True)
+    trainer.model.loss(batch, plan, ngram_rows).backward()
 
 
 def count(model):
@@ -90,9 +89,9 @@ def test_theta_learns_at_once_and_the_norm_only_after_it():
 def test_the_loop_stays_float32_in_adam_groups_of_its_own():
     model = tg.GPT(toy_config(loop_gate="token"), tg.Kernels(CPU, torch.bfloat16))
     for name, parameter in model.loop.named_parameters("loop"):
-        group = tg.group_of(name, tg.GROUPS)
+        group = tg.group_of(name, tg.RECORD_88.groups)
         assert parameter.dtype == torch.float32
-        assert group[1:6] == ("adam", (0.9, 0.95), 1, 0, True)
+        assert group == tg.Group(group.members, "adam", (0.9, 0.95), lr_mul=1, wd_mul=0, float32=True)
         assert all(member.startswith("loop.") for member in group.members.split())
 
 
@@ -101,10 +100,11 @@ def test_the_extra_passes_begin_at_loop_start():
     assert [tg.plan_step(config, step).loop_passes for step in range(5)] == [1, 1, 1, 3, 3]
 
 
-@pytest.mark.parametrize("ngram", [False, True])
+@pytest.mark.parametrize("table", ["bigram", "ngram"])
 @pytest.mark.parametrize(("gate", "carry"), LOOPS)
-def test_later_tokens_never_change_earlier_logits(gate, carry, ngram):
-    trainer = opened_trainer(toy_config(loop_gate=gate, loop_carry=carry, loop_layers="2-8", ngram=ngram))
+@torch.no_grad()
+def test_later_tokens_never_change_earlier_logits(gate, carry, table):
+    trainer = opened_trainer(toy_config(loop_gate=gate, loop_carry=carry, loop_layers="2-8", set=[f"table={table}"]))
     logits = F.linear(states(trainer), trainer.model.head)
     for cut in (1, 32, 45):
         changed = np.concatenate((TOKENS[:cut], (TOKENS[cut:] + 1) % VOCAB))
@@ -123,24 +123,25 @@ def test_fused_micro_batches_do_not_see_each_other():
 def test_smear_has_twelve_weights_no_bias_and_starts_at_zero():
     smear = fresh().smear
     assert {name: p.tolist() for name, p in smear.named_parameters()} == {"gate": [0] * 12, "scale": 0}
-    assert tg.group_of("smear.gate", tg.GROUPS).lr_mul == 0.01
+    assert tg.group_of("smear.gate", tg.RECORD_88.groups).lr_mul == 0.01
 
 
 def test_smear_comes_before_the_norm_and_leaves_position_zero():
-    model = opened_trainer(toy_config(bigram=False)).model
+    trainer = opened_trainer(toy_config(bigram=False))
+    model, plan = trainer.model, tg.plan_step(trainer.config, 0)
     e, smear = torch.randn(6, 16), model.smear
     expected = e.clone()
     expected[1:] += smear.scale * torch.sigmoid(e[1:, :12] @ smear.gate)[:, None] * e[:-1]
-    x0, _ = model.enter(e, torch.arange(6)[:, None] == 0, None, None)
+    x0 = model.embed_input(batch_of(trainer, np.arange(7), plan), plan, tg.Tables(embedding=e, hashed=None)).x0
     torch.testing.assert_close(x0, expected / expected.square().mean(1, keepdim=True).sqrt())
 
 
 def test_the_hash_tables_start_at_zero():
-    assert not fresh().bigram.table.any() and not fresh(ngram=True).ngram.table.any()
+    assert not fresh().bigram.table.any() and not fresh(set=["table=ngram"]).ngram.table.any()
 
 
 def test_a_trigram_row_depends_on_three_tokens_and_no_more():
-    config, tokens = toy_config(ngram=True, ngram_rows=10**7), np.arange(10, 18)
+    config, tokens = toy_config(preset=["record92"], ngram_rows=10**7), np.arange(10, 18)
     rows, other = (tg.hash_tokens(config, t)[0] for t in (tokens, np.where(tokens == 13, 99, tokens)))
     assert [np.flatnonzero(column).tolist() for column in (rows != other).T] == [[3, 4], [3, 4, 5]]
 
@@ -155,7 +156,7 @@ def test_switching_off_removes_the_parameters_and_leaves_the_others(settings, wo
 
 
 def test_depth_eleven_is_the_record():
-    assert tg.layer_table(toy_config(depth=11)) == list(tg.LAYERS["record88"])
+    assert tg.layer_table(toy_config(depth=11)) == list(tg.LAYERS_88)
     assert tg.loop_span(toy_config()) == range(4, 6)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import train_gpt as tg
-from tools import launch, nvidia
+from tools.node import launch, nvidia
 
 
 @pytest.fixture
@@ -44,6 +44,6 @@ def test_flash_attention_3_is_tried_only_in_our_own_environment(own_venv, status
     monkeypatch.setattr(nvidia.importlib.util, "find_spec", lambda name: None)
     monkeypatch.setattr(sys, "prefix", str(nvidia._OWN_VENV) if own_venv else "/usr")
     monkeypatch.setattr(subprocess, "run", pip)
-    nvidia._try_flash_attention_3()
+    nvidia.try_flash_attention_3()
     assert ["flash-attn-3" in command for command in commands] == [True] * own_venv
     assert ("going on without" in capsys.readouterr().err) == noted

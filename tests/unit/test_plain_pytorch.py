@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from forks import PAGE
-from support import CPU, batch_of, learnable_tokens, opened_trainer, toy_config
+from support import batch_of, learnable_tokens, opened_trainer, toy_config
 
 import train_gpt as tg
 
@@ -59,8 +59,8 @@ def faint_z_loss(logits, ids, weights, stock=tg.lm_loss):
 CHANGES = {
     "none": {},
     "constant": {"CAP_SHIFT": 2.0},
-    "shifted curve": {"squash": lambda logits: torch.sigmoid((logits + 3) / 7.5)},
-    "tanh": {"squash": lambda logits: torch.tanh(logits / 15)},
+    "shifted curve": {"softcap": lambda logits, cap: cap * torch.sigmoid((logits + 3) / 7.5)},
+    "tanh": {"softcap": lambda logits, cap: cap * torch.tanh(logits / 15)},
     **{change.__name__: {"lm_loss": change} for change in (masked_padding, ignored_starts, faint_z_loss)},
 }
 
@@ -70,14 +70,14 @@ CHANGES = {
 def test_the_stand_in_for_the_loss_has_autograds_gradients(change, reduce, monkeypatch):
     for name, value in CHANGES[change].items():
         monkeypatch.setattr(tg, name, value)
-    monkeypatch.setattr(tg.Kernels, "_chunk_rows", lambda *args, **named: 24)
+    monkeypatch.setattr(tg.FastKernels, "_chunk_rows", lambda *args, **named: 24)
     trainer = opened_trainer(toy_config(depth=2, vocab_size=1000, softcap=15.0))
     assert ("fused training loss" in trainer.model.kernels.summary()) == (change not in ("none", "constant"))
     (targets,) = batch_of(trainer, TOKENS, tg.plan_step(trainer.config, 0), training=True).targets
     states = (5 * torch.randn(64, 16)).requires_grad_()
-    results = []
-    for losses in (trainer.model.train_losses(states, targets), tg.GPT.train_losses(trainer.model, states, targets)):
-        results.append([losses, *torch.autograd.grad(reduce(losses), (states, trainer.model.head))])
+    model, results = trainer.model, []
+    for losses in (trainer.kernels.train_losses(model, states, targets), model.train_losses(states, targets)):
+        results.append([losses, *torch.autograd.grad(reduce(losses), (states, model.head))])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
@@ -87,13 +87,13 @@ def test_the_sampled_loss_has_autograds_gradients(reduce):
     torch.manual_seed(0)
     targets = tg.Targets(torch.randint(48, (64, 4)), torch.rand(64, 4), candidates=torch.arange(5, 965, 20))
     states = (5 * torch.randn(64, 16)).requires_grad_()
-    expected = torch.autograd.grad(reduce(tg.GPT.train_losses(model, states, targets)), (states, model.head))
-    reduce(model.train_losses(states, targets)).backward()
+    expected = torch.autograd.grad(reduce(model.train_losses(states, targets)), (states, model.head))
+    reduce(model.kernels.train_losses(model, states, targets)).backward()
     torch.testing.assert_close((states.grad, model.head.grad), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_softcap_too_large_for_the_fused_loss_runs_without_it():
-    trainer = opened_trainer(toy_config(depth=2, softcap=400.0), tg.Kernels(CPU), spread=3)
+    trainer = opened_trainer(toy_config(depth=2, softcap=400.0), spread=3)
     plan = tg.plan_step(trainer.config, 0)
     assert trainer.model.loss(batch_of(trainer, TOKENS, plan, training=True), plan).isfinite()
     assert "softcap up to 100" in trainer.model.kernels.summary()

@@ -6,20 +6,29 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import CPU, VOCAB, learnable_tokens, opened_trainer, refusal, toy_config, toy_flags, write_shard
+from support import (
+    CPU,
+    VOCAB,
+    final_states,
+    learnable_tokens,
+    opened_trainer,
+    refusal,
+    toy_config,
+    toy_flags,
+    write_shard,
+)
 
 import train_gpt as tg
 
 TOY = dict(preset=["record92"], candidates=(32, 48, 96))
 
 
-def states(config, plan_step=11):
-    trainer, plan = opened_trainer(config), tg.plan_step(config, plan_step)
-    work = trainer.loader.work([tg.unpacked(config, learnable_tokens(0, 65))], plan)
-    with torch.no_grad():
-        if trainer.model.loop:
-            trainer.model.loop.gate.zero_()
-        return trainer.model(work.batches[0], plan, trainer.optimizer.fetch_rows(work))
+@torch.no_grad()
+def states(config):
+    trainer = opened_trainer(config)
+    if trainer.model.loop:
+        trainer.model.loop.gate.zero_()
+    return final_states(trainer, learnable_tokens(0, 65))
 
 
 @pytest.mark.parametrize("span", [None, "2-8"], ids=["default span", "mid_mix inside the span"])
@@ -32,11 +41,11 @@ def test_a_restarting_loop_with_a_closed_gate_is_record_92(span):
 def test_the_full_size_has_the_records_weights():
     config = tg.make_config({"preset": ["full", "record92"]})
     with torch.device("meta"):
-        sizes = {name: p.numel() for name, p in tg.GPT(config, tg.Kernels(torch.device("meta"))).named_parameters()}
-    assert sizes.pop("ngram.table") == 64_975_011_840
+        model = tg.GPT(replace(config, ngram_rows=1000), tg.Kernels("meta"))
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    assert sizes.pop("ngram.table") // 1000 * config.ngram_rows == 64_975_011_840
     assert sum(sizes.values()) == 291_974_739
     assert tg.loop_span(config) == range(4, 6)
-    assert tg._trains_the_records_head(config) and not tg._trains_the_records_head(replace(config, steps=1300))
 
 
 def test_the_initial_values_are_the_records():
@@ -54,7 +63,7 @@ def test_smaller_models_follow_the_rules_in_either_order(size, mlp, groups):
     config = tg.make_config({"preset": [size, "record92"]})
     assert config == tg.make_config({"preset": ["record92", size]})
     assert (config.hidden_dim, config.table_dim) == (mlp, config.dim)
-    assert tg._GroupedMixer(config.dim, [0.0], config.mix_groups).groups == groups
+    assert tg.GroupedMixer(config.dim, [0.0], config.mix_groups).groups == groups
     assert [7 * config.candidates[0], 12 * config.candidates[0]] == [5 * size for size in config.candidates[1:]]
     first_stages = [tg.plan_step(config, start) for start in tg.stage_starts(config)]
     assert [2 * plan.micro_tokens[0] / first_stages[0].micro_tokens[0] for plan in first_stages] == [2, 4, 6, 5, 2]
@@ -66,8 +75,9 @@ def test_step_numbers_scale_with_the_run():
     plans = [tg.plan_step(config, step) for step in range(597)]
     assert next(plan.step for plan in plans if plan.slowdown == 2) == 168
     assert next(plan.step for plan in plans if plan.fast_share < 1) == 257
-    assert tg.AVERAGES["long"](config, plans[448]) == 1 and tg.AVERAGES["long"](config, plans[449]) == 2 / 150
-    assert tg.AVERAGES["short_fourths"](config, plans[-1]) == pytest.approx(8 / 53)
+    averages = config.recipe.averages
+    assert [tg.average_rate(config, averages["long"], step) for step in (447, 448, 449)] == [0, 1, 2 / 150]
+    assert tg.average_rate(config, averages["short_fourths"], 596) == pytest.approx(8 / 53)
 
 
 @pytest.mark.parametrize("steps", [4, 5, 6])
@@ -82,18 +92,18 @@ def test_a_step_never_spans_two_shards(tmp_path):
     paths = [write_shard(tmp_path / f"train{i}.bin", [VOCAB - 1, i, i, i] * n) for i, n in enumerate((120, 30, 150))]
     config = toy_config(**TOY, data=str(tmp_path), long_documents="cut")
     packer, plan = tg.Packer(config, paths, tg.Position()), tg.plan_step(config, 0)
-    shards = [{int(micro.inputs[1]) for micro in packer._step(plan)} for _ in range(3)]  # each takes 72 documents
+    shards = [{int(micro.inputs[1]) for micro in packer.step(plan)} for _ in range(3)]  # each takes 72 documents
     assert shards == [{0}, {2}, {2}]
     assert packer.passed == 4 * (120 + 30 + 144)
     with pytest.raises(tg.OutOfData):  # rather than going round for ever
-        tg.Packer(replace(config, repeat_data=True), paths[1:2], tg.Position())._step(plan)
+        tg.Packer(replace(config, repeat_data=True), paths[1:2], tg.Position()).step(plan)
 
 
 def test_a_cycle_is_fetched_once_and_cannot_be_dropped(data, monkeypatch):
     trainer = opened_trainer(toy_config(**TOY, data=str(data), depth=2, slow_tables_from=4))
     exchanges = []
-    start = tg.World._start_exchange
-    monkeypatch.setattr(tg.World, "_start_exchange", lambda *args: exchanges.append(step) or start(*args))
+    start = tg.World.start_exchange
+    monkeypatch.setattr(tg.World, "start_exchange", lambda *args: exchanges.append(step) or start(*args))
     plans = [tg.plan_step(trainer.config, step) for step in range(10)]
     for plan, work, _ in trainer.loader.training(plans[:9], tg.Position()):
         step = plan.step
@@ -105,19 +115,19 @@ def test_a_cycle_is_fetched_once_and_cannot_be_dropped(data, monkeypatch):
 
 
 def test_fp8_layers_are_close_to_bfloat16_and_report_their_amaxes():
-    kernels = tg.Kernels(CPU, torch.bfloat16)
-    assert not tg.adopt(kernels, "FP8", tg._exercise_layers, 0.01, fp8_layers=True)  # so it is not the plain way
-    assert tg.adopt(kernels, "FP8", tg._exercise_layers, 0.12, fp8_layers=True)
+    plain, kernels = tg.FastKernels(CPU, torch.bfloat16), tg.FastKernels(CPU, torch.bfloat16)
+    assert tg.adopt(kernels, "fp8_layers")
+    assert 0.01 < tg.relative_error(*(tg._outputs(tg._exercise_layers, k, 16) for k in (kernels, plain))) < 0.12
 
     torch.manual_seed(0)
-    mlp = tg.MLP(32, kernels).to(torch.bfloat16)
+    mlp = tg.MLP(toy_config(head_dim=16)).to(torch.bfloat16)
     mlp.down.data.normal_(std=0.1)
-    x, scales = torch.randn(64, 32).bfloat16(), tg._DelayedScales(["mlp"], tg.World(CPU))
+    x, scales = torch.randn(64, 32).bfloat16(), tg.DelayedScales(["mlp"], CPU)
     for upstream in (0.1, 1.0, 0.3):  # three micro-batches
-        (upstream * tg._fp8_mlp(mlp, *scales.leaves, x)).sum().backward()
+        (upstream * kernels.stock_mlp(tg.rms(x), mlp.up, mlp.down, scales.leaves)).sum().backward()
         scales.end_pass()
     assert scales.scales.tolist() == [[1, 2**-6]]
-    scales.end_step()
+    scales.end_step(tg.World(CPU))
     relu = (tg.rms(x) @ mlp.up.T).relu().float()
     amaxes = [relu.square().max().item(), (2 * relu * mlp.down.float().sum(1)).abs().max().item()]
     assert scales.scales[0].tolist() == pytest.approx([1.03 * amaxes[0] / 448, 1.25 * amaxes[1] / 57344], rel=0.1)
@@ -133,7 +143,7 @@ def test_fp8_layers_work_with_record_88(data, tmp_path):
 
 def test_a_bfloat16_weight_is_its_master_cut_off():
     weight = torch.zeros(2, dtype=torch.bfloat16)
-    tg._truncate(weight, torch.tensor([1.0078, -1.0078]))  # the next bfloat16 is 1.0078125
+    tg.truncate(weight, torch.tensor([1.0078, -1.0078]))  # the next bfloat16 is 1.0078125
     assert weight.tolist() == [1, -1]
 
 
@@ -143,14 +153,14 @@ def test_the_table_is_refused_where_the_recipe_says_it_does_not_fit(ranks, fits,
     config, gpu = tg.make_config({"preset": ["full", "record92"]}), torch.device("cuda")
     arguments = tg.World(gpu, size=ranks), tg.Kernels(gpu, torch.bfloat16)
     if fits:
-        return tg._require_room_for_table(config, *arguments)
+        return tg.require_room_for_table(config, *arguments)
     with pytest.raises(tg.UsageError, match=r"takes 121\.7 GiB.*--ngram-rows \d+ at most.*0\.005") as error:
-        tg._require_room_for_table(config, *arguments)
+        tg.require_room_for_table(config, *arguments)
     most = int(str(error.value).partition("--ngram-rows ")[2].split()[0])
     assert most >= 16_000_000 * ranks
-    tg._require_room_for_table(replace(config, ngram_rows=most), *arguments)
+    tg.require_room_for_table(replace(config, ngram_rows=most), *arguments)
     with pytest.raises(tg.UsageError):
-        tg._require_room_for_table(replace(config, ngram_rows=most + 2), *arguments)
+        tg.require_room_for_table(replace(config, ngram_rows=most + 2), *arguments)
 
 
 def test_checkpoints_that_would_not_fit_on_the_disk_are_refused_at_the_start(data, tmp_path, monkeypatch, capsys):

@@ -1,31 +1,40 @@
 """Presets, flags and their refusals."""
 
+import functools
 import itertools
+import re
 import subprocess
 import sys
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 
 import pytest
 import torch
-from support import ROOT, batch_of, learnable_tokens, opened_trainer, refusal, toy_config, toy_flags
+from support import ROOT, batch_of, config_of, learnable_tokens, opened_trainer, refusal, toy_config, toy_flags
 
 import train_gpt as tg
-from tools import flag_table
+from docs import flag_table
+
+SETTINGS = [item.name for item in fields(tg.Config) if item.name not in ("recipe", "size")]
 
 
-def config_of(line):
-    return tg.make_config(vars(tg.training_parser().parse_args(["--device", "cpu", *line.split()])))
-
-
-def test_presets_stack_left_to_right_and_flags_come_last():
+def test_the_last_size_holds_and_flags_come_last():
     tiny = config_of("")
     assert tiny == config_of("--preset tiny") == config_of("--preset small --preset tiny")
     assert config_of("--preset tiny --preset full") == tg.Config(device="cpu")
     expected = replace(tiny, loop_passes=1, loop_gate="none", steps=77)
     assert config_of("--steps 77 --preset tiny --preset record88") == expected
-    fast = config_of("--preset tiny --preset fast")
-    assert fast.steps != tiny.steps
-    assert config_of("--preset fast --preset tiny") == replace(fast, steps=tiny.steps)  # the later preset wins
+
+
+@pytest.mark.parametrize("size", tg.SIZES)
+@pytest.mark.parametrize("recipe", tg.RECIPES)
+def test_the_order_of_presets_never_matters(size, recipe):
+    for names in ((size, recipe), (size, recipe, "recurrent"), (size, "recurrent")):
+        configs = [tg.make_config({"preset": order, "device": "cpu"}) for order in itertools.permutations(names)]
+        assert all(tg.config_data(config) == tg.config_data(configs[0]) for config in configs)
+
+
+def test_a_recipes_values_for_a_size_win_over_the_sizes_own():
+    assert (config_of("--preset tiny").steps, config_of("--preset record92 --preset tiny").steps) == (200, 174)
 
 
 @pytest.mark.parametrize("size", [None, *tg.SIZES])
@@ -33,15 +42,18 @@ def test_presets_stack_left_to_right_and_flags_come_last():
 def test_the_same_presets_give_a_resumed_run_the_same_settings(size, recipe):
     given = {"device": "cpu", "preset": [name for name in (size, recipe, "recurrent") if name]}
     config = tg.make_config(given)
-    assert tg.make_config(given, saved=asdict(config)) == config
+    assert tg.make_config(given, saved=config) == config
 
 
 @pytest.mark.parametrize("size", tg.SIZES)
-@pytest.mark.parametrize("extra", ["", "--preset record88", "--preset fast"])
-def test_every_preset_accepts_a_run_of_six_steps(size, extra):
+@pytest.mark.parametrize(
+    ("extra", "stages"),
+    [("", [0, 0, 1, 2, 2, 3]), ("--preset record88", [0, 0, 1, 2, 2, 3]), ("--preset record92", [0, 1, 1, 2, 2, 4])],
+)
+def test_every_preset_accepts_a_run_of_six_steps(size, extra, stages):
     config = config_of(f"--preset {size} {extra} --steps 6 --val-tokens 4096")
     plans = [tg.plan_step(config, step) for step in range(6)]
-    assert [plan.stage for plan in plans] == [0, 0, 1, 2, 2, 3]
+    assert [plan.stage for plan in plans] == stages
     assert all(len(plan.micro_tokens) == 8 for plan in plans)
 
 
@@ -53,8 +65,8 @@ def test_a_later_recipe_undoes_an_earlier_one(size):
 
 
 def test_a_resumed_run_keeps_what_its_size_chose():
-    config = config_of("--preset small --preset fast")
-    assert tg.make_config({"preset": ["fast"]}, asdict(config)) == config
+    config = config_of("--preset small --preset record92 --steps 99")
+    assert tg.make_config({"preset": ["record92"]}, config) == config
 
 
 def test_the_momentum_never_jumps():
@@ -72,6 +84,7 @@ def test_the_cooldown(frac, rates):
     assert [tg.plan_step(config, step).lr for step in (60, 90, 120)] == pytest.approx(rates)
 
 
+@functools.cache
 def weights_after_two_updates(**settings):
     trainer = opened_trainer(toy_config(depth=2, steps=400, **settings))
     for bank in trainer.optimizer.banks:
@@ -100,21 +113,32 @@ def test_mlp_dim():
     assert weights_after_two_updates(mlp_dim=10)["blocks.1.mlp.down"].shape == (10, 16)
 
 
-def test_an_override_of_an_empty_group_gets_a_warning():
-    config = toy_config(depth=2, smear=False, wd_mul=["smear_gate=1"])
-    (warning,) = tg._idle_overrides(config, tg.GPT(config))
-    assert "--wd-mul smear_gate=1 has no effect" in warning
+def help_text(flag, capsys):
+    with pytest.raises(SystemExit) as stop:
+        tg.run([flag])
+    assert stop.value.code == 0
+    return capsys.readouterr().out
 
 
-def test_help_shows_the_flags_in_groups_with_the_everyday_ones_first():
-    text = tg.training_parser().format_help()
-    places = [text.index(word) for word in ("\neveryday:", "  --data ", "  --muon-lr ", "\nmodel:", "\noptimizers:")]
+@pytest.mark.parametrize("columns", ["40", "200"])
+def test_help_fits_one_screen(columns, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", columns)
+    text = help_text("--help", capsys)
+    assert len(text.splitlines()) <= 24 and max(map(len, text.splitlines())) <= 120
+    assert all(f"\n{flag} " in text for flag in ("--help-all", "--preset", "--set", "--data", "--steps", "--resume"))
+
+
+def test_help_all_shows_every_flag_in_groups(capsys):
+    text = help_text("--help-all", capsys)
+    names = [*SETTINGS, *tg.EDIT_FLAGS, "preset", "resume", "dry_run"]
+    assert [name for name in names if not re.search(f"^  {tg.flag(name)}[ ,\n]", text, re.MULTILINE)] == []
+    places = [text.index(word) for word in ("\nmodel:", "  --heads ", "\noptimizers:", "  --muon-lr ", "\noutput:")]
     assert places == sorted(places)
 
 
 def test_lr_mul_replaces_one_groups_value():
-    groups = tg.optimizer_groups(config_of("--lr-mul bigram=10 --lr-mul smear_gate=1e-1"))
-    assert {name: group.lr_mul for name, group in groups.items() if group != tg.GROUPS[name]} == {
+    groups = config_of("--lr-mul bigram=10 --lr-mul smear_gate=1e-1").recipe.groups
+    assert {name: group.lr_mul for name, group in groups.items() if group != tg.RECORD_88.groups[name]} == {
         "head": 8,  # the preset's
         "bigram": 10,
         "smear_gate": 0.1,
@@ -138,10 +162,10 @@ def test_lr_mul_replaces_one_groups_value():
         ("--loop-carry restart --loop-gate none", "repeats the same work"),
         ("--lr-mul bigarm=2", "bigram"),
         ("--lr-mul bigram=-1", "at least 0"),
-        ("--lr-mul keep=1e99", "at most 1e6"),
-        ("--wd-mul up=1e999", "at most 1e6"),
-        ("--preset record92 --micro-batches 4", "would change the loss; keep 8"),
-        ("--preset record92 --ngram-rows 1001", "must be even"),
+        ("--lr-mul keep=1e7", "at most 1e6"),
+        ("--lr-mul keep=1e99", "lr_mul must be a number"),
+        ("--wd-mul up=1e999", "wd_mul must be a number"),
+        ("--preset record92 --ngram-rows 3", "fewer than 2 rows; raise --ngram-rows"),
         ("--preset record92 --candidates 32 64", "give 3 sizes"),
         ("--preset record92 --mix-groups 5", "must divide the width"),
         ("--preset record92 --ngram-rows 100000000000000", "at most. By record 92's own runs"),
@@ -149,7 +173,7 @@ def test_lr_mul_replaces_one_groups_value():
         ("--wd-mul up", "GROUP=X"),
         ("--beta2 up=1", "below 1"),
         ("--beta1 up=0.5", "--momentum"),
-        ("--ngram --lr-mul bigram=3", "write --lr-mul ngram=X"),
+        ("--set table=ngram --lr-mul bigram=3", "--lr-mul bigram=3 has no effect"),
         ("--momentum 1", "below 1"),
         ("--muon-lr -1", "at least 0"),
         ("--adam-lr nan", "--adam-lr nan"),
@@ -158,9 +182,9 @@ def test_lr_mul_replaces_one_groups_value():
         ("--micro-batches 1000", "at most 16"),
         ("--document-start 128", "below --vocab-size 128"),
         ("--prefix-loss", "GPT-2's vocabulary"),
-        ("--ngram --no-bigram", "--no-ngram"),
+        ("--no-bigram --lr-mul bigram=3", "it needs a parameter in that group"),
         ("--candidates 64 32 16", "rising"),
-        ("--candidates 64", "--candidates-until"),
+        ("--candidates 64", "it needs a sampled softmax"),
         ("--run-id ../up", "file name"),
         ("--resume auto", "--run-id"),
         ("--resume nowhere", "no checkpoint at nowhere"),
@@ -168,7 +192,8 @@ def test_lr_mul_replaces_one_groups_value():
     ],
 )
 def test_an_impossible_setting_stops_before_any_work(flags, words, data, tmp_path, monkeypatch, capsys):
-    message = refusal(tg.main, monkeypatch, capsys, *toy_flags(data=data, out=tmp_path), *flags.split())
+    kind = {"preset": "record92"} if "record92" in flags else {"set": "table=ngram"} if "ngram" in flags else {}
+    message = refusal(tg.main, monkeypatch, capsys, *toy_flags(data=data, out=tmp_path, **kind), *flags.split())
     assert words.strip("'") in message
     assert not list(tmp_path.iterdir())
 
@@ -187,24 +212,25 @@ def test_running_out_of_memory_names_the_flag(data, tmp_path, monkeypatch, capsy
 @pytest.mark.parametrize(
     ("capability", "asked"),
     [
-        ((9, 0), {"triton", "attention", "fp8", "triton_transpose", "triton_mlp"}),
-        ((8, 0), {"triton", "attention"}),
-        ((7, 5), {"triton"}),
+        ((9, 0), {"triton_loss", "flash_attention", "fp8", "triton_transpose", "triton_mlp"}),
+        ((8, 0), {"triton_loss", "flash_attention"}),
+        ((7, 5), {"triton_loss"}),
         ((6, 1), set()),
     ],
 )
 def test_each_gpu_is_offered_only_what_it_has(capability, asked, monkeypatch):
     tried = set()
 
-    def adopt(kernels, *args, **fast):
-        tried.update(fast)
-        vars(kernels).update(fast)
+    def adopt(kernels, option, head_dim):
+        tried.add(option)
+        setattr(kernels, option, True)
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(tg, "adopt", adopt)
+    monkeypatch.setattr(tg.importlib.util, "find_spec", lambda name: None)  # no FlashAttention-3
     kernels = tg.select_kernels(tg.Config(compile=False), torch.device("cuda"))
     assert tried == asked
-    assert kernels.dtype == (torch.bfloat16 if "attention" in asked else torch.float32)
+    assert kernels.dtype == (torch.bfloat16 if "flash_attention" in asked else torch.float32)
 
     tried.clear()
     off = dict.fromkeys(("triton_loss", "triton_mlp", "triton_transpose", "flash_attention", "cuda_graphs"), False)
@@ -243,15 +269,16 @@ def test_idle_threads_sleep_if_the_machine_is_busy(running, given, policy, tmp_p
     assert tg.os.environ.get("OMP_WAIT_POLICY") == policy
 
 
+@pytest.mark.slow
 def test_importing_does_nothing():
     code = (
-        "import torch, train_gpt as tg; assert not (torch.cuda.is_initialized() or tg.compiled.cache_info().currsize)"
+        "import torch, train_gpt as tg; assert not (torch.cuda.is_initialized() or tg._compiled.cache_info().currsize)"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout == b""
 
 
 def test_the_docs_list_every_setting_and_group():
     page = (ROOT / "docs" / "settings.md").read_text()
-    assert page == flag_table._updated_page(), "run: python tools/flag_table.py"
-    assert [item.name for item in fields(tg.Config) if f"`{tg.flag(item.name)}" not in page] == []
-    assert [name for name in tg.GROUPS | tg.GROUPS_92 if f"`{name}`" not in page] == []
+    assert page == flag_table.updated_page(), "run: python docs/flag_table.py"
+    assert [name for name in (*SETTINGS, *tg.EDIT_FLAGS) if f"`{tg.flag(name)}" not in page] == []
+    assert [name for name in tg.RECORD_88.groups | tg.RECORD_92.groups if f"`{name}`" not in page] == []
