@@ -4304,8 +4304,10 @@ def _joint_norm(tensors: Sequence[Tensor]) -> Tensor:
 SHARD_MAGIC = 20240520
 SHARD_VERSION = 1
 SHARD_HEADER_BYTES = 1024
-# The SHA-256 of GPT-2's tokens and their ids, however a file lays them out.
+TOKENIZER_BYTES = 100_000_000  # the most that a tokenizer's file may have
+# The SHA-256 of GPT-2's tokens with their ids, and of its merges, however a file lays them out.
 _GPT2_VOCABULARY = "855ec41a9d90094ebb1189ee8082e915505cf2dfe0691a4f39da9c020f9476b2"
+_GPT2_MERGES = "fd2c195f0d665139b043363895bc13aa4dc3efa28065b217b6c1de6936484e52"
 _SCAN_TOKENS = 1 << 22  # a shard is read this many at a time, so that memory does not grow with it
 
 
@@ -4316,6 +4318,7 @@ def _tokenizer_text(source: str) -> str:
         path /= "tokenizer.json" if (path / "tokenizer.json").exists() else "vocab.json"
     elif not path.exists():
         path = Path(hf_hub_download(source, "tokenizer.json"))
+    require(path.stat().st_size <= TOKENIZER_BYTES, f"it is larger than the limit of {TOKENIZER_BYTES:,} bytes")
     return path.read_text("utf-8-sig")
 
 
@@ -4329,8 +4332,58 @@ def _vocabulary(text: str) -> dict[str, int]:
     return ids | {token["content"]: token["id"] for token in content.get("added_tokens", ())}
 
 
-def _is_gpt2(vocabulary: dict[str, int]) -> bool:
-    return hashlib.sha256(json.dumps(vocabulary, sort_keys=True).encode()).hexdigest() == _GPT2_VOCABULARY
+def _sha256(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def are_gpt2_tokens(vocabulary: dict[str, int]) -> bool:
+    return _sha256(vocabulary) == _GPT2_VOCABULARY
+
+
+def are_gpt2_merges(merges: Sequence[str | list[str]]) -> bool:
+    return _sha256([pair if isinstance(pair, str) else " ".join(pair) for pair in merges]) == _GPT2_MERGES
+
+
+def _tokenizer_rules(text: str) -> dict[str, Any]:
+    """All in a tokenizer.json that decides which ids a text gets.
+
+    Padding, truncation, dropout and added marks are never applied, and a special token's name is ordinary text.
+    """
+    content = json.loads(text, parse_float=np.float32)  # a Unigram model's scores lose their last digit when saved
+    added = content.get("added_tokens") or []
+    return {
+        "normalizer": content.get("normalizer"),
+        "pre_tokenizer": content.get("pre_tokenizer"),
+        "model": content["model"] | {"dropout": None},
+        "special": {token["content"]: token["id"] for token in added if token.get("special")},
+        "added": [token for token in added if not token.get("special")],
+    }
+
+
+def is_gpt2_tokenizer(text: str) -> bool:
+    """Does this tokenizer.json give every text the ids that GPT-2's does? Its tokens alone do not settle that."""
+    rules = _tokenizer_rules(text)
+    model = rules["model"]
+    words = rules["pre_tokenizer"] or {}
+    affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    return (
+        not (rules["normalizer"] or rules["added"] or affixes)
+        and (words.get("type"), words.get("use_regex", True), words.get("add_prefix_space"))
+        == ("ByteLevel", True, False)
+        and are_gpt2_merges(model.get("merges", []))
+        and are_gpt2_tokens(model["vocab"] | rules["special"])
+    )
+
+
+def same_tokenizer(one: str, other: str) -> bool:
+    """Do two tokenizer.json give every text the same ids? The library first brings them to one layout."""
+    if one == other:
+        return True
+    require(importlib.util.find_spec("tokenizers"), "comparing two tokenizers needs a package: pip install tokenizers")
+    from tokenizers import Tokenizer
+
+    first, second = (_tokenizer_rules(Tokenizer.from_str(text).to_str()) for text in (one, other))
+    return first == second
 
 
 @contextlib.contextmanager
@@ -4352,7 +4405,7 @@ def load_tokenizer(folder: str | None = None) -> tiktoken.Encoding:
     require(recent, f"tiktoken {version} cannot load GPT-2's tokenizer; run: pip install 'tiktoken>=0.12'")
     with _reading_tokenizer(f"GPT-2's tokenizer from {folder or 'the hub'}"):
         vocabulary = _vocabulary(_tokenizer_text(folder or hf_hub_download("openai-community/gpt2", "vocab.json")))
-        require(_is_gpt2(vocabulary), "its vocabulary is another")
+        require(are_gpt2_tokens(vocabulary), "its vocabulary is another")
 
     # The file writes a printable byte as itself, and the others as the characters from 256 up.
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -4361,6 +4414,15 @@ def load_tokenizer(folder: str | None = None) -> tiktoken.Encoding:
     special = {"<|endoftext|>": vocabulary.pop("<|endoftext|>")}
     ranks = {token.translate(to_byte).encode("latin-1"): rank for token, rank in vocabulary.items()}
     return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special)
+
+
+def other_than_gpt2(text: str) -> str | None:
+    """The text of a tokenizer's file, or None if it is GPT-2's tokenizer.json or vocab.json."""
+    content = json.loads(text)
+    if isinstance(content.get("model"), dict):
+        return None if is_gpt2_tokenizer(text) else text
+    require(are_gpt2_tokens(content), "it is neither GPT-2's vocab.json nor a tokenizer.json")
+    return None
 
 
 def _find_tokenizer(data: str, named: str | None, checkpoint: Path | None) -> tuple[str | None, dict[str, Any]]:
@@ -4384,20 +4446,19 @@ def _find_tokenizer(data: str, named: str | None, checkpoint: Path | None) -> tu
         with _reading_tokenizer(f"the tokenizer {named}"):
             texts[f"--tokenizer {named}"] = _tokenizer_text(named)
 
-    vocabularies = {}
     for origin, text in texts.items():
         with _reading_tokenizer(f"the tokenizer of {origin}"):
-            vocabulary = _vocabulary(text) if text else None
-            vocabularies[origin] = None if vocabulary is None or _is_gpt2(vocabulary) else vocabulary
-    for (one, its), (other, others) in itertools.pairwise(vocabularies.items()):
-        require(its == others, f"{one} and {other} have different tokenizers; prepare the data with the same one")
-    text, vocabulary = next(iter(texts.values()), None), next(iter(vocabularies.values()), None)
-    if not (text and vocabulary):
+            texts[origin] = other_than_gpt2(text) if text else None
+    for (one, its), (other, others) in itertools.pairwise(texts.items()):
+        with _reading_tokenizer(f"the tokenizers of {one} and {other}"):
+            same = same_tokenizer(its, others) if its and others else its == others
+        require(same, f"{one} and {other} have different tokenizers; prepare the data with the same one")
+    text = next(iter(texts.values()), None)
+    if not text:
         return None, {}
-    require("added_tokens" in json.loads(text), f"{named} holds neither GPT-2's vocab.json nor a tokenizer.json")
     if not settings and not checkpoint:
-        settings["vocab_size"] = max(vocabulary.values()) + 1
-        special = [token["id"] for token in json.loads(text)["added_tokens"] if token.get("special")]
+        settings["vocab_size"] = max(_vocabulary(text).values()) + 1
+        special = [token["id"] for token in json.loads(text).get("added_tokens", ()) if token.get("special")]
         settings["document_start"] = special[0] if len(special) == 1 else None
     return text, settings | {"prefix_loss": False}  # the prefixes are those of GPT-2's tokens
 
@@ -5157,6 +5218,7 @@ def idle_settings(c: Config) -> dict[str, str]:
         "loop_min_passes loop_backprop loop_carry loop_start": (looped, "--loop-passes 2 or more"),
         "loop_gate_init loop_norm": (gated, "a --loop-gate"),
         "loop_gate_rank": (c.loop_gate == "gru", "--loop-gate gru"),
+        "momentum_warmup momentum_cooldown": (c.momentum_floor != c.momentum, "a --momentum other than its floor"),
         "slow_average_from": (has_slow_average, "ANVIL"),
         "slow_tables_from": (any(group.slows for group in groups), "a group that slows"),
         "candidates": (c.sampled_softmax, "a sampled softmax"),
@@ -5164,6 +5226,10 @@ def idle_settings(c: Config) -> dict[str, str]:
         "whole_steps": (c.long_documents == "cut", "--long-documents cut"),
     }
     return {name: need for names, (holds, need) in needs.items() if not holds for name in names.split()}
+
+
+def _asks_for_fp8(config: Config) -> bool:
+    return config.precision == "fp8" or (config.precision == "auto" and wants_gpu(config.device))
 
 
 def _what_a_cell_needs(config: Config, path: str) -> str | None:
@@ -5187,6 +5253,12 @@ def _what_a_cell_needs(config: Config, path: str) -> str | None:
         return "the prefix loss"
     if (table == "final_long_window" or cell.endswith("_window")) and config.windows:
         return "--windows unset"
+    if table == "final_long_window" and config.val_window is not None:
+        return "--val-window unset"
+    if re.match(r"stages\.\d+\.future_weights\.[1-9]", path) and not config.mtp:
+        return "multi-token prediction"
+    if table == "fp8_head" and not _asks_for_fp8(config):
+        return "FP8"
     if table == "untie_stage" and config.untied:
         return "tied weights"
     if table == "groups" and key:
@@ -5210,10 +5282,9 @@ def _require_effect(config: Config, flags: dict[str, Any], without_flags: Config
     def needs(config: Config, name: str) -> dict[str, str | None]:
         if name in EDIT_FLAGS:
             edits = _edits({name: flags[name]})
-            return {typed: _what_a_cell_needs(config, edit.partition("=")[0]) for typed, edit in edits.items()}
+            return {typed: _what_a_cell_needs(config, edit.partition("=")[0]) for typed, edit in edits}
         if name == "fp8_layers":
-            fp8 = config.precision == "fp8" or (config.precision == "auto" and wants_gpu(config.device))
-            return {flag(name): None if fp8 else "FP8"}
+            return {flag(name): None if _asks_for_fp8(config) else "FP8"}
         return {flag(name): idle_settings(config).get(name)}
 
     names = list(flags)
@@ -6366,7 +6437,7 @@ def _from_data(hint: Any, value: Any, path: str) -> Any:
     if origin is Literal:
         expect(value in arguments, f"one of {', '.join(arguments)}")
     elif hint is float:
-        expect(type(value) in (int, float) and abs(value) < 1e15, "a number")
+        expect(type(value) in (int, float) and abs(value) < 1e15, "a number below 1e15")
     elif hint in (bool, int, str):
         expect(type(value) is hint, {bool: "true or false", int: "a whole number", str: "text"}[hint])
     return value
@@ -6553,6 +6624,8 @@ def settings_parser(description: str) -> Parser:
     group = parser.add_argument_group("the recipe")
     for name, (_, text) in EDIT_FLAGS.items():
         how: dict[str, Any] = {"metavar": "NAME"} if name == "layers" else _flag_options(tuple[str, ...])
+        if name not in ("layers", "set"):  # all in one list, each with its flag, so that the last typed counts
+            how |= {"dest": "set", "type": f"{flag(name)} {{}}".format}
         actions.append(group.add_argument(flag(name), help=text, **how))
     for title, items in settings_by_title().items():
         group = parser.add_argument_group(title)
@@ -6562,7 +6635,7 @@ def settings_parser(description: str) -> Parser:
             actions.append(
                 group.add_argument(flag(item.name), help=text, **_flag_options(_type_hints(Config)[item.name]))
             )
-    parser.rare = [action for action in actions if action.dest not in (*_EVERYDAY, "set")]
+    parser.rare = [action for action in actions if action.option_strings[0] not in map(flag, (*_EVERYDAY, "set"))]
     return parser
 
 
@@ -6578,21 +6651,24 @@ def wants_gpu(device: str) -> bool:
     return device != "cpu" and torch.cuda.is_available()
 
 
-def _edits(settings: dict[str, Any]) -> dict[str, str]:
-    """The changes to the recipe among some flags, or in a preset: as typed -> as `edited` takes it."""
-    edits = {f"--layers {settings['layers']}": f"layers={settings['layers']}"} if "layers" in settings else {}
-    for name, (cell, _) in EDIT_FLAGS.items():
-        for text in settings.get(name, ()) if name != "layers" else ():
+def _edits(settings: dict[str, Any]) -> list[tuple[str, str]]:
+    """The changes to the recipe among some flags, or in a preset, in order: as typed, and as `edited` takes them."""
+    edits = [(f"--layers {settings['layers']}", f"layers={settings['layers']}")] if "layers" in settings else []
+    for name in (name for name in settings if name in EDIT_FLAGS and name != "layers"):
+        for text in settings[name]:
+            typed = text if text.startswith("--") else f"{flag(name)} {text}"  # see settings_parser
+            option, _, text = typed.partition(" ")
             key, equals, value = text.partition("=")
-            require(equals, f"{flag(name)} {text}: give {'PATH=VALUE' if name == 'set' else 'GROUP=X'}")
-            edits[f"{flag(name)} {text}"] = f"{cell.format(key)}={value}"
+            cells = {flag(name): cell for name, (cell, _) in EDIT_FLAGS.items()}
+            require(equals and option in cells, f"{typed}: give {'PATH=VALUE' if option == '--set' else 'GROUP=X'}")
+            edits.append((typed, f"{cells[option].format(key)}={value}"))
     return edits
 
 
 def _laid_over(config: Config, changes: dict[str, Any]) -> Config:
     """With the settings of a preset, or with flags."""
     recipe = config.recipe
-    for typed, edit in _edits(changes).items():
+    for typed, edit in _edits(changes):
         try:
             recipe = edited(recipe, edit)
         except UsageError as error:

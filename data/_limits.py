@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import train_gpt
 from train_gpt import UsageError
 
 DOCUMENT_CHARACTERS = 50_000_000  # over ten times War and Peace; also of a line, a row and a JSON value
@@ -15,7 +16,7 @@ SHARD_TOKENS = 2**31 - 1  # the header's count is an int32
 HELD_OUT_DOCUMENTS = 10_000_000  # their hashes stay in memory
 SEPARATOR_CHARACTERS = 1000
 RECORD_BYTES = 1_000_000  # of vocabulary.json and task.json
-TOKENIZER_BYTES = 100_000_000
+TOKENIZER_BYTES = train_gpt.TOKENIZER_BYTES
 IDS = 1 << 16  # a shard's tokens are uint16
 LEARNT_CHARACTERS = 1_000_000_000  # that a tokenizer is trained on
 LEARNT_UNSPACED = 10_000_000  # of those, in runs longer than LEARNT_WORD

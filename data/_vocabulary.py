@@ -10,10 +10,18 @@ from typing import Any
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from train_gpt import GPT2_VOCAB, UsageError, load_tokenizer, require
+from train_gpt import (
+    GPT2_VOCAB,
+    UsageError,
+    are_gpt2_merges,
+    are_gpt2_tokens,
+    is_gpt2_tokenizer,
+    load_tokenizer,
+    require,
+    same_tokenizer,
+)
 
 from . import _limits
-from ._identity import are_gpt2_merges, are_gpt2_tokens, is_gpt2_tokenizer, same_tokenizer
 from ._json_files import json_object, read_bounded
 
 RECORD_FILE = "vocabulary.json"

@@ -34,7 +34,7 @@ def run(argv: Sequence[str]) -> None:
     given = vars(parser.parse_args(argv))
     args = argparse.Namespace(**{action.dest: given.pop(action.dest) for action in own})
     config = tg.make_config(given)
-    tg.require(args.pairs >= 1, f"--pairs {args.pairs}: must be at least 1")
+    tg.require(1 <= args.pairs <= 1000, f"--pairs {args.pairs}: must be at least 1, and at most 1000")
     if args.baseline:
         tg.require(
             importlib.util.find_spec("transformers"), "--baseline needs transformers; run: pip install transformers"

@@ -16,8 +16,8 @@ if __spec__ is None:  # started by path
 from .common.cli import UsageError, guarded, need, note
 from .common.files import write_whole
 from .runs import report
-from .runs.groups import Group, read_group
-from .runs.likeness import by_settings, changed_settings
+from .runs.groups import Group, kept_apart, read_group
+from .runs.likeness import changed_settings
 from .runs.metrics import gather_metrics
 from .runs.plot import plot, plot_metrics
 
@@ -31,7 +31,7 @@ def diff(base: Group, other: Group) -> Iterator[str]:
     yield f"settings of {a.file} -> {b.file}\n"
     if a.settings and b.settings:
         changes = [f"{name}: {before} -> {after}" for name, (before, after) in changed_settings(a, b).items()]
-        yield from (f"  {report.printable(change)}\n" for change in changes or ["the same"])
+        yield from (f"  {change}\n" for change in changes or ["the same"])
     else:
         yield "  not in both logs\n"
     if a.source and b.source:
@@ -61,13 +61,6 @@ def extract(groups: Sequence[Group], folder: Path) -> None:
             note(f"the logged command is damaged: {error}")
 
 
-def _split(group: Group) -> list[Group]:
-    parts = by_settings(group.runs)
-    if len(parts) < 2:
-        return [group]
-    return [Group(f"{group.name} {settings}", runs) for settings, runs in parts.items()]
-
-
 def run(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("groups", nargs="+", metavar="GROUP", help="a log, a folder of logs, or a published result")
@@ -76,7 +69,7 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--metric", action="append", metavar="NAME", help="plot this of metrics.jsonl instead; repeat it, or use a *"
     )
-    parser.add_argument("--split", action="store_true", help="part each group into runs of the same settings")
+    parser.add_argument("--split", action="store_true", help="also keep runs of different sources apart")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print one object")
     output.add_argument("--markdown", action="store_true", help="print tables for a pull request")
@@ -85,21 +78,21 @@ def run(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if not 0 < args.target < float("inf"):
         raise UsageError(f"--target {args.target}: must be a positive number")
-    if args.diff and len(args.groups) < 2 and not args.split:
-        raise UsageError("--diff needs two groups")
     if args.metric and not args.plot:
         raise UsageError("--metric chooses what is plotted; add --plot FILE")
     tables = not (args.extract or args.diff)
     need(*["scipy"] * tables, *["matplotlib"] * bool(args.plot))
 
-    groups = [read_group(name, note) for name in args.groups]
-    if args.split:
-        groups = [part for group in groups for part in _split(group)]
+    groups = [part for name in args.groups for part in kept_apart(read_group(name, note), by_source=args.split)]
+    if args.diff and len(groups) < 2:
+        raise UsageError("--diff needs two groups")
     metrics = gather_metrics(groups, args.metric, note) if args.metric else None
     if args.extract:
         extract(groups, args.extract)
     elif args.diff:
-        sys.stdout.writelines(line for group in groups[1:] for line in diff(groups[0], group))
+        for line in (line for group in groups[1:] for line in diff(groups[0], group)):
+            # A terminal code in somebody's source could wipe a changed line from the screen.
+            print("\t".join(map(report.printable, line.removesuffix("\n").split("\t"))))
     else:
         result = report.compare(groups, args.target)
         print(json.dumps(result, indent=1) if args.json else report.render(result, args.markdown))

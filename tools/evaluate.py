@@ -61,13 +61,26 @@ def _checked_shards(trained: Trained, given: Sequence[Path] | None) -> list[Path
     return shards
 
 
-def score_shards(trained: Trained, shards: Sequence[np.ndarray]) -> dict[str, float]:
+def _text_bytes(trained: Trained, paths: Sequence[Path], shards: Sequence[np.ndarray]) -> int | None:
+    """Of the text that is predicted in `shards`, which are the starts of those at `paths`."""
+    if not (shards and trained.has_tokenizer()):
+        return None
+    total = 0
+    for path, shard in zip(paths, shards, strict=True):
+        size = target_bytes(trained.tokenizer(), path, len(shard) - 1, trained.config)
+        if size is None:
+            cli.note(f"warning: no bits per byte: this tokenizer does not decode {path} to its text; prepare it again")
+            return None
+        total += size
+    return total
+
+
+def score_shards(trained: Trained, shards: Sequence[np.ndarray], text_bytes: int | None) -> dict[str, float]:
     nats = sum(trained.losses(runs).sum().item() for shard in shards for runs in trained.loader.validation(shard))
     count = sum(len(shard) - 1 for shard in shards)
     result = {"val_loss": nats / count, "tokens": count}
-    if trained.has_tokenizer():
-        size = target_bytes(trained.tokenizer(), shards, trained.config)
-        result["bits_per_byte"] = nats / math.log(2) / max(1, size)
+    if text_bytes:
+        result["bits_per_byte"] = nats / math.log(2) / text_bytes
     return result
 
 
@@ -101,6 +114,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--heat-map", type=Path, metavar="FILE", help="draw accuracy by difficulty and passes")
     args = parser.parse_args(argv)
     tg.require(min(args.loop_passes or [1]) >= 1, "--loop-passes: each must be at least 1")
+    most_passes = tg.LIMITS["loop_passes"]
+    tg.require(max(args.loop_passes or [1]) <= most_passes, f"--loop-passes: the limit is {most_passes}")
     tg.require(args.val_tokens is None or args.val_tokens >= 1, "--val-tokens: must be at least 1")
     return args
 
@@ -131,10 +146,12 @@ def run(argv: Sequence[str]) -> None:
     if args.plot:
         plot_gate(trained, args.plot)
     if args.data or Path(config.data).exists() or not (items or args.plot or args.task):
-        shards = validation_shards(config, _checked_shards(trained, args.data), args.val_tokens or config.val_tokens)
+        paths = _checked_shards(trained, args.data)
+        shards = validation_shards(config, paths, args.val_tokens or config.val_tokens)
     else:
-        shards = []
+        paths, shards = [], []
         cli.note(f"no validation loss: the run's data, {config.data}, is not here; name shards with --data")
+    text_bytes = _text_bytes(trained, paths, shards)
     pass_counts = args.loop_passes or [trained.plan.loop_passes]
     on_task = _task_accuracy(trained, args, pass_counts)
 
@@ -142,7 +159,7 @@ def run(argv: Sequence[str]) -> None:
     for row, passes in enumerate(pass_counts):
         trained.plan = trained.plan._replace(loop_passes=passes)
         result: dict[str, Any] = {"loop_passes": passes}
-        result |= score_shards(trained, shards) if shards else {}
+        result |= score_shards(trained, shards, text_bytes) if shards else {}
         result |= hellaswag.score(trained, items) if items else {}
         if trained.passes_used:
             result["passes_used"] = trained.mean_passes_used()

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -17,13 +18,14 @@ if __spec__ is None:  # started by path
 
 import train_gpt as tg
 
-from .common.cli import note
+from .common.cli import note, unwind_on_signals
 from .hf.portable_source import WRAPPER, source_files
 from .inference.text import need_packages, parse_tokenizer
 from .inference.trained import Trained, model_parser
 
 # Paths and names, which should not be published by accident
 _PRIVATE_SETTINGS = ("data", "out", "tokenizer", "run_id", "init_from")
+_STAGING = ".export-"
 _SHARD_BYTES = 5 * 10**9  # a larger tensor gets a file to itself
 
 
@@ -143,7 +145,9 @@ def _require_room(out: Path, names: Sequence[str]) -> None:
 def _write_folder(trained: Trained, out: Path) -> None:
     """All of the files or none: they are moved into `out` only once all are written."""
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=out) as name:
+    for left_by_a_kill in out.glob(f"{_STAGING}*"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=out) as name:
         staging = Path(name)
         try:
             _write_configs(trained, staging)
@@ -184,6 +188,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def main() -> int:
+    unwind_on_signals()
     return tg.guarded(run)
 
 

@@ -22,6 +22,8 @@ from .inference.kv_cache import Decoder, cache_problem
 from .inference.text import stream_text
 from .inference.trained import Trained, checkpoint_parser
 
+_MOST_TOKENS = 1_000_000
+
 
 def _checked_decoder(trained: Trained) -> Decoder | None:
     """The KV cache, if it agrees with the model's plain forward pass."""
@@ -81,6 +83,7 @@ def run(argv: Sequence[str]) -> None:
     for name in ("tokens", "temperature", "top_k", "seed"):
         value = getattr(args, name)
         tg.require(0 <= value < 2**63 and math.isfinite(value), f"{tg.flag(name)} {value}: must be at least 0")
+    tg.require(args.tokens <= _MOST_TOKENS, f"--tokens {args.tokens}: the limit is {_MOST_TOKENS}")
     trained = Trained(args)
     tokenizer, start = trained.tokenizer(), trained.config.start_token
     prompt = tokenizer.encode_ordinary(args.prompt)

@@ -23,12 +23,11 @@ import train_gpt as tg
 
 from .common.cli import UsageError, guarded, need, note
 from .runs import report, stats
-from .runs.groups import Group
+from .runs.groups import Group, kept_apart
 from .runs.plot import plot, plot_grid
-from .sweeping.processes import launch, locked, run_all
+from .sweeping.processes import locked, run_all
 from .sweeping.readme import check_readme, update_readme
 from .sweeping.variants import (
-    OWN_FLAGS,
     Fork,
     GridPoint,
     Stock,
@@ -38,25 +37,14 @@ from .sweeping.variants import (
     parse_grid,
     parse_variants,
     trainer_of,
-    variant_config,
 )
 
-__all__ = [
-    "OWN_FLAGS",
-    "is_done",
-    "launch",
-    "main",
-    "parse_variants",
-    "run",
-    "run_all",
-    "variant_config",
-    "write_record",
-]
+_MOST_SEEDS = 1000
 
 
 def _draw_grid(groups: Sequence[Group], points: dict[str, GridPoint], path: Path) -> str | None:
     """Returns a line on the best point, or None if no run has finished."""
-    losses = {group.name: loss for group in groups if (loss := stats.finals(group, "loss"))}
+    losses = {group.name: loss for group in groups if group.name in points and (loss := stats.finals(group, "loss"))}
     if not losses:
         return None
     settings = next(iter(points.values()))
@@ -76,7 +64,7 @@ def write_record(
     """Write the README and the plots, and return the tables for the console. `points` are the variants' on a grid."""
     runs = {log: last_run(log) for paths in logs.values() for log in paths}
     groups = [Group(name, [run for log in paths if (run := runs[log])]) for name, paths in logs.items()]
-    groups = [group for group in groups if group.runs]
+    groups = [part for group in groups if group.runs for part in kept_apart(group)]
     missing = [f"{name}/{log.stem}" for name, paths in logs.items() for log in paths if not runs[log]]
 
     command = shlex.join(["python", "tools/sweep.py", *argv])
@@ -144,6 +132,8 @@ def run(argv: Sequence[str]) -> int:
         raise UsageError("give at least one --variant, or a --grid (see --help)")
     if min(args.nproc, args.jobs) < 1 or min(args.seeds) < 0 or len(set(args.seeds)) < len(args.seeds):
         raise UsageError("--nproc and --jobs must be at least 1, and --seeds distinct and at least 0")
+    if len(args.seeds) > _MOST_SEEDS:
+        raise UsageError(f"--seeds: the limit is {_MOST_SEEDS} of them")
     if not 0 < args.target < float("inf"):
         raise UsageError(f"--target {args.target}: must be a positive number")
     need("scipy", "matplotlib", "xopen")

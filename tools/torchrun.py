@@ -1,5 +1,6 @@
 """torchrun, ending with the run's own status. Its traceback would bury the last thing that the ranks said."""
 
+import os
 import signal
 import sys
 
@@ -9,6 +10,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 
 def main() -> int:
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "7200")  # for a last checkpoint, with the largest table
     try:
         # torchrun passes these on to the ranks. Any other signal would end it, and leave them running.
         signals = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2,SIGXCPU"

@@ -11,10 +11,10 @@ from tools import compare
 RULE = "=" * 100
 
 
-def log_text(loss, seconds=2.0, hardware="1 x CPU", validation="1 tokens", source="import os\n", **settings):
+def log_text(loss, seconds=2.0, hardware="1 x CPU", validation="1 tokens", source="import os\n", more="", **settings):
     return (
         f"{source}{RULE}\nRunning Python 3.12\nHardware: {hardware}\nSettings: {json.dumps(settings)}\n"
-        f"Validation data: {validation}\n{RULE}\n"
+        f"{more}Validation data: {validation}\n{RULE}\n"
         "step:0/10 val_loss:10.8000 train_time:0ms step_avg:0.00ms\n"
         f"step:5/10 val_loss:{loss + 0.5:.4f} train_time:{500 * seconds:.0f}ms step_avg:200.00ms\n"
         f"step:10/10 val_loss:{loss:.4f} train_time:{1000 * seconds:.0f}ms step_avg:200.00ms\n"

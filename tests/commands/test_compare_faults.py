@@ -90,13 +90,72 @@ def test_only_real_differences_of_settings_are_reported_and_split(capsys):
     put(Path("logs/b.txt"), log_text(3.3, seed=2, lr=1, newer=5, **dict.fromkeys(incidental, "b")))
     assert compared(capsys, "logs")[0]["warnings"] == []
     put(Path("logs/c.txt"), log_text(3.9, seed=3, lr=2))
-    result, _ = compared(capsys, group("base", [9, 9.01, 9.03]), "logs")
-    assert "logs mixes runs of different settings (lr 1 or 2)" in result["warnings"][0]
-    assert result["comparisons"][0]["verdict"] == "loss not comparable; time not comparable"
-    result, _ = compared(capsys, *example("--split"))
+    result, _ = compared(capsys, "logs")
+    assert result["warnings"] == ["logs holds runs of different settings or data (lr 1 or 2); they are kept apart"]
     assert [(g["name"], g["loss"]["mean"]) for g in result["groups"]] == [("logs lr=1", 3.25), ("logs lr=2", 3.9)]
     put(Path("logs/c.txt"), log_text(3.9, source="import sys\n"))
-    assert compared(capsys, "logs")[0]["warnings"] == ["logs mixes runs of different sources"]
+    assert compared(capsys, "logs")[0]["warnings"][0].startswith("logs mixes runs of different sources")
+    assert [g["loss"]["mean"] for g in compared(capsys, *example("--split"))[0]["groups"]] == [3.25, 3.9]
+
+
+@pytest.mark.parametrize(
+    ("cause", "one", "other"),
+    [
+        (
+            "training_data",
+            {"more": "Training data: crc32 01\n"},
+            {"more": "Training data: crc32 02\n"},
+        ),
+        ("initial_weights", {"more": "Initial weights: checksum 1\n"}, {"more": "Initial weights: checksum 2\n"}),
+        ("validation_data", {}, {"validation": "2 tokens"}),
+        ("data", {"more": "Training data: 9\n", "data": "a"}, {"more": "Training data: 9\n", "data": "b"}),
+    ],
+)
+def test_runs_on_other_data_or_from_other_weights_are_kept_apart(cause, one, other, capsys):
+    for seed, (loss, options) in enumerate([(3.2, one), (3.3, one), (3.9, other)]):
+        put(Path(f"logs/{seed}.txt"), log_text(loss, seed=seed, **options))
+    result, _ = compared(capsys, "logs")
+    assert [group["loss"]["mean"] for group in result["groups"]] == [3.25, 3.9]
+    assert f"different settings or data ({cause} " in result["warnings"][-1]
+
+
+def test_a_run_that_was_resumed_on_other_hardware_has_no_comparable_time(capsys):
+    group("a", [3.2, 3.21, 3.22]), group("b", [4.2, 4.211, 4.222], (1.0, 1.011, 1.032))
+    log = Path("b/0.txt")
+    put(log, log.read_text().replace("step:10/", "resumed from step 5; Hardware: 8 x H100; Kernels: any\nstep:10/"))
+    result, _ = compared(capsys, "a", "b")
+    assert result["groups"][1]["runs"][0]["hardware"] == "1 x CPU and 8 x H100"
+    assert result["comparisons"][0]["verdict"].endswith("time not comparable")
+
+
+def test_a_change_without_effect_is_called_that(capsys):
+    names = group("a", [3.2, 3.21, 3.22]), group("b", [3.2, 3.21, 3.22], (2.1, 1.9, 2.04))
+    assert compared(capsys, *names)[0]["comparisons"][0]["verdict"].startswith("identical loss; ")
+
+
+def test_rows_fit_a_terminal_however_long_the_names_and_many_the_groups(capsys):
+    names = [group(f"{'a-long-way-down/' * 9}{i}", [3.2, 3.3 + i / 100, 3.4], hardware=f"{i} x CPU") for i in range(12)]
+    compare.run(names)
+    tables, _, notes = capsys.readouterr().out.rpartition("\n\n")
+    assert max(map(len, tables.splitlines())) <= 200
+    assert all(f"[{i}] ..." in tables and f"[{i}] is {name}\n" in notes for i, name in enumerate(names, 1))
+
+
+def test_a_diff_writes_terminal_codes_out(capsys):
+    put(Path("a.txt"), log_text(3.2)), put(Path("b.txt"), log_text(3.3, source="import os\n\tx = 2  # \x1b[2K\n"))
+    compare.run(["a.txt", "b.txt", "--diff"])
+    assert "+\tx = 2  # \\x1b[2K\n" in capsys.readouterr().out
+
+
+def test_two_points_are_not_drawn_as_a_curve(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(plot, "_save", lambda figure, path: drawn.extend(figure.axes[0].lines))
+    (
+        put(Path("two.txt"), LOG),
+        put(Path("three.txt"), LOG.replace("step:5/", "step:2/10 val_loss:5 train_time:1ms\nstep:5/")),
+    )
+    plot.plot([groups.read_group(name, print) for name in ("two.txt", "three.txt")], 9, Path("a.png"))
+    assert [(len(line.get_xdata()), line.get_linestyle()) for line in drawn] == [(2, "None"), (3, "-")]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """compare.py on logs that hold their recipe."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -44,7 +43,7 @@ def test_a_cell_that_differs_is_named(capsys):
     logs_of("", CELL)
     assert mixed(capsys, "logs") == ["recipe.stages.1.lr 1.52 or 1.6"]
     assert diff_of(capsys) == ["seed: 0 -> 1", "recipe.stages.1.lr: 1.52 -> 1.6"]
-    names = [group["name"] for group in compared(capsys, "logs", "--split")[0]["groups"]]
+    names = [group["name"] for group in compared(capsys, "logs")[0]["groups"]]
     assert names == ["logs recipe.stages.1.lr=1.52", "logs recipe.stages.1.lr=1.6"]
 
 
@@ -73,7 +72,7 @@ def test_two_recipes_differ_by_their_name_and_not_by_their_cells(capsys):
 
 def test_old_and_new_logs_of_the_same_settings_are_one_experiment(capsys):
     logs_of("--preset tiny --preset record88")
-    shutil.copy(OLD_LOGS / "seed1.txt", "logs/1.txt")
+    put(Path("logs/1.txt"), log_text(3.4, **read_log(OLD_LOGS / "seed1.txt")[0].settings))
     assert mixed(capsys, "logs") == []
     assert not [line for line in diff_of(capsys) if line.startswith("recipe.stages")]
 

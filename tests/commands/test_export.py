@@ -18,7 +18,7 @@ from checkpoint_support import (
     write_items,
 )
 from forks import after, load_fork
-from support import ENV, learnable_tokens, refusal
+from support import ENV, ROOT, learnable_tokens, refusal
 
 import train_gpt as tg
 from tools import export
@@ -177,6 +177,31 @@ def test_padding_on_either_side_changes_no_logit_and_no_loss(looped, from_pretra
     torch.testing.assert_close(output.loss, torch.nn.functional.cross_entropy(expected[:-1], text[1:]))
     output.loss.backward()
     assert all(parameter.grad.any() for parameter in (model.gpt.embed, model.gpt.ngram.table, model.gpt.loop.gate))
+
+
+def test_a_start_before_the_tokenizers_own_costs_nothing(documented, from_pretrained):
+    """That is how lm-eval asks for a perplexity."""
+    model = from_pretrained(documented / "exported")
+    text = [0, 17, 40, 5, 99]
+
+    def nats(ids):
+        logits = model(torch.tensor([ids[:-1]])).logits[0]
+        return torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="sum").item()
+
+    expected = load(documented / "logs" / "RUN").losses([text]).sum().item()
+    assert [nats(text), nats([0, *text])] == pytest.approx([expected, expected], abs=1e-3)
+    assert model.get_input_embeddings().weight is model.gpt.embed
+    with pytest.raises(ValueError, match="cannot be replaced or resized"):
+        model.resize_token_embeddings(1000, mean_resizing=False)
+
+
+def test_a_killed_export_leaves_nothing_hidden(tmp_path):
+    path, _ = random_checkpoint(tmp_path, depth=2)
+    (tmp_path / "out" / ".export-of-a-sigkill").mkdir(parents=True)
+    stop = "import os; from tools import export; export._write_weights = lambda *_: os.kill(os.getpid(), 15)"
+    line = [sys.executable, "-c", f"{stop}; export.main()", path, "--out", tmp_path / "out"]
+    assert subprocess.run(line, cwd=ROOT, env=ENV).returncode == 128 + 15
+    assert not list((tmp_path / "out").iterdir())
 
 
 def test_the_passes_are_a_config_value_that_is_saved(looped, from_pretrained, tmp_path):

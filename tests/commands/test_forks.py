@@ -13,7 +13,6 @@ from tools import evaluate, export, sample
 from tools.inference.kv_cache import Decoder, cache_problem
 from tools.inference.trained import Trained, checkpoint_parser
 
-
 RECIPES = {
     "default": {},
     "record88": dict(preset="record88"),

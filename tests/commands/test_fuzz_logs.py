@@ -17,6 +17,7 @@ from support import toy_flags
 import train_gpt as tg
 from tools import compare, score_sweep, sweep
 from tools.runs import plot
+from tools.sweeping.variants import variant_config
 
 pytestmark = pytest.mark.slow
 
@@ -92,7 +93,7 @@ def test_sweep_folders(answers, monkeypatch):
     monkeypatch.setattr(sweep, "plot", lambda *_: None)
     monkeypatch.setattr(sweep.Fork, "prepare", lambda *_: None)
     flags = toy_flags()
-    config = sweep.variant_config("a", ["--no-checkpoint-at-end", *flags])
+    config = variant_config("a", ["--no-checkpoint-at-end", *flags])
     monkeypatch.setattr("tools.sweeping.variants.variant_config", lambda *_: config)
     put(Path("fork.py"), "")
     figures = {"seconds": 1, "trained": 0.5}

@@ -5,17 +5,18 @@ import shutil
 from pathlib import Path
 
 import pytest
-from checkpoint_support import random_checkpoint
+from checkpoint_support import random_checkpoint, small_tokenizer, text_checkpoint
 from experiment_support import example, put
 from support import ENV, ROOT, refusal, toy_flags, val_losses
 
 import train_gpt as tg
 from tools import score_sweep, sweep
+from tools.common.cli import UsageError
 from tools.runs import plot
 from tools.runs.logs import read_log
 from tools.sweeping import processes
 from tools.sweeping.readme import _merged
-from tools.sweeping.variants import cross_with_grid, parse_grid
+from tools.sweeping.variants import cross_with_grid, parse_grid, variant_config
 
 # Starts in no time. Its loss shows which flags it got.
 STAND_IN = """
@@ -57,6 +58,20 @@ def test_the_manuals_fork_runs_with_a_flag_of_its_own(data, capsys):
     assert sweep.run(args) == 0 and capsys.readouterr().err == ""  # nothing is left to run
 
 
+@pytest.mark.parametrize("fine_tuned", [False, True])
+def test_a_sweep_with_its_datas_own_tokenizer_goes_on(fine_tuned, tmp_path, capsys):
+    path = text_checkpoint(tmp_path / "base", small_tokenizer())
+    data = tmp_path / "base" / "data"
+    shutil.copy(data / "val_0.bin", data / "train_0.bin")
+    flags = ["--init-from", str(path.parent)] if fine_tuned else toy_flags(depth=2)[2:]  # without --vocab-size
+    args = ["--out", "s", "--seeds", "1", "--variant", "a=", "--", *flags, "--data", str(data), "--repeat-data"]
+    assert sweep.run([*args, "--steps", "4"]) == 0
+    capsys.readouterr()
+    assert sweep.run([*args, "--steps", "4"]) == 0 and capsys.readouterr().err == ""  # nothing is left to run
+    with pytest.raises(UsageError, match="another value of --steps"):
+        sweep.run([*args, "--steps", "5"])
+
+
 def test_the_manuals_grid_runs_every_combination(capsys, monkeypatch):
     figures, save = [], plot._save
     monkeypatch.setattr(plot, "_save", lambda figure, path: figures.append(figure) or save(figure, path))
@@ -96,7 +111,7 @@ def test_a_grid_takes_every_kind_of_flag():
     grid = parse_grid(["smear=on,off", "lr_mul=head=4", "windows=64 128", "data=../$(x)"])
     variants, _ = cross_with_grid({"a": [], "lr0.5": ["--muon-lr", "0.5"]}, grid, named=True)
     name = "lr0.5,smear=off,lr-mul=head=4,windows=64_128,data=..___x_"
-    config = sweep.variant_config(name, variants[name])
+    config = variant_config(name, variants[name])
     assert len(variants) == 4 and (config.muon_lr, config.smear, config.windows) == (0.5, False, (64, 128))
     assert config.recipe.groups["head"].lr_mul == 4 and config.data == "../$(x)"
 

@@ -1,6 +1,7 @@
 """Shards for any tokenizer, and the record that tells the trainer which."""
 
 import json
+import math
 import shutil
 import sys
 import zlib
@@ -26,6 +27,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 import train_gpt as tg
 from data import _coverage, _encode, _vocabulary, prepare
+from tools import evaluate
 
 GPT2_RECORD = {"tokenizer": "gpt2", "vocab_size": 50257, "document_start": 50256}
 
@@ -344,3 +346,30 @@ def test_training_takes_the_shards_tokenizer_and_refuses_another(text, tmp_path,
         (["--data", ours, "--vocab-size", 50257], "does not suit the data's tokenizer"),
     ):
         assert words in refusal(tg.main, monkeypatch, capsys, *flags, *wrong)
+
+
+def test_training_keeps_gpt2s_ids_with_other_rules_as_its_own(text, gpt2_json, tmp_path):
+    path = saved(tmp_path / "t.json", json.dumps(json.loads(gpt2_json) | {"normalizer": {"type": "Lowercase"}}))
+    data = prepared(tmp_path, text, "--tokenizer", path)
+    assert tg.resolve({"data": str(data), "tokenizer": str(path)})[2] == (data / "tokenizer.json").read_text()
+    with pytest.raises(tg.UsageError, match="have different tokenizers"):
+        tg.resolve({"data": str(data), "tokenizer": str(gpt2_file("tokenizer.json"))})
+
+
+def test_bits_per_byte_go_by_the_recorded_bytes_or_are_left_out(tmp_path, capsys):
+    def scored(*flags):
+        capsys.readouterr()
+        evaluate.run([str(tmp_path / "x"), "--json", *flags])
+        return json.loads(capsys.readouterr().out)[0]
+
+    val = saved(tmp_path / "b.txt", "the   river\n\nruns miles.")
+    tokenizer = english_tokenizer("words", tmp_path / "t.json")
+    data = prepared(
+        tmp_path, saved(tmp_path / "a.jsonl", json_lines(notes(40))), "--val", val, "--tokenizer", tokenizer
+    )
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4, repeat_data=True)[2:]  # no --vocab-size
+    assert tg.run(flags) == 0
+    for result, size in ((scored(), val.stat().st_size), (scored("--val-tokens", "2"), len("the   river"))):
+        assert result["bits_per_byte"] == pytest.approx(result["val_loss"] * result["tokens"] / math.log(2) / size)
+    (data / "val_000000.sizes").unlink()
+    assert "bits_per_byte" not in scored()

@@ -13,6 +13,7 @@ from support import ENV, command, refusal, run, toy_flags, val_losses
 import train_gpt as tg
 from tools import sweep
 from tools.sweeping import processes
+from tools.sweeping.processes import launch
 
 # Starts in no time. Its loss is its number of ranks. With --signal it sends that to its sweep, and waits to be stopped.
 STAND_IN = """
@@ -85,7 +86,7 @@ def test_a_run_keeps_the_folder_locked_after_its_sweep_is_gone(capsys, monkeypat
     script.write_text("import time; time.sleep(60)")
     with processes.locked(Path("s")) as lock:
         options = sweep._parser().parse_args(["--out", "s"])
-        orphan = sweep.launch(Path("s/a/seed1.txt"), 1, [str(script)], options, None, lock=lock)
+        orphan = launch(Path("s/a/seed1.txt"), 1, [str(script)], options, None, lock=lock)
     try:
         assert "another sweep is running" in refusal(sweep.main, monkeypatch, capsys, *QUICK, "--variant", "a=")
     finally:

@@ -182,7 +182,8 @@ def test_ranks_keep_only_the_kernels_that_all_have(monkeypatch):
         ({}, True), ({"preset": ["full", "record88"]}, True),
         ({"lr_mul": ["head=2"]}, True), ({"wd_mul": ["head=0"]}, True), ({"adam_lr": 0.02}, True),
         ({"steps": 9999}, True),
-        ({"preset": ["tiny"]}, False), ({"preset": ["small"]}, False), ({"set": ["fp8_head.clip=false"]}, False),
+        ({"preset": ["tiny"]}, False), ({"preset": ["small"]}, False),
+        ({"set": ["fp8_head.clip=false"], "precision": "fp8"}, False),
     ],
 )  # fmt: skip
 def test_the_recipe_alone_says_whether_the_fp8_head_is_clipped(settings, clipped):

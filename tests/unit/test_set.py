@@ -101,6 +101,7 @@ def test_a_flag_wins_over_a_presets_edit_wherever_it_stands(presets, group, thei
         "--lr-mul head=2 --set groups.head.lr_mul=3",
         "--set groups.head.lr_mul=2 --lr-mul head=3",
         "--lr-mul head=3 --lr-mul head=2 --lr-mul head=3",
+        "--lr-mul head=1 --set groups.head.lr_mul=2 --lr-mul head=3",
     ],
 )
 def test_the_last_edit_of_a_cell_holds(line):

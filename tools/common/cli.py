@@ -4,6 +4,7 @@ import errno
 import importlib.util
 import io
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import TextIO
@@ -31,6 +32,13 @@ def tolerate_any_encoding() -> None:
 
 def escaped(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def unwind_on_signals() -> None:
+    """Have a kill or a hang-up clean up as Ctrl-C does. Under nohup, a hang-up stays ignored."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
 def guarded(command: Callable[[Sequence[str]], int | None]) -> int:

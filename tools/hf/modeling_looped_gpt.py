@@ -75,6 +75,16 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
     def _init_weights(self, module: nn.Module) -> None:
         """GPT has done that."""
 
+    def get_input_embeddings(self) -> nn.Embedding:
+        """The token embedding, which is the head for as long as the two are tied."""
+        embedding = nn.Embedding(0, 0)
+        embedding.weight = self.gpt.head if self.plan.tied else self.gpt.embed
+        embedding.num_embeddings, embedding.embedding_dim = embedding.weight.shape
+        return embedding
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        raise ValueError("this model's vocabulary cannot be replaced or resized: several of its tables depend on it")
+
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Behind `.to` and `.bfloat16`: what the trainer keeps in float32 stays so."""
         before = {name: self.get_parameter(name).data for name in self._float32}
@@ -88,8 +98,9 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
     def _inputs(self) -> Callable[[Runs], Inputs]:
         """A function from runs of tokens to GPT's arguments, wherever the model has been moved to by now."""
         passes = self.config.loop_passes
-        if not (isinstance(passes, int) and passes >= 1):
-            raise ValueError(f"loop_passes is {passes!r}; it must be a whole number, at least 1")
+        most = tg.LIMITS["loop_passes"]
+        if not (isinstance(passes, int) and 1 <= passes <= most):
+            raise ValueError(f"loop_passes is {passes!r}; it must be a whole number, at least 1 and at most {most}")
         self.gpt.kernels.device = self.gpt.head.device
         self.gpt.kernels.dtype = self.gpt.head.dtype
         loader = tg.Loader(self.settings, tg.World(self.gpt.head.device))
@@ -114,6 +125,8 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
         if real.shape != input_ids.shape or not real.any():
             raise ValueError("attention_mask must have the shape of input_ids, and leave at least one token")
+        spare_start = self._spare_starts(input_ids, real)
+        real = real & ~spare_start
         texts = [tuple(row[keep].tolist()) for row, keep in zip(input_ids.cpu(), real.cpu(), strict=True)]
 
         if generation is not None and logits_to_keep == 1 and all(texts):
@@ -124,6 +137,10 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
             states[real] = flat
             states = states[:, -logits_to_keep:]
         logits = self.gpt.logits(states.flatten(0, 1)).unflatten(0, states.shape[:2])
+        spare_start = spare_start[:, -logits.shape[1] :, None]
+        if spare_start.any():  # what follows it is the true start, which is no text, and so costs nothing
+            is_start = torch.arange(logits.shape[-1], device=logits.device) == self.settings.start_token
+            logits = torch.where(spare_start, torch.where(is_start, 0, -1e4).to(logits.dtype), logits)
 
         loss = None
         if labels is not None:
@@ -131,6 +148,15 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
             loss = self.loss_function(logits, labels.masked_fill(~scored, -100), logits.shape[-1], **kwargs)
         output = CausalLMOutput(loss=loss, logits=logits)
         return output.to_tuple() if kwargs.get("return_dict") is False else output
+
+    def _spare_starts(self, input_ids: Tensor, real: Tensor) -> Tensor:
+        """(B, T): the first token of each text that begins with two document starts.
+
+        For perplexity, lm-eval puts a start before the tokenizer's own. The two count as one.
+        """
+        place = real.cumsum(1)  # from 1, within the text
+        leading_starts = real & (place <= 2) & (input_ids == self.settings.start_token)
+        return real & (place == 1) & (leading_starts.sum(1, keepdim=True) == 2)
 
     def _last_states(self, texts: list[tuple[int, ...]], generation: _Generation) -> Tensor:
         """(B, 1, d)."""

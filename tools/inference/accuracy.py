@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 else:  # the sibling package is `data` in a checkout, and `looped_nanogpt_data` once installed
     tasks = importlib.import_module(__name__.replace("tools.inference.accuracy", "data.tasks"))
 
+_MOST_INSTANCES = 1_000_000
 _INSTANCES_PER_FORWARD = 256  # bounds the memory, however many instances are asked for
 _MARK_COLOR = "#d95f02"
 
@@ -86,7 +87,9 @@ def measure(
     )
     require(min(difficulties, default=0) >= 1, f"give one or more numbers of {task.unit}, each at least 1")
     require(min(passes, default=0) >= 1, "give one or more numbers of passes, each at least 1")
-    require(instances >= 1, "the number of instances must be at least 1")
+    require(
+        1 <= instances <= _MOST_INSTANCES, f"the number of instances must be at least 1, and at most {_MOST_INSTANCES}"
+    )
 
     right = np.zeros((len(passes), len(difficulties)))
     passes_used = np.zeros_like(right)

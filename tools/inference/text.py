@@ -1,5 +1,6 @@
 """Between text and token ids, with GPT-2's tokenizer or with the one that a checkpoint holds."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,24 +36,24 @@ def parse_tokenizer(text: str | bytes, origin: object) -> Any:
 
 
 def is_same_tokenizer(text: str, path: Path) -> bool:
-    """Whether each id stands for the same token in a file as in this tokenizer.json."""
-    own = parse_tokenizer(text, "the checkpoint's tokenizer")
-    return own.get_vocab() == parse_tokenizer(path.read_bytes(), path).get_vocab()
+    """Whether a file gives every text the same ids as this tokenizer.json."""
+    return tg.same_tokenizer(text, parse_tokenizer(path.read_bytes(), path).to_str())
 
 
 def check_tokenizer_flag(given: str, own: str | None) -> None:
     """`own` is the checkpoint's tokenizer.json, if it has one."""
-    if not own:
-        tg.load_tokenizer(given)  # takes only GPT-2's
-        return
-    remedy = "leave the flag out, since the checkpoint holds its tokenizer"
+    remedy = "leave the flag out, since the checkpoint holds its tokenizer" if own else "that is GPT-2's"
     path = Path(given, "tokenizer.json") if Path(given).is_dir() else Path(given)
     if not Path(given).exists():
         try:
             path = Path(hf_hub_download(given, "tokenizer.json"))
         except Exception as error:  # the hub's client has many
             raise tg.UsageError(f"--tokenizer {given} is no file, nor was it found on the hub; {remedy}") from error
-    matches = path.is_file() and is_same_tokenizer(own, path)
+    if own:
+        matches = path.is_file() and is_same_tokenizer(own, path)
+    else:
+        tg.load_tokenizer(given)  # takes only GPT-2's tokens
+        matches = not (path.is_file() and tg.other_than_gpt2(path.read_text("utf-8-sig")))
     tg.require(matches, f"--tokenizer {given} is not the one that this checkpoint was trained with; {remedy}")
 
 
@@ -75,19 +76,41 @@ class OwnTokenizer:
 Tokenizer = tiktoken.Encoding | OwnTokenizer
 
 
-def target_bytes(tokenizer: Tokenizer, shards: Sequence[np.ndarray], config: tg.Config) -> int:
-    """The UTF-8 bytes of the text that is predicted: all but each shard's first token. A document start has none."""
+def _recorded_sizes(shard: Path) -> np.ndarray | None:
+    """The bytes of text that each token stands for, if data/prepare.py has recorded them for this very shard."""
+    path = shard.with_suffix(".sizes")
+    tokens = tg.open_shard(shard)
+    if not path.is_file() or path.stat().st_size != 4 * (len(tokens) + 1):
+        return None
+    numbers = np.memmap(path, "<u4", "r")
+    return numbers[:-1] if numbers[-1] == zlib.crc32(tokens.data) else None
+
+
+def target_bytes(tokenizer: Tokenizer, shard: Path, count: int, config: tg.Config) -> int | None:
+    """The UTF-8 bytes of the text that a shard's first `count` targets stand for. A document start has none.
+    None if the tokens do not tell."""
+    tokens = tg.open_shard(shard)
+    scored = tokens[: count + 1]
     if isinstance(tokenizer, tiktoken.Encoding):
+        has_record = shard.with_name("vocabulary.json").exists()
+        if not has_record and len(tokens) >= 1000 and tokens.max() < 40_000:  # no text of GPT-2's is without such ids
+            return None
         sizes = np.zeros(config.padded_vocab, np.uint8)
         sizes[: tg.GPT2_VOCAB - 1] = list(map(len, tokenizer.decode_tokens_bytes(range(tg.GPT2_VOCAB - 1))))
-        return sum(int(sizes[shard[1:]].sum()) for shard in shards)
+        return int(sizes[scored[1:]].sum())
+    if (recorded := _recorded_sizes(shard)) is not None:
+        return int(recorded[1 : count + 1].sum())
 
-    # In other tokenizers a token's bytes may depend on its neighbours, so whole documents are decoded.
+    # With no record, the tokens must decode to their text. Their bytes may depend on their neighbours in a document.
+    probe = "It's a  Test, 42."
+    if tokenizer.decode(tokenizer.encode_ordinary(probe)) != probe:
+        return None
+
     def size(tokens: np.ndarray) -> int:
         documents = np.split(tokens, np.flatnonzero(tokens == config.start_token))
         return sum(len(tokenizer.decode(ids[ids != config.start_token].tolist()).encode()) for ids in documents)
 
-    return sum(size(shard) - size(shard[:1]) for shard in shards)
+    return size(scored) - size(scored[:1])
 
 
 def stream_text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:

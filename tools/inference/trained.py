@@ -78,6 +78,9 @@ class Trained:
         self.trainer = trainer = load_script(script)
         checkpoint = upgraded(tg.read_checkpoint(path), trainer)
 
+        if warning := tg.unfinished(checkpoint, path):
+            note(warning)
+
         self.shards: dict[str, list[int]] = checkpoint["shards"]
         self.own_tokenizer: str | None = checkpoint.get("tokenizer")  # the text of a tokenizer.json
         if args.tokenizer:

@@ -34,6 +34,7 @@ if __spec__ is None:  # started by path
 
 import train_gpt as tg
 
+from ..common.cli import unwind_on_signals
 from ..common.files import write_whole
 from . import benchmark
 from .nvidia import require_usable_gpu
@@ -305,9 +306,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def main() -> int:
-    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the command that is running is ended too
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    unwind_on_signals()  # so that the command that is running is ended too
     return tg.guarded(run)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..common.cli import UsageError, need
 from ..common.files import plain_name, stored_file
-from .likeness import without_copies
+from .likeness import by_experiment, without_copies
 from .logs import Run, read_log, read_runs
 
 _TOOLS = Path(__file__).resolve().parents[1]  # an installed copy has the published results inside it
@@ -23,10 +23,22 @@ class Group:
     name: str
     runs: list[Run]
     published: dict[str, Any] | None = None
+    why_apart: str | None = None  # if these are only some of that argument's runs
 
     @property
     def finished(self) -> list[Run]:
         return [run for run in self.runs if run.status == "finished"]
+
+
+def kept_apart(group: Group, by_source: bool = False) -> list[Group]:
+    """A group for each experiment among these runs: a mean over several would describe none of them."""
+    parts, mixed = by_experiment(group.runs, by_source)
+    if len(parts) < 2:
+        return [group]
+    listed = "; ".join(f"{name} {' or '.join(values)}" for name, values in mixed.items())
+    why = f"{group.name} holds runs of different settings or data ({listed}); they are kept apart"
+    groups = [Group(f"{group.name} {label}", runs, why_apart=why) for label, runs in parts.items()]
+    return sorted(groups, key=lambda group: not group.finished)  # the first may be the base of all comparisons
 
 
 def _log_of(folder: Path) -> Path | None:

@@ -2,14 +2,15 @@
 
 import json
 import re
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from .logs import Run
 
-# Seeds, paths, names and what is written out. Other data or another device shows in the log's header instead.
+# Seeds, paths, names and what is written out. The data and the first weights are told by their checksums instead.
 _INCIDENTAL = re.compile(
     r"size|recipe\.edits|seed|out|run_id|run_name|data|tokenizer|device|resume|val_every|keep_checkpoints"
     r"|checkpoint_(every|at_end)|(metrics|tensorboard|wandb)(_\w+)?|\w+_(seed|dir|folder|path|file)"
@@ -52,14 +53,34 @@ def without_copies(runs: Sequence[Run], note: Callable[[str], None]) -> list[Run
     return [run for run in runs if id(run) not in copies]
 
 
+def _inputs(run: Run) -> dict[str, str]:
+    """What the run read: by its checksum or, in a log from before those, by its name."""
+    settings = run.settings
+    found = {}
+    training = run.header_line("Training data")
+    if training and "crc32 " in training:
+        found["training_data"] = training.rpartition("crc32 ")[2]
+    elif training:
+        found["data"] = PurePath(str(settings.get("data"))).name
+    if run.validation_data:
+        found["validation_data"] = run.validation_data
+    if weights := run.header_line("Initial weights"):
+        found["initial_weights"] = weights.removeprefix("checksum ")
+    elif training and settings.get("init_from"):
+        found["initial_checkpoint"] = str(settings["init_from"])
+    return found
+
+
 def _experiment(run: Run) -> dict[str, str]:
-    """The settings that make the run the experiment it is, with their values as text."""
+    """The settings and the inputs that make the run the experiment it is, with their values as text."""
     settings = {name: value for name, value in _flat_settings(run).items() if not _INCIDENTAL.fullmatch(name)}
     if settings.get("init_from"):
         settings["init_from"] = "a checkpoint"  # where it lies is incidental; that there is one is not
     if settings.get("sampled_softmax") is False:
         settings.pop("candidates", None)  # the run never read them
-    return {name: _spelled(value) for name, value in settings.items()}
+    if run.planned_steps:
+        settings["steps"] = run.planned_steps  # which other trainers' logs show too
+    return {name: _spelled(value) for name, value in settings.items()} | _inputs(run)
 
 
 def _flat_settings(run: Run) -> dict[str, Any]:
@@ -93,18 +114,17 @@ def _spelled(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def mixed_settings(runs: Sequence[Run]) -> dict[str, list[str]]:
+def _mixed(experiments: Iterable[dict[str, str]]) -> dict[str, list[str]]:
     """Each setting that has several values. One that a log lacks may be newer than the log, so that is no value.
 
     A cell counts only among runs of one recipe. Between recipes, the name says it all.
     """
     values = defaultdict(set)
-    for run in {run.header: run for run in runs}.values():
-        experiment = _experiment(run)
+    for experiment in experiments:
         for name, value in experiment.items():
             recipe = experiment.get("recipe.name") if _is_cell(name) else None
             values[name, recipe].add(value)
-    mixed = defaultdict(set)
+    mixed: dict[str, set[str]] = defaultdict(set)
     for (name, _), found in values.items():
         if len(found) > 1:
             mixed[name] |= found
@@ -124,11 +144,23 @@ def changed_settings(one: Run, other: Run) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def by_settings(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    """The runs of each experiment, under the settings that tell it from the others."""
-    mixed = mixed_settings(runs)
+def by_experiment(runs: Sequence[Run], by_source: bool = False) -> tuple[dict[str, list[Run]], dict[str, list[str]]]:
+    """The runs of each experiment, under the few settings that tell it from the others; and all that differs."""
+    alike = defaultdict(list)  # a file may hold very many runs under one header
+    for run in runs:
+        alike[run.header, run.planned_steps, run.source if by_source else None].append(run)
+    experiments = {}
+    for key, (run, *_) in alike.items():
+        source = {"source": f"{zlib.crc32(run.source.encode()):08x}"} if by_source and run.source else {}
+        experiments[key] = _experiment(run) | source
+    mixed = _mixed(experiments.values())
+
+    labels = dict.fromkeys(experiments, "")
+    for name in sorted(mixed, key=lambda name: name != "recipe.name"):
+        longer = {key: f"{label} {name}={experiments[key].get(name, '?')}" for key, label in labels.items()}
+        if len(set(longer.values())) > len(set(labels.values())):
+            labels = longer
     parts = defaultdict(list)
     for run in runs:
-        own = _experiment(run)
-        parts[" ".join(f"{name}={own.get(name, '?')}" for name in mixed)].append(run)
-    return parts
+        parts[labels[run.header, run.planned_steps, run.source if by_source else None].strip()].append(run)
+    return parts, mixed

@@ -19,7 +19,7 @@ WHOLE_LINE = re.compile(r"step_avg: ?\S{1,40}ms|^s:\d+ tel:\S+\.\d{6}$")
 RULE = re.compile(r"^={80,}[ \t]*\n", re.MULTILINE)
 HEADER = re.compile(r"^Running (?i:python|pytorch) \d", re.MULTILINE)
 SOURCE_START = re.compile(r'"""|import \w|from \w[\w.]* import ')
-RESUMED = re.compile(r"resumed from step (\d{1,15})")
+RESUMED = re.compile(r"resumed from step (\d{1,15})(?:; Hardware: ([^;]{1,200}))?")
 PEAK = re.compile(r"peak memory (?:allocated|consumption): (\d{1,15}) MiB")
 SMI_GPU = re.compile(r"^\| +(\d+) +((?:NVIDIA|Tesla) .{0,80}?) {1,80}(?:On|Off) +\|", re.MULTILINE)
 
@@ -80,6 +80,7 @@ class Run:
     last_step: int = 0
     planned_steps: int | None = None
     peak_memory_mib: int | None = None
+    resumed_on: set[str] = field(default_factory=set)
     blew_up: bool = False
     trained_after_validation: bool = False
 
@@ -115,7 +116,13 @@ class Run:
 
     @property
     def hardware(self) -> str | None:
-        return _hardware(self.header)
+        """All that it ran on, if it was resumed elsewhere."""
+        return " and ".join(self.machines) or None
+
+    @property
+    def machines(self) -> list[str]:
+        first = _hardware(self.header)
+        return [*filter(None, [first]), *sorted(self.resumed_on - {first})]
 
     @property
     def validation_data(self) -> str | None:
@@ -192,6 +199,7 @@ def _parse_steps(file: str, source: str | None, header: str, lines: list[str]) -
             resumed = False
         elif match := RESUMED.match(line):
             runs[-1]._go_back(int(match[1]))
+            runs[-1].resumed_on |= {match[2].rstrip()} if match[2] else set()
             resumed = True
         elif match := PEAK.match(line):
             runs[-1].peak_memory_mib = int(match[1])

@@ -74,15 +74,19 @@ def plot(groups: Sequence[Group], target: float, path: Path) -> None:
     by_step, by_time, close_up = panels = figure.subplots(1, 3)
     curves, handles, ends = [stats.curve(group) for group in groups], [], []
     for index, curve in enumerate(curves):
-        style = _style(index) | {"marker": "."}
-        points = {step: point for step, point in curve.items() if step or len(curve) < 3}  # step 0 flattens the rest
+        points = {step: point for step, point in curve.items() if step} or curve  # step 0 flattens the rest
+        is_curve = len(points) > 2  # a line between two points would show losses that no run had
+        style = _style(index) | ({"marker": "."} if is_curve else {"marker": "o", "linestyle": "none"})
         timed = [(point.seconds, point.loss) for point in points.values() if point.seconds is not None]
         stepped = [(step, point.loss) for step, point in points.items()]
         for panel, series in ((by_time, timed), (close_up, stepped), (by_step, stepped)):
             xs, losses = [x for x, _ in series], [loss for _, loss in series]
             (line,) = panel.plot(xs, [loss.mean for loss in losses], linewidth=1.4, **style)
             below, above = ([loss.mean + sign * (loss.sd or 0) for loss in losses] for sign in (-1, 1))
-            panel.fill_between(xs, below, above, color=style["color"], alpha=0.18, linewidth=0)
+            if is_curve:
+                panel.fill_between(xs, below, above, color=style["color"], alpha=0.18, linewidth=0)
+            else:
+                panel.vlines(xs, below, above, color=style["color"])
         handles.append(line)
         ends += stepped[-1:]
     if ends:

@@ -9,13 +9,15 @@ from typing import Any
 from ..common.cli import escaped
 from . import stats
 from .groups import Group
-from .likeness import mixed_settings, run_fingerprint
+from .likeness import run_fingerprint
 from .logs import Run
 
 Table = list[list[str]]
 
 # Two times can agree by chance on a machine whose speed drifts, and the test then takes the drift for an effect.
 _FEWEST_TIMED_RUNS = 3
+_WIDEST_ROW = 200  # columns of a terminal
+_WIDEST_NAME = 40
 
 
 def describe_run(run: Run) -> dict[str, Any]:
@@ -48,7 +50,7 @@ def describe_group(group: Group, target: float) -> dict[str, Any]:
     else:
         counts = dict(Counter(run.status for run in group.runs))
         steps = sorted({run.planned_steps or run.last_step for run in counted})
-        hardware = sorted({run.hardware for run in counted if run.hardware})
+        hardware = sorted({machine for run in counted for machine in run.machines})
         memory = max((run.peak_memory_mib for run in counted if run.peak_memory_mib), default=None)
     return {
         "name": group.name,
@@ -92,12 +94,9 @@ def _other_validation_data(groups: Sequence[Group]) -> list[str]:
 
 def _group_warnings(group: Group) -> list[str]:
     """Why the group's runs may not be independent draws of one experiment."""
-    found = []
-    if mixed := mixed_settings(_counted(group)):
-        listed = "; ".join(f"{name} {' or '.join(values)}" for name, values in mixed.items())
-        found.append(f"{group.name} mixes runs of different settings ({listed}); compare.py --split parts them")
+    found = [group.why_apart] if group.why_apart else []
     if len({run.source for run in _counted(group) if run.source}) > 1:
-        found.append(f"{group.name} mixes runs of different sources")
+        found.append(f"{group.name} mixes runs of different sources; compare.py --split parts them")
     results = [(run.seed, stats.final(run, "loss")) for run in group.finished if run.seed is not None]
     if len(set(results)) < len(results):
         found.append(f"{group.name} repeats a seed with the same loss, which makes the loss look surer than it is")
@@ -110,8 +109,7 @@ def warnings(groups: Sequence[Group], described: Sequence[dict[str, Any]]) -> li
         found.append(f"the hardware differs, so times are not comparable: {'; '.join(hardware)}")
     if sets := _other_validation_data(groups):
         found.append(f"the validation data differs, so losses are not comparable: {'; '.join(sets)}")
-    found += [f"{group['name']} mixes runs of different lengths" for group in described if len(group["steps"]) > 1]
-    found += [warning for group in groups for warning in _group_warnings(group)]
+    found += dict.fromkeys(warning for group in groups for warning in _group_warnings(group))
     base_runs = {run_fingerprint(run) for run in groups[0].finished} if groups else set()
     for group in groups[1:]:
         if base_runs & {run_fingerprint(run) for run in group.finished}:
@@ -128,16 +126,16 @@ def _verdict(pair: Sequence[Group], described: Sequence[dict[str, Any]], compari
             return stats.verdict(None, subject, lower, higher)
         if not comparable:
             return f"{subject} not comparable"
+        if key == "loss" and figures["mean"] == 0 and figures["p"] is None:
+            return "identical loss"
         enough = min(group[key]["n"] for group in described) >= fewest
         gap = stats.Difference(figures["mean"], p=figures["p_corrected"] if enough else None)
         return stats.verdict(gap, subject, lower, higher)
 
-    mixed = any(len(group["steps"]) > 1 for group in described)
-    mixed |= any(mixed_settings(_counted(group)) for group in pair)
     same_data = not _other_validation_data(pair)
     same_hardware = not _other_hardware(described)
-    loss = claim("loss", "loss", "lower loss", "higher loss", same_data and not mixed, fewest=2)
-    time = claim("time_s", "time", "faster", "slower", same_hardware and not mixed, fewest=_FEWEST_TIMED_RUNS)
+    loss = claim("loss", "loss", "lower loss", "higher loss", same_data, fewest=2)
+    time = claim("time_s", "time", "faster", "slower", same_hardware, fewest=_FEWEST_TIMED_RUNS)
     return f"{loss}; {time}"
 
 
@@ -190,7 +188,7 @@ def summary_table(result: dict[str, Any]) -> Table:
             spread(time, 2),
             f"{1000 * time['mean'] / steps[0]:.2f}" if time and len(steps) == 1 and steps[0] else "-",
             str(group["peak_memory_mib"] or "-"),
-            "; ".join(group["hardware"]) or "-",
+            "several" if len(group["hardware"]) > 2 else "; ".join(group["hardware"]) or "-",  # a warning lists them
         ])  # fmt: skip
     return rows
 
@@ -227,12 +225,36 @@ def render_table(rows: Table, markdown: bool) -> str:
     if markdown:
         return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    columns = [[row[index].ljust(width) for row in rows] for index, width in enumerate(widths)]
+
+    # Columns that do not fit go on in a table below, beside the first again.
+    tables = [columns[:1]]
+    for column in columns[1:]:
+        if len(tables[-1]) > 1 and sum(len(cells[0]) + 2 for cells in tables[-1]) + len(column[0]) > _WIDEST_ROW:
+            tables.append(columns[:1])
+        tables[-1].append(column)
+    return "\n\n".join("\n".join("  ".join(row).rstrip() for row in zip(*table, strict=True)) for table in tables)
+
+
+def _with_short_names(result: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The result with each long name cut to a number and its end, and lines that give them in full."""
+    short: dict[str, str] = {}
+
+    def shortened(name: str) -> str:
+        if len(printable(name)) <= _WIDEST_NAME:
+            return name
+        return short.setdefault(name, f"[{len(short) + 1}] ...{printable(name)[8 - _WIDEST_NAME :]}")
+
+    groups = [group | {"name": shortened(group["name"])} for group in result["groups"]]
+    comparisons = [comparison | {"name": shortened(comparison["name"])} for comparison in result["comparisons"]]
+    key = [f"[{number}] is {name}" for number, name in enumerate(short, 1)]
+    return result | {"groups": groups, "comparisons": comparisons}, key
 
 
 def render(result: dict[str, Any], markdown: bool = False, curves: bool = True) -> str:
+    result, key = (result, []) if markdown else _with_short_names(result)
     tables = [summary_table(result), difference_table(result), curve_table(result) if curves else []]
-    notes = [f"warning: {warning}" for warning in result["warnings"]]
+    notes = [*key, *(f"warning: {warning}" for warning in result["warnings"])]
     if len(result["comparisons"]) > 1:
         notes.append(f"the verdicts are corrected for {len(result['comparisons'])} comparisons, by Holm's method")
     for group in result["groups"]:

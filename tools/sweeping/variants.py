@@ -112,7 +112,7 @@ def variant_config(name: str, flags: Sequence[str]) -> tg.Config:
     try:
         given = vars(tg.settings_parser(name).parse_args(flags))
         tg.require(not OWN_FLAGS & set(given), "the sweep sets --seed, --out and --run-id itself")
-        config = tg.make_config(given)
+        config = tg.resolve(given)[0]  # with all that follows from the data's tokenizer, and from --init-from
         tg.wants_gpu(config.device)  # refuses a device that is not there
         return config
     except tg.UsageError as error:
