@@ -1801,9 +1801,12 @@ def anvil_step(p: Parameters, config: Config, now: Now, rate_by_shape: bool) -> 
     x = grad.lerp(slow.lerp(fast, now.fast_share), now.momentum)
 
     x = x / (1.05 * x.norm(dim=(1, 2), keepdim=True) + 1e-6)
-    update = normalise_neurons(orthogonalise(x.to(p.weight.dtype), ANVIL_STEPS), p.state["variance"], p.beta2)
 
+    # In bfloat16 these steps can blow up on an update of rank one, which a matrix smaller than the record's may get.
     rows, columns = p.weight.shape[1:]
+    x = x.to(p.weight.dtype if rows * columns >= 128 * 768 else torch.float32)
+    update = normalise_neurons(orthogonalise(x, ANVIL_STEPS), p.state["variance"], p.beta2)
+
     base_lr = config.muon_lr * now.lr
     lr = base_lr * p.lr_mul * ((rows / columns) ** 0.5 if rate_by_shape else 1)
     decay = base_lr * config.muon_weight_decay * p.wd_mul

@@ -185,3 +185,17 @@ def test_distinct_rows_are_those_of_numpy():
         distinct, inverse = tg._distinct_and_inverse(values)
         assert distinct.tolist() == np.unique(values).tolist()
         assert np.array_equal(distinct[inverse], values)
+
+
+def test_anvil_survives_an_update_of_rank_one_in_a_small_bfloat16_model():
+    """With its Newton-Schulz steps in bfloat16, a third of these came out larger than 1e7."""
+    torch.manual_seed(0)
+    grad = torch.randn(200, 16, 1) @ torch.randn(200, 1, 32)
+    rule = tg.anvil_rule("rows")
+    state = {name: zeros.clone() for name, zeros in rule.state(torch.zeros_like(grad)).items()}
+    one = torch.ones(())
+    weight = torch.zeros_like(grad).bfloat16()
+    parameters = tg.Parameters(weight, torch.zeros_like(grad), grad, state, 0 * one, 0.9 * one, one, one, one, one)
+    config = toy_config(**TOY)
+    rule.step(parameters, config, tg.Now(one, 0.9 * one, 0.9 * one, one, one, one))
+    assert 0 < weight.float().norm(dim=(1, 2)).max() < 1.5 * config.muon_lr
