@@ -6440,7 +6440,8 @@ def _from_data(hint: Any, value: Any, path: str) -> Any:
     if origin is Literal:
         expect(value in arguments, f"one of {', '.join(arguments)}")
     elif hint is float:
-        expect(type(value) in (int, float) and abs(value) < 1e15, "a number below 1e15")
+        expect(type(value) in (int, float) and abs(value) < math.inf, "a number")
+        expect(abs(value) < 1e15, "a number below 1e15")
     elif hint in (bool, int, str):
         expect(type(value) is hint, {bool: "true or false", int: "a whole number", str: "text"}[hint])
     return value

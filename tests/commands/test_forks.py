@@ -129,7 +129,7 @@ def test_the_new_layer_keeps_the_kv_cache(data, tmp_path):
     [
         [*DOCUMENTED, "inserted layer", "skip into attention", "extension lr", "stage duration"],
         ["tanh cap", "head bias", "auxiliary loss", "nn.Linear", "last without value_embed", "layer without MLP"],
-        ["last without bigram", "appended layer"],
+        ["appended layer", "last without bigram"],
     ],
     ids=lambda names: names[0],
 )
