@@ -3590,7 +3590,7 @@ def _cut_off_parameters(trainer: Trainer) -> list[str]:
     ngram_rows = trainer.optimizer.fetch_rows(work)
 
     # A compiled graph would seem to reach all its inputs, so this is uncompiled.
-    uncompiled = FastKernels(kernels.device, kernels.dtype)
+    uncompiled = type(kernels)(kernels.device, kernels.dtype)
     uncompiled.changed = kernels.changed
     uncompiled.flash_attention, uncompiled.flash_attention_3 = kernels.flash_attention, kernels.flash_attention_3
     reached = _leaves(trainer.model.with_kernels(uncompiled).loss(work.batches[0], plan, ngram_rows))

@@ -55,8 +55,8 @@ def test_the_documented_forks_agree_and_drop_only_what_they_change(tmp_path):
         "--depth 5 --loop-layers 1 --steps 6 --no-compile", "--script", "fork.py", checkout=tmp_path, status=1
     )
     assert re.findall(r"FAILED: ([^(\n]*)", printed) == [
-        "not using the fused training loss ",
         "not using the Triton MLP in 5 of 5 layers ",
+        "not using the fused training loss ",
     ]
 
 
