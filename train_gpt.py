@@ -7049,7 +7049,7 @@ def _explained(error: BaseException) -> str | None:
     text = str(error)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
         return (
-            "out of memory: raise --micro-batches, lower --val-micro-tokens or --ngram-rows, or use a smaller --preset"
+            "out of memory: raise --micro-batches, lower --val-micro-tokens or a table's rows, or use a smaller model"
         )
     if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
         cause = next((line for line in text.splitlines() if "error:" in line and "Error:" not in line), text)
