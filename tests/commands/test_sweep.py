@@ -46,6 +46,7 @@ def in_scratch(tmp_path, monkeypatch):
     put(tmp_path / "stand_in.py", STAND_IN)
 
 
+@pytest.mark.slow
 def test_the_manuals_fork_runs_with_a_flag_of_its_own(data, capsys):
     field = "    smear: bool = setting("
     source = tg.own_source().replace(field, '    z_loss: float = setting(0.0, "an idea", least=0)\n' + field)
@@ -59,6 +60,7 @@ def test_the_manuals_fork_runs_with_a_flag_of_its_own(data, capsys):
 
 
 @pytest.mark.parametrize("fine_tuned", [False, True])
+@pytest.mark.slow
 def test_a_sweep_with_its_datas_own_tokenizer_goes_on(fine_tuned, tmp_path, capsys):
     path = text_checkpoint(tmp_path / "base", small_tokenizer())
     data = tmp_path / "base" / "data"
@@ -90,6 +92,7 @@ def test_the_manuals_grid_runs_every_combination(capsys, monkeypatch):
     assert "(grid.png)" in readme and Path("sweeps/grid/grid.png").exists()
 
 
+@pytest.mark.slow
 def test_a_grid_reaches_the_cells_of_the_recipe(data, capsys, monkeypatch):
     monkeypatch.setattr(sweep, "plot", plot.plot)
     args = ["--out", "s", "--seeds", "1", "--grid", "stages.1.lr=1.52,0.1", "--", *toy_flags(data=data, depth=2)]

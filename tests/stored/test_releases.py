@@ -68,6 +68,7 @@ def exported_loss(folder):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_checkpoint_scores_samples_and_exports_as_it_is(name, stored, capsys):
     path, expected = stored(name), RELEASED[name]
     assert score(capsys, path, "--data", "data") == pytest.approx(expected["score"], abs=1e-4)
@@ -79,6 +80,7 @@ def test_a_checkpoint_scores_samples_and_exports_as_it_is(name, stored, capsys):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_it_fine_tunes_and_resumes_after_the_command_that_the_error_prints(name, stored, monkeypatch, capsys):
     path, expected = Path(stored(name)), RELEASED[name]
     before = path.read_bytes()
@@ -106,6 +108,7 @@ def test_an_export_loads(stored):
     assert exported_loss("exported") == pytest.approx(RELEASED["record92"]["score"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_and_its_logs_compare(stored, capsys):
     logs = {path: path.read_bytes() for path in Path("sweep").glob("*/seed*.txt")}
     sweep.run(RELEASED["sweep"].replace("--seeds 2", "--seeds 2 3").split())
@@ -144,6 +147,7 @@ def unzipped(name, folder):
 
 
 @pytest.mark.parametrize("presets", [presets for presets in FIRST["presets"] if "fast" not in presets])
+@pytest.mark.slow
 def test_each_preset_gives_the_losses_of_the_first_release(presets, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", repeat_data=True)
     flags += ["--long-documents", "cut"] if "full" in presets else []  # that release's default, on any data
@@ -159,6 +163,7 @@ def test_a_checkpoint_of_the_first_release_trains_on(data, tmp_path):
     assert val_losses(tmp_path / "v1.txt")[12] == pytest.approx(3.4502, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_its_fast_checkpoint_fine_tunes_and_resumes_under_its_own_source(data, tmp_path, capsys):
     path = unzipped("d7d8e98_fast.pt.gz", tmp_path)
     places = ["--data", str(data), "--out", str(tmp_path)]
