@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node 8 train_gpt.py      # 8 GPUs, FineWeb
     python train_gpt.py --preset tiny --data DIR               # one process, a laptop
-    python train_gpt.py --help                                 # --preset record92 is the fastest recipe
+    python train_gpt.py --help                                 # --preset pr393 is the same without the loop
 
 This one file is everything a run executes, and each log starts with a copy of it.
 
@@ -14,17 +14,18 @@ This one file is everything a run executes, and each log starts with a copy of i
     To change                       edit
     a hyperparameter                nothing: it is a flag. A new field of Config becomes one too
     a cell of a recipe's tables     nothing: --set stages.1.lr=1.6
-    which layers there are          LAYERS_88 or LAYERS_92: each recipe has its own tables
-    batch sizes and windows         STAGES_88 or STAGES_92
-    how a parameter is trained      GROUPS_88 or GROUPS_92; GROUPS for both. A new parameter needs a row
-    what a layer computes           Attention.forward, MLP.forward, Block.forward
+    which layers there are          LAYERS_393, LAYERS_92 or LAYERS_88: a recipe is a few tables
+    batch sizes and windows         STAGES_92, which the later recipes shorten, or STAGES_88
+    how a parameter is trained      GROUPS_92, which they share, or GROUPS_88; GROUPS for all. A new one needs a row
+    what a layer computes           Attention.forward and .qkv, MLP.forward, Kernels.experts, Block.forward
     a new kind of layer             a field of Layer; a module, made and called in Block (as Skip is); a row; a Group
-    the loss on the logits          lm_loss, softcap
+    the loss on the logits          lm_loss, softcap, mixture
     any other loss term             GPT.loss
     the optimizer                   add to UPDATE_RULES, and name it in a group
 
 There is no batch axis: a micro-batch is one flat run of T tokens that holds several documents. Other shapes:
-d model width, H heads, D head width, V padded vocabulary, K loss targets per position, N hashes per position.
+d model width, H heads, D head width, V padded vocabulary, K loss targets per position, N hashes per position,
+E experts.
 """
 
 from __future__ import annotations
@@ -44,6 +45,7 @@ import importlib.util
 import itertools
 import json
 import math
+import mmap
 import os
 import platform
 import re
@@ -57,6 +59,7 @@ import sysconfig
 import time
 import types
 import typing
+import unicodedata
 import uuid
 import warnings
 import zipfile
@@ -118,7 +121,9 @@ def setting(default: Any, doc: str, *, least: float | None = None, free: bool = 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Every setting. The defaults are record 88 with the loop on, at GPT-2 small's width, for 8 H100s.
+    """Every setting, for 8 H100s and GPT-2 small's width. The values here are record 88's, with the loop on.
+
+    Each recipe's `settings` say how it differs from them, and so does that of a run that names none: pr393.
 
     Skim these at first: section 2 defines stages and groups, 3 the schedule, 4 the model, and 6 Muon and its variant
     ANVIL. A record is an entry of the NanoGPT speedrun. A rank is one process, with one GPU.
@@ -127,12 +132,15 @@ class Config:
     # --preset chooses these two, and --set changes any cell of the recipe: --set stages.1.lr=1.6
     recipe: Recipe = field(default_factory=lambda: RECORD_88)
     size: str = "full"  # only a label: the settings below already hold what it means
+    own_tokenizer: bool = False  # the data's tokenizer is not GPT-2's
 
     # Model
     heads: int = setting(6, "attention heads, an even number; the width is heads x head-dim", least=2)
     head_dim: int = setting(128, "channels per head, a multiple of 8", least=8)
     mlp_dim: int | None = setting(None, "hidden units of each MLP; unset: as --mlp-ratio says", least=1)
     mlp_ratio: float = setting(4.0, "hidden units over the width, rounded up to a multiple of 16", least=0.1)
+    expert_dim: int | None = setting(None, "hidden units of each expert; unset: 4/3 of the width", least=1)
+    pointer_dim: int | None = setting(None, "channels of the copy pointer; unset: as a head's", least=1)
     depth: int | None = setting(None, "stretch or shrink the layer table to this many layers", least=2)
     rope_base: float = setting(1024.0, "RoPE's slowest frequency is 1 over this", least=1)
     attention_scale: float = setting(0.1, "multiplies q . k before the softmax, until YaRN raises it", least=0)
@@ -148,6 +156,7 @@ class Config:
     bigram: bool = setting(True, "add a vector chosen by hashes of the last tokens")
     bigram_rows: int = setting(754_560, "rows of the table of those vectors, if it is a bigram table", least=2)
     ngram_rows: int = setting(21_000_000, "the same if it is an n-gram table, which is split over the ranks", least=2)
+    fit_table: bool = setting(False, "lower that to what the memory holds; on if no recipe is named", free=True)
     bigram_dim: int = setting(192, "channels of either table; 0: the model's width", least=0)
     sign_rows: int = setting(8192, "rows of random signs, which tell colliding hashes apart", least=1)
     wide_output: bool = setting(False, "the output mixer reads more sources, and weighs groups of channels")
@@ -203,7 +212,7 @@ class Config:
     data: str = setting("data/fineweb10B", "folder of *train*.bin and *val*.bin shards", free=True)
     long_documents: Literal["cut", "split"] = setting("cut", "cut drops a long one's rest; unset: cut only FineWeb's")
     whole_steps: bool = setting(False, "with cut, a step never spans two shards")
-    attention_cut: float | None = setting(None, "in training, attention splits documents here", least=0)
+    attention_cut: float | None = setting(None, "in training, attention splits documents this often", least=0)
     repeat_data: bool = setting(False, "start the data again when it runs out")
     tokenizer: str | None = setting(None, "a tokenizer's file, folder or hub name; unset: the shards' own", free=True)
     val_every: int = setting(250, "steps between validations; 0: only first and last", least=0, free=True)
@@ -221,6 +230,9 @@ class Config:
     triton_loss: bool = setting(True, "on a GPU, find the loss and its gradient together", free=True)
     triton_mlp: bool = setting(True, "on an H100, fuse relu squared into the MLP's products", free=True)
     triton_transpose: bool = setting(True, "with FP8, transpose operands by tiles", free=True)
+    triton_qkv: bool = setting(True, "with FP8 in the layers, do QK-norm and RoPE in one kernel each way", free=True)
+    triton_experts: bool = setting(True, "on a GPU, run all of a layer's experts in each launch", free=True)
+    triton_pointer: bool = setting(True, "on a GPU, never store the copy pointer's scores", free=True)
 
     # Output
     out: str = setting("logs", "folder for the log and the checkpoints", free=True)
@@ -242,9 +254,13 @@ class Config:
         return self.mlp_dim or round_up(round(self.mlp_ratio * self.dim), 16)
 
     @property
+    def expert_hidden_dim(self) -> int:
+        return self.expert_dim or round_up(math.ceil(4 * self.dim / 3), 16)
+
+    @property
     def padded_vocab(self) -> int:
-        """V. The padding takes part in the softmax."""
-        return round_up(self.vocab_size, 128)
+        """V. The padding takes part in the softmax, and its first id is the copy pointer's gate."""
+        return round_up(self.vocab_size + self.recipe.pointer, 128)
 
     @property
     def start_token(self) -> int:
@@ -254,7 +270,7 @@ class Config:
 
     @property
     def gpt2_vocab(self) -> bool:
-        return GPT2_VOCAB <= self.vocab_size <= round_up(GPT2_VOCAB, 128)
+        return GPT2_VOCAB <= self.vocab_size <= round_up(GPT2_VOCAB, 128) and not self.own_tokenizer
 
     @property
     def ngram(self) -> bool:
@@ -277,8 +293,8 @@ def round_up(value: int, multiple: int) -> int:
 # ----------------------------------------------------------------------------------------------------------------------
 # 2. Recipes
 #
-# A recipe is a few tables. There are two, each named after the record of the NanoGPT speedrun that it follows, and they
-# share only GROUPS: to change a recipe, edit its own tables. Logs and checkpoints store the one that ran.
+# A recipe is a few tables, and is named after the record or the pull request of the NanoGPT speedrun that it follows.
+# Records 88 and 92 share only GROUPS, and the later two are changes to 92. Logs and checkpoints store the one that ran.
 # The techniques that the tables name are defined in sections 3 to 6.
 
 
@@ -299,6 +315,7 @@ class Layer:
     x0: bool = True  # before the MLP, the first layer's input is added again. It takes attention, or `mixed`
     bigram: bool = True  # and so is the bigram embedding
     mlp: bool = True
+    experts: bool = False  # a mixture of experts takes that MLP's place
     second_mlp: bool = False  # two MLPs read the same input, and their outputs are summed
     skip_from: str | None = None  # U-Net skip: first of all, this saved output is added through a gate
     save_as: tuple[str, ...] = ()  # names for this layer's output. The model itself reads "early", "middle" and "late"
@@ -327,6 +344,7 @@ class Stage:
     duration: float = 1  # relative to the other stages
     # The sampled softmax: indices into --candidates, each for an equal part of the stage. Empty: the full softmax.
     candidates: tuple[int, ...] = ()
+    sampled_head_grad: bool = False  # most of the LM head's gradient is estimated from a quarter of the positions
 
 
 @dataclass(frozen=True)
@@ -399,6 +417,15 @@ class Recipe:
     final_long_window: float = 20  # the last validation alone sees this far
     averages: dict[str, Average] = field(default_factory=dict)
     blends: dict[str, Blend] = field(default_factory=dict)
+    anvil_rounds: int = 6  # a key of ANVIL_STEPS
+    experts: int = 8  # E, in each layer that has them. With 0, those layers have an ordinary MLP
+    balance_weight: float = 0.01  # of the loss that keeps the experts evenly used
+    pointer: bool = False  # the copy pointer: predict a token by pointing at an earlier one
+    pointer_block: float = 16  # it sees its own block of this many --window-unit tokens, and the one before
+    val_pointer_block: float = 64  # the same outside training
+    # These two need GPT-2's tokenizer, and do nothing with another.
+    token_classes: bool = False  # to the hashes, "The", " the" and " THE" are one token
+    pair_mask: bool = False  # the last validation rules out pairs that the tokenizer never writes, as " t" then "he"
 
     # These two go into Config when the recipe is chosen. "set" holds changes to the cells above, as --set takes them.
     settings: dict[str, Any] = field(default_factory=dict, compare=False)
@@ -418,16 +445,20 @@ GROUPS = {
     "layer_mixer": Group("layer_mixers.*.w1 layer_mixers.*.w2", "adam", betas=(0.9, 0.99), lr_mul=0.1, wd_mul=1),
     "layer_mixer_bias": Group("layer_mixers.*.b", "adam", betas=(0.9, 0.99), lr_mul=0.1),
     "mix_gain": Group("mix_gain", "adam", betas=(0.9, 0.99), lr_mul=0.1, float32=True),
+    "router": Group("experts.router", "adam", betas=(0.9, 0.99), float32=True),
     # Scalars
     "scales": Group("smear.scale skip.scale qkv_scale o_scale", "adam", betas=(0.9, 0.99), lr_mul=5, float32=True),
     "keep": Group("mix.attn_keep mix.mlp_keep", "adam", betas=(0.9, 0.95), lr_mul=5, float32=True),
     "add": Group("mix.*_add bigram.scale ngram.scale attention.xsa", "adam", betas=(0.9, 0.95), float32=True),
+    # The copy pointer
+    "pointer": Group("pointer.q pointer.k", "adam", betas=(0.9, 0.99), wd_mul=1),
+    "pointer_sink": Group("pointer.sink pointer.gain", "adam", betas=(0.9, 0.99), float32=True),
     # The loop
     "loop_gate": Group("loop.gate loop.token_gate loop.gru_*", "adam", betas=(0.9, 0.95), float32=True),
     "loop_norm": Group("loop.norm_weight loop.norm_bias", "adam", betas=(0.9, 0.95), float32=True),
 }
 
-# Record 88, the default: Muon, a bigram table, and a batch that grows in three stages.
+# Record 88: Muon, a bigram table, and a batch that grows in three stages.
 
 LAYERS_88 = (
     Layer(paired=True, bigram=False),
@@ -461,6 +492,8 @@ GROUPS_88 = {
     "attention": Group("attention.q attention.k attention.v attention.o", "muon", betas=(0, 0.9), wd_mul=1),
     "up": Group("mlp.up", "muon", betas=(0, 0.9), wd_mul=1),
     "down": Group("mlp.down", "muon", betas=(0, 0.9), lr_mul=2, wd_mul=1),
+    "expert_up": Group("experts.up", "muon", betas=(0, 0.9), wd_mul=1),  # for a model that has experts
+    "expert_down": Group("experts.down", "muon", betas=(0, 0.9), lr_mul=2, wd_mul=1),
     # Tables. The last is for a model that has one: with --set table=ngram, or from --init-from
     "head": Group("head embed", "adam", betas=(0.5, 0.95), wd_mul=150),
     "value_embed": Group("attention.value_embed", "adam", betas=(0.75, 0.95), lr_mul=75, wd_mul=5),
@@ -529,6 +562,8 @@ GROUPS_92 = {
     "vo": Group("attention.v attention.o", "anvil_vo", betas=(0, 0.9), wd_mul=1, blend="vo"),
     "up": Group("mlp.up", "anvil_mlp", betas=(0, 0.9), wd_mul=1, blend="mlp"),
     "down": Group("mlp.down", "anvil_mlp", betas=(0, 0.9), lr_mul=2, wd_mul=1, blend="mlp"),
+    "expert_up": Group("experts.up", "anvil_experts", betas=(0, 0.9), wd_mul=1, blend="experts"),
+    "expert_down": Group("experts.down", "anvil_experts", betas=(0, 0.9), lr_mul=2, wd_mul=1, blend="experts"),
     # Tables. The last is for a model that has one: with --set table=bigram, or from --init-from
     "head": Group("head embed", "adam", betas=(0.5, 0.95), wd_mul=150, blend="head"),
     "value_embed": Group(
@@ -569,6 +604,7 @@ RECORD_92 = Recipe(
         "qk": Blend({"long_fourths": 0.55}, norm="joint"),
         "vo": Blend({"long_fourths": 0.3493, "short_fourths": 0.6507}, norm="joint"),
         "mlp": Blend({"long_fourths": 0.3493, "short_fourths": 0.6507}, norm="joint"),
+        "experts": Blend({"long_fourths": 0.3493, "short_fourths": 0.6507}, norm="joint"),
         "values": Blend({"short_updates": 1}, norm=None),
     },
     settings=dict(
@@ -590,10 +626,51 @@ RECORD_92 = Recipe(
     },
 )  # fmt: skip
 
+
+def shortened(recipe: Recipe, *durations: int) -> Recipe:
+    """With so many steps in each stage. Its other counts of steps stay, which they would not under a lower --steps."""
+    stages = [replace(stage, duration=steps) for stage, steps in zip(recipe.stages[:-1], durations, strict=True)]
+    steps = sum(durations) + recipe.step_counts["extension_steps"]
+    return replace(
+        recipe,
+        stages=(*stages, recipe.stages[-1]),
+        step_counts=recipe.step_counts | dict(steps=steps),
+        settings=recipe.settings | dict(steps=steps),
+    )
+
+
+# Pull request 391 lets the model copy, and so needs fewer steps.
+
+PR_391 = replace(
+    shortened(RECORD_92, 273, 306, 371, 57), name="pr391", pointer=True, token_classes=True, pair_mask=True
+)
+
+# Pull request 393 makes a step cheaper. Five MLPs become experts, and layer 9's MLP and the head gates go.
+
+LAYERS_393 = (
+    MixedLayer(narrow_qk=True, paired=True, x0=True),
+    MixedLayer(narrow_qk=True, narrow_v=True, value_embed=True, xsa=True, x0=True, bigram=True, experts=True),
+    MixedLayer(narrow_qk=True, paired=True, value_embed=True, x0=True),
+    MixedLayer(window="long", key_shift=True, xsa=True, experts=True, save_as=("early",)),
+    MixedLayer(attention=False, x0=True, bigram=True),
+    MixedLayer(narrow_qk=True, paired=True, x0=True, bigram=True, experts=True),
+    MixedLayer(attention=False, skip_from="early", experts=True),
+    MixedLayer(attention=False, mlp=False, x0=True, save_as=("middle",)),
+    MixedLayer(narrow_qk=True, narrow_v=True, value_embed=True, reads="middle", experts=True, second_mlp=True),
+    MixedLayer(attention=False, mlp=False, bigram=True, save_as=("late",)),
+    MixedLayer(window="long", key_shift=True, value_embed=True, reads="middle", x0=True, bigram=True, mudd=True),
+)
+
+STAGES_393 = tuple(replace(stage, sampled_head_grad=i in (1, 2)) for i, stage in enumerate(STAGES_92))
+
+PR_393 = shortened(
+    replace(PR_391, name="pr393", layers=LAYERS_393, stages=STAGES_393, anvil_rounds=4), 280, 315, 379, 59
+)
+
 # Presets. Settings resolve in one order: the size, the recipe, its values for that size, any add-on, and the flags.
 
-# Naming a recipe also switches the loop off, so that it is the record's own. Without a name it is the first.
-RECIPES = {recipe.name: recipe for recipe in (RECORD_88, RECORD_92)}
+# A run that names no recipe takes the first, with the loop. Naming one switches the loop off: it is then as published.
+RECIPES = {recipe.name: recipe for recipe in (PR_393, PR_391, RECORD_92, RECORD_88)}
 
 # Each size says how it differs from Config's defaults.
 SIZES: dict[str, dict[str, Any]] = {
@@ -642,7 +719,8 @@ def layer_table(config: Config) -> list[Layer]:
         # A layer also saves what the rows left out after it would have saved.
         save_as = tuple(name for layer in table[row:next_row] for name in layer.save_as)
         mudd = table[row].mudd and next_row > row  # of a repeated row, only the last copy keeps it
-        layers.append(replace(table[row], save_as=save_as, mudd=mudd))
+        experts = table[row].experts and config.recipe.experts > 0
+        layers.append(replace(table[row], save_as=save_as, mudd=mudd, experts=experts))
     return layers
 
 
@@ -695,6 +773,7 @@ class Plan(NamedTuple):
     future_weights: tuple[float, ...]
     prefix_weight: float
     candidates: int  # tokens in the softmax: V, or fewer with --sampled-softmax
+    sampled_head_grad: bool
 
     # The optimizers
     lr: float  # multiplies the base learning rates
@@ -873,6 +952,7 @@ def plan_step(config: Config, step: int) -> Plan:
         future_weights=tuple(_lerp(start, end, progress) for start, end in future_weights),
         prefix_weight=_lerp(*stage.prefix_weight, prefix_progress),
         candidates=softmax_sizes(config)[softmax],
+        sampled_head_grad=stage.sampled_head_grad,
         lr=_lr_scale(config, stage, step),
         momentum=momentum,
         fast_beta=0.85 if two_averages else momentum,
@@ -911,7 +991,7 @@ class Rows(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """What T positions should predict. Training has K = 4 targets: the next three tokens, and the next one's prefix.
+    """What T positions should predict. Training has up to K = 4 targets: the next three tokens, and the first's prefix.
 
     Those run on across the ends of documents, but not past that of the micro-batch.
     """
@@ -920,12 +1000,25 @@ class Targets(NamedTuple):
     weights: Tensor  # (T, K): the plan's, and zero where there is no target
     # The token ids of a sampled softmax: every next token, plus negatives that walk evenly through the vocabulary.
     candidates: Tensor | None  # None for the whole vocabulary, as in every validation
+    gate: int | None = None  # with a copy pointer, its gate's place among the logits
+    copy: Tensor | None = None  # (T, 2), from Pointer.forward
+    drawn: Tensor | None = None  # (T,), from head_grad_positions
+    banned: Tensor | None = None  # (T, V / 8), the pair mask: a bit for each token that cannot come next
+
+
+class Reach(NamedTuple):
+    """What the copy pointer may copy. Each is (T,)."""
+
+    tokens: Tensor
+    next_tokens: Tensor
+    earliest: Tensor  # position t sees those from here to t - 1, as pointer_lookback and the documents allow
 
 
 class Batch(NamedTuple):
     """The input of one forward pass: one micro-batch or, with --fuse, several end to end that do not see each other."""
 
     tokens: Rows  # (T,)
+    lengths: tuple[int, ...]  # of the micro-batches
     position: Tensor  # (T,), within the micro-batch
     cu_seqlens: Tensor  # where each document starts, then T
     max_seqlen: int  # no document has more tokens
@@ -933,6 +1026,7 @@ class Batch(NamedTuple):
     hash_signs: Tensor  # (T, N), from hash_tokens
     frequencies: Tensor  # the plan's, on the device
     narrow_frequencies: Tensor
+    reach: Reach | None  # with a copy pointer
     targets: list[Targets]  # one entry, unless fused micro-batches each have candidates of their own
 
 
@@ -941,6 +1035,14 @@ class Tables(NamedTuple):
 
     embedding: Tensor  # (V, d)
     hashed: Tensor | None  # what Batch.hash_rows indexes
+
+
+class Features(NamedTuple):
+    """All that the loss needs of a forward pass."""
+
+    states: Tensor  # (T, d), what the LM head reads
+    copy: Tensor | None  # (T, 2), from Pointer.forward
+    routing: Tensor | None  # (T, layers that have experts, E), the routers' probabilities
 
 
 class Kernels:
@@ -965,13 +1067,16 @@ class Kernels:
         """For a normalised x. The faster way has all its products in FP8, with --fp8-layers."""
         return F.linear(x, weight)
 
-    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int, scale: float) -> Attend:
-        """Softmax attention, in which position i sees j when 0 <= i - j <= window and both are in one document."""
+    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Attend:
+        """Softmax attention, in which position i sees j when 0 <= i - j <= window and both are in one document.
+
+        The scores are q . k, since q has the attention scale in it.
+        """
 
         def within_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             visible = torch.ones(len(q), len(q), dtype=torch.bool, device=q.device).tril().triu(-window)
             q, k, v = (x.transpose(0, 1) for x in (q, k, v))  # (H, tokens, D)
-            return F.scaled_dot_product_attention(q, k, v, visible, scale=scale).transpose(0, 1)
+            return F.scaled_dot_product_attention(q, k, v, visible, scale=1.0).transpose(0, 1)
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             documents = [slice(start, end) for start, end in itertools.pairwise(cu_seqlens.tolist()) if start < end]
@@ -983,8 +1088,31 @@ class Kernels:
         """Row t - 1 at row t; at Context.first it means nothing. Look back through this, and the KV cache will work."""
         return x.roll(1, 0)
 
+    def qkv(self, attention: Attention, x: Tensor, view: View, first: Tensor) -> Sequence[Tensor]:
+        return attention.qkv(x, view, first, self)
+
     def mlp(self, mlp: MLP, x: Tensor) -> Tensor:
         return mlp(x, self)
+
+    def experts(self, experts: Experts, x: Tensor, choice: Tensor) -> Tensor:
+        """A ReLU-squared MLP whose weights are each token's choice, (T,), among the experts'."""
+        count, width, _ = experts.up.shape
+        hidden = F.relu(F.linear(x, experts.up.flatten(0, 1))).square()  # of all of them; the faster ways skip the rest
+        owner = torch.arange(count * width, device=x.device) // width
+        return (hidden * (owner == choice[:, None])) @ experts.down.flatten(0, 1)
+
+    def copy_mass(self, q: Tensor, k: Tensor, sink_scores: Tensor, reach: Reach) -> Tensor:
+        """(T, 2): the pointer's weight on the positions that hold the next token, and its weight on the sink."""
+        masses = []
+        for start, first in zip(range(0, len(q), 256), reach.earliest[::256].tolist(), strict=True):
+            queries = slice(start, start + 256)  # a few at a time, against only the keys in their reach
+            keys = slice(first, start + 256)
+            index = torch.arange(first, min(len(q), keys.stop), device=q.device)
+            visible = (reach.earliest[queries, None] <= index) & (index < index[start - first :, None])
+            weights, sink = pointer_weights(q[queries], k[keys], sink_scores[queries], visible)
+            right = reach.tokens[keys] == reach.next_tokens[queries, None]
+            masses.append(torch.stack(((weights * right).sum(1), sink), 1))
+        return torch.cat(masses)
 
     def loop(self, one_pass: Callable[[Tensor], Tensor], x: Tensor, passes: int, context: Context) -> Tensor:
         for _ in range(passes):
@@ -995,9 +1123,9 @@ class Kernels:
         """A piece that many layers share, and so is worth compiling even where the whole model is not."""
         return function(*args)
 
-    def states(self, model: GPT, batch: Batch, plan: Plan, tables: Tables) -> Tensor:
+    def features(self, model: GPT, batch: Batch, plan: Plan, tables: Tables) -> Features:
         """The forward pass of training. The faster way is one compiled graph."""
-        return model(batch, plan, tables)
+        return model.features(batch, plan, tables)
 
     def train_losses(self, model: GPT, states: Tensor, targets: Targets) -> Tensor:
         """The faster way takes a few positions at a time, so that (T, V) logits never exist all at once."""
@@ -1011,6 +1139,7 @@ class View(NamedTuple):
     """How one kind of attention layer sees the batch."""
 
     cos_sin: Tensor  # from rotary_cos_sin
+    scale: Tensor  # (), the attention scale
     attend: Attend
 
 
@@ -1026,6 +1155,7 @@ class Context(NamedTuple):
     bigram: Tensor | None  # (T, bigram_dim), that embedding, from the bigram table or the n-gram table
     saved: dict[str, Tensor]  # outputs of earlier layers, by Layer.save_as
     mixes: dict[int, Coefficients]  # what the LayerMixers have given so far, by layer
+    routing: dict[Experts, Tensor]  # (T, E), each router's probabilities; of a looped one, those of its last pass
 
 
 def constant(value: float, *shape: int) -> nn.Parameter:
@@ -1080,7 +1210,7 @@ class Smear(nn.Module):
 
 def hash_tokens(config: Config, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The bigram hash. For each of the recipe's N hashes, each position gets a row of HashTable's table and a row of
-    its signs: (T,) -> (T, N) twice. The data loader calls this, ahead of the model.
+    its signs: (T,) -> (T, N) twice. The data loader calls this ahead of the model, on the tokens or their classes.
     """
 
     def key(factors: Sequence[int]) -> np.ndarray:
@@ -1201,15 +1331,15 @@ def apply_rotary(x: Tensor, cos_sin: Tensor) -> Tensor:
     return torch.cat((y1, y2, unrotated), -1).flatten(1, 2)
 
 
-def qk_norm_and_rope(q: Tensor, k: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
+def qk_norm_and_rope(q: Tensor, k: Tensor, cos_sin: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """QK-norm bounds the attention logits; RoPE then gives them position. q and k are (T, H, D)."""
-    return apply_rotary(rms(q), cos_sin), apply_rotary(rms(k), cos_sin)
+    return scale * apply_rotary(rms(q), cos_sin), apply_rotary(rms(k), cos_sin)
 
 
-def shift_keys(k: Tensor, context: Context) -> Tensor:
+def shift_keys(k: Tensor, first: Tensor, kernels: Kernels) -> Tensor:
     """The partial key offset: the unrotated half of each key comes from token t - 1, so one layer can do induction."""
     rotated, unrotated = k.chunk(2, -1)
-    shifted = torch.where(context.first[:, None], unrotated, context.kernels.previous(unrotated))
+    shifted = torch.where(first[:, None], unrotated, kernels.previous(unrotated))
     return torch.cat((rotated, shifted), -1)
 
 
@@ -1248,7 +1378,8 @@ class Attention(nn.Module):
         if recall is not None:
             attn_input = recall.gate(attn_input, recall.candidate)
 
-        q, k, v = self.project(attn_input, kernels)  # each (T, H, D), or D/2 if narrow
+        view = context.views[layer.window, layer.paired, layer.narrow_qk]
+        q, k, v = kernels.qkv(self, attn_input, view, context.first)  # self.qkv
 
         # The value residual: value embeddings, through a gate for each head that sees both them and the input.
         if self.value_embed is not None and self.value_gate is not None:
@@ -1258,11 +1389,6 @@ class Attention(nn.Module):
             v = v + 2 * gate(gate_input, self.value_gate)[..., None] * value_residual
         if layer.mudd:
             v = v + self.as_values(mix["value_residual"])
-
-        view = context.views[layer.window, layer.paired, layer.narrow_qk]
-        q, k = kernels.fused(qk_norm_and_rope, q, k, view.cos_sin)
-        if layer.key_shift:
-            k = shift_keys(k, context)
 
         # Paired heads: as (2T, H/2, D), heads h and h + H/2 alternate in one sequence, and so see each other's keys.
         # As in the record, RoPE chose 2t or 2t + 1 by a head's parity, which need not be its place here.
@@ -1278,6 +1404,14 @@ class Attention(nn.Module):
             opening = mix["head_gate"] if self.head_gate is None else gate(attn_input, self.head_gate)  # (T, H)
             y = y * opening[..., None]
         return F.linear(y.flatten(1), self.o_scale * self.o)
+
+    def qkv(self, attn_input: Tensor, view: View, first: Tensor, kernels: Kernels) -> Sequence[Tensor]:
+        """Queries and keys that are ready for attention, and values."""
+        q, k, v = self.project(attn_input, kernels)  # each (T, H, D), or D/2 if narrow
+        q, k = kernels.fused(qk_norm_and_rope, q, k, view.cos_sin, view.scale)
+        if self.layer.key_shift:
+            k = shift_keys(k, first, kernels)
+        return q, k, v
 
     def project(self, x: Tensor, kernels: Kernels) -> Sequence[Tensor]:
         """q, k and v, from one product."""
@@ -1307,6 +1441,31 @@ class MLP(nn.Module):
         return hidden @ self.down
 
 
+class Experts(nn.Module):
+    """A top-1 mixture of experts: RMSNorm, then a router sends each token to one of E small ReLU-squared MLPs."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        count, width, dim = config.recipe.experts, config.expert_hidden_dim, config.dim
+        self.router = normal(count, dim, std=0.01)
+        self.up = nn.Parameter(matrix(count * width, dim).detach().view(count, width, dim))
+        self.down = constant(0, count, width, dim)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = rms(x)
+        routing = F.linear(x, self.router.to(x.dtype)).float().softmax(1)  # (T, E)
+        context.routing[self] = routing  # for balance_loss
+        choice = self.choose(routing)
+
+        # The choice has no gradient, so the router learns through this factor.
+        probability = routing.gather(1, choice[:, None]).to(x.dtype)
+        return probability * context.kernels.experts(self, x, choice)
+
+    def choose(self, routing: Tensor) -> Tensor:
+        """With no capacity and no noise, so that no token depends on another."""
+        return routing.argmax(1)
+
+
 class Skip(nn.Module):
     """A U-Net skip connection: an earlier layer's output, through a gate that reads the token's embedding."""
 
@@ -1333,7 +1492,8 @@ class Block(nn.Module):
         self.layer = layer
         self.attention = Attention(config, layer) if layer.attention else None
         self.skip = Skip(layer) if layer.skip_from else None
-        self.mlp = MLP(config) if layer.mlp else None
+        self.mlp: Any = MLP(config) if layer.mlp and not layer.experts else None
+        self.experts = Experts(config) if layer.experts else None
         self.second: Any = nn.ModuleDict({"mlp": MLP(config)}) if layer.second_mlp else None  # so it joins mlp's groups
 
         # The coefficients that are this layer's own scalars.
@@ -1369,8 +1529,8 @@ class Block(nn.Module):
             x = add_to_leading_channels(x, mix["bigram_add"] * context.bigram)
 
         context.saved["mlp_input"] = x  # with --wide-output, the last layer's is read again
-        if self.mlp is not None:
-            computed = kernels.mlp(self.mlp, x)
+        if self.mlp is not None or self.experts is not None:
+            computed = self.experts(x, context) if self.experts else kernels.mlp(self.mlp, x)
             if self.second is not None:
                 computed = computed + kernels.mlp(self.second["mlp"], x)
             x = mix["mlp_keep"] * x + mix["mlp_add"] * computed
@@ -1472,6 +1632,47 @@ class Mudd(Mixer):
         return (1 + own_input) * x + x0_input * x0 + middle_input * middle, mix
 
 
+def pointer_lookback(config: Config, position: Any, training: bool) -> Any:
+    """How many tokens back a position may copy from, within its document: to the start of the block before its own."""
+    units = config.recipe.pointer_block if training else config.recipe.val_pointer_block
+    block = round(units * config.window_unit)
+    return position % block + block
+
+
+def pointer_weights(q: Tensor, k: Tensor, sink_scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+    """One softmax over the visible keys and the sink: the keys' weights, (queries, keys), and the sink's."""
+    scores = q.to(sink_scores) @ k.to(sink_scores).T * q.shape[1] ** -0.5  # in float32
+    scores = scores.masked_fill(~visible, -math.inf)
+    weights = torch.cat((scores, sink_scores[:, None]), 1).softmax(1)
+    return weights[:, :-1], weights[:, -1]
+
+
+class Pointer(nn.Module):
+    """The copy pointer: one attention head, with no values and no RoPE, that points at earlier tokens.
+
+    A position with nothing worth copying points at a sink. `mixture` blends the result with the softmax.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width = config.pointer_dim or config.head_dim
+        self.q = uniform(width, config.dim, bound=(3 / config.dim) ** 0.5)
+        self.k = uniform(width, config.dim, bound=(3 / config.dim) ** 0.5)
+        self.sink = nn.Parameter(torch.randn(width) * width**-0.5)  # the sink's key
+        self.gain = constant(1)
+
+    def project(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(T, d) -> queries, keys, and the sink's scores, (T,). Without the two norms, some seeds diverge."""
+        q, k = F.linear(states, torch.cat((self.q, self.k))).float().chunk(2, 1)
+        q = (self.gain * rms(q)).to(states.dtype)
+        k = rms(k).to(states.dtype)
+        return q, k, (q * self.sink).sum(1) * len(self.sink) ** -0.5
+
+    def forward(self, states: Tensor, reach: Reach, kernels: Kernels) -> Tensor:
+        """(T, 2): its weight on the next token, and on the sink. That token only selects which weights are summed."""
+        return kernels.copy_mass(*self.project(states), reach)
+
+
 class GPT(nn.Module):
     """Embed the tokens, run the layers (some of them several times), mix the output, and predict."""
 
@@ -1512,15 +1713,24 @@ class GPT(nn.Module):
                     served.setdefault("pre" if i <= self.early else "mid", {})[i] = layer
             self.layer_mixers: Any = nn.ModuleDict({name: LayerMixer(config, served[name]) for name in served})
             self.mix_gain = constant(0.1) if served else None
+            self.pointer = Pointer(config) if config.recipe.pointer else None
         move_and_cast(self)  # to the kernels' device and dtype
 
-    def forward(self, batch: Batch, plan: Plan, tables: Tables | None = None) -> Tensor:
-        """The final hidden states, (T, d)."""
-        context = self.embed_input(batch, plan, tables or self.tables(plan))
+    def forward(
+        self, batch: Batch, plan: Plan, tables: Tables | None = None, routing: dict[Experts, Tensor] | None = None
+    ) -> Tensor:
+        """The final hidden states, (T, d). The routers leave their probabilities in `routing`."""
+        context = self.embed_input(batch, plan, tables or self.tables(plan), {} if routing is None else routing)
         x = self.run_layers(context.x0, range(self.span.start), context)
         x = self.run_loop(x, plan.loop_passes, context)
         x = self.run_layers(x, range(self.span.stop, len(self.blocks)), context)
         return rms(self.mix_output(x, context))
+
+    def features(self, batch: Batch, plan: Plan, tables: Tables) -> Features:
+        routing: dict[Experts, Tensor] = {}
+        states = self(batch, plan, tables, routing)
+        copy = self.pointer(states, batch.reach, self.kernels) if self.pointer else None
+        return Features(states, copy, routing=torch.stack(list(routing.values()), 1) if routing else None)
 
     def tables(self, plan: Plan, ngram_rows: Tensor | None = None) -> Tables:
         """`ngram_rows` stands in for the n-gram table: a copy of the rows in use, from Optimizer.fetch_rows."""
@@ -1528,7 +1738,7 @@ class GPT(nn.Module):
         embedding = self.head if plan.tied else self.embed
         return Tables(embedding, hashed=self.bigram.table if self.bigram else ngram_rows)
 
-    def embed_input(self, batch: Batch, plan: Plan, tables: Tables) -> Context:
+    def embed_input(self, batch: Batch, plan: Plan, tables: Tables, routing: dict[Experts, Tensor]) -> Context:
         """x0 = rms(smear(token embedding)) + scale * bigram embedding, and whatever else the layers share."""
         kernels = self.kernels
         looked_up: dict[Tensor, Tensor] = {}
@@ -1556,7 +1766,7 @@ class GPT(nn.Module):
 
         return Context(
             kernels=kernels, embed=embed, first=first, views=self.views(batch, plan),
-            x0=x0, bare_x0=bare_x0, bigram=bigram, saved={}, mixes=mixes,
+            x0=x0, bare_x0=bare_x0, bigram=bigram, saved={}, mixes=mixes, routing=routing,
         )  # fmt: skip
 
     def views(self, batch: Batch, plan: Plan) -> dict[tuple[str, bool, bool], View]:
@@ -1573,9 +1783,10 @@ class GPT(nn.Module):
                     length=len(batch.position) * stretch,
                     max_seqlen=batch.max_seqlen * stretch,
                     window=plan.window_tokens[layer.window],
-                    scale=plan.narrow_attention_scale if layer.narrow_qk else plan.attention_scale,
                 )
-                views[kind] = View(rotary_cos_sin(batch.position, frequencies, layer.paired), attend)
+                scale = plan.narrow_attention_scale if layer.narrow_qk else plan.attention_scale
+                cos_sin = rotary_cos_sin(batch.position, frequencies, layer.paired)
+                views[kind] = View(cos_sin, scale * cos_sin.new_ones(()), attend)
         return views
 
     def run_layers(self, x: Tensor, indices: range, context: Context, recall: Recall | None = None) -> Tensor:
@@ -1628,27 +1839,52 @@ class GPT(nn.Module):
             x = x + (coefficient.view(-1, groups, 1) * source.unflatten(1, (groups, -1))).flatten(1)
         return x
 
-    def logits(self, states: Tensor, candidates: Tensor | None = None) -> Tensor:
-        """The LM head and the logit softcap: (T, d) -> (T, V), or one column for each candidate."""
-        head = self.head if candidates is None else self.head[candidates]
+    def logits(self, states: Tensor, targets: Targets | None = None) -> Tensor:
+        """The LM head and the logit softcap: (T, d) -> (T, V), or one column for each of the targets' candidates."""
+        head = self.head if targets is None or targets.candidates is None else self.head[targets.candidates]
+        if targets is not None and targets.drawn is not None:
+            return softcap(SampledHeadGrad.apply(states, head, targets.drawn, targets.gate), self.config.softcap)
         return softcap(F.linear(states, head), self.config.softcap)
 
     def train_losses(self, states: Tensor, targets: Targets) -> Tensor:
         """The training loss at each position, (T,). Each must depend on its own position alone."""
-        return lm_loss(self.logits(states, targets.candidates), targets.ids, targets.weights)
+        logits = self.logits(states, targets)
+        losses = lm_loss(logits, targets.ids, targets.weights)
+        if targets.copy is None:
+            return losses
+
+        # The pointer helps with the next token alone: that term goes from -log(softmax) to -log(mixture).
+        log_softmax, log_alpha = next_token_and_gate(logits, targets)
+        probability = mixture(log_softmax.exp(), log_alpha.exp(), *targets.copy.unbind(1))
+        return losses + targets.weights[:, 0] * (log_softmax - (probability + 1e-9).log())
 
     def val_losses(self, states: Tensor, targets: Targets) -> Tensor:
         """The validation loss at each position, (T,): always the plain cross-entropy of the next token."""
-        cross_entropies = F.cross_entropy(self.logits(states), targets.ids[:, 0], reduction="none")
+        logits = self.logits(states)
+        if targets.banned is not None:
+            logits = logits.masked_fill(unpack_bits(targets.banned), -60)
+        if targets.copy is None:
+            cross_entropies = F.cross_entropy(logits, targets.ids[:, 0], reduction="none")
+        else:
+            log_softmax, log_alpha = next_token_and_gate(logits, targets)
+            probability = mixture(log_softmax.exp(), log_alpha.exp(), *targets.copy.unbind(1))
+            cross_entropies = -probability.clamp(min=1e-30).log()
         return targets.weights[:, 0] * cross_entropies  # the weights are 1, but for what --loss-below leaves out
 
     def loss(self, batch: Batch, plan: Plan, ngram_rows: Tensor | None = None) -> Tensor:
         """What training minimises: a sum over positions, not a mean. An auxiliary loss goes here."""
-        states = self.kernels.states(self, batch, plan, self.tables(plan, ngram_rows))  # self.forward
-        parts = states.split([len(targets.ids) for targets in batch.targets])
+        states, copy, routing = self.kernels.features(self, batch, plan, self.tables(plan, ngram_rows))
         loss = states.new_zeros((), dtype=torch.float32)
-        for part, targets in zip(parts, batch.targets, strict=True):
-            loss = loss + self.kernels.train_losses(self, part, targets).sum()
+
+        lengths = [len(targets.ids) for targets in batch.targets]
+        copies = [None] * len(lengths) if copy is None else copy.split(lengths)
+        for part, its_copy, targets in zip(states.split(lengths), copies, batch.targets, strict=True):
+            loss = loss + self.kernels.train_losses(self, part, targets._replace(copy=its_copy)).sum()
+
+        if routing is not None:  # each micro-batch is balanced by itself, and every position bears the cost
+            for part in routing.split(batch.lengths):
+                imbalance = self.kernels.fused(balance_loss, part).sum()
+                loss = loss + len(part) * self.config.recipe.balance_weight * imbalance
         return loss
 
     def with_kernels(self, kernels: Kernels) -> GPT:
@@ -1678,6 +1914,66 @@ def lm_loss(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     return (weights * cross_entropies).sum(1)
 
 
+def next_token_and_gate(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+    """The softmax's log-probabilities of those two, each (T,)."""
+    log_softmax = logits.log_softmax(1)
+    return log_softmax.gather(1, targets.ids[:, :1])[:, 0], log_softmax[:, targets.gate]
+
+
+def mixture(softmax: Tensor, alpha: Tensor, copied: Tensor, sink: Tensor) -> Tensor:
+    """A token's probability under the copy pointer, from the softmax's for it and the pointer's weight on it.
+
+    The softmax gives `alpha` to the gate, an id that is no token. The pointer hands that out, and what it leaves on its
+    sink goes back to the softmax's other ids.
+    """
+    return softmax * (1 + alpha * sink / (1 - alpha).clamp(min=1e-6)) + alpha * copied
+
+
+def balance_loss(routing: Tensor) -> Tensor:
+    """As in Switch Transformers: (T, layers, E) -> a term for each layer, which is 1 if its experts are used evenly."""
+    experts = torch.arange(routing.shape[2], device=routing.device)
+    share_of_tokens = (routing.argmax(2, keepdim=True) == experts).float().mean(0)
+    return len(experts) * (share_of_tokens * routing.mean(0)).sum(1)
+
+
+def head_grad_positions(length: int, draw: int) -> np.ndarray:
+    """(T,), true at one position of every four. A hash picks them, so a resumed run has no generator to restore."""
+    groups = np.arange(length // 4, dtype=np.uint32)
+    z = groups ^ np.uint32((draw + 72821) * 0x9E3779B9 % 2**32)
+    z = (z ^ z >> 16) * np.uint32(0x85EBCA6B)
+    z = (z ^ z >> 13) * np.uint32(0xC2B2AE35)
+    return (((z ^ z >> 16) % 4)[:, None] == np.arange(4)).ravel()
+
+
+class SampledHeadGrad(torch.autograd.Function):
+    """F.linear(states, head), with an unbiased estimate of the head's gradient, for a quarter of the products.
+
+    The logits' gradient is negative only at a few targets, and that part stays exact, as does the gate's. The positive
+    part is dense and smooth, so one drawn position stands for four.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, head: Tensor, drawn: Tensor, gate: int | None) -> Tensor:
+        ctx.save_for_backward(states, head, drawn)
+        ctx.gate = gate
+        return F.linear(states, head)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        states, head, drawn = ctx.saved_tensors
+        estimate = 4 * drawn[:, None] * grad.clamp(min=0) + grad.clamp(max=0)
+        if ctx.gate is not None:
+            estimate[:, ctx.gate] = grad[:, ctx.gate]
+        return grad @ head, estimate.T @ states, None, None
+
+
+def unpack_bits(packed: Tensor) -> Tensor:
+    """(T, n) bytes -> (T, 8 n) booleans, the lowest bit first."""
+    every_byte = torch.arange(256, device=packed.device)[:, None]
+    bits = (every_byte >> torch.arange(8, device=packed.device) & 1).bool()
+    return bits.view(torch.int64)[packed.flatten().int(), 0].view(torch.bool).view(len(packed), -1)
+
+
 # ----------------------------------------------------------------------------------------------------------------------
 # 6. Update rules
 #
@@ -1696,15 +1992,23 @@ POLAR_EXPRESS = (
     (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
     (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
 )
-# ANVIL takes six such steps.
-ANVIL_STEPS = (
-    (3.923798038567, -6.095026865488, 3.905234618423),
-    (3.278126713798, -3.328923386476, 0.989127286973),
-    (3.505298394150, -5.137358782410, 1.968325560615),
-    (2.815058591845, -3.685181239622, 1.417196497642),
-    (2.245503932403, -2.443826979899, 0.963091710461),
-    (2.256537145403, -2.166840097229, 0.929501253245),
-)
+# ANVIL takes six such steps, or four: Recipe.anvil_rounds.
+ANVIL_STEPS = {
+    6: (
+        (3.923798038567, -6.095026865488, 3.905234618423),
+        (3.278126713798, -3.328923386476, 0.989127286973),
+        (3.505298394150, -5.137358782410, 1.968325560615),
+        (2.815058591845, -3.685181239622, 1.417196497642),
+        (2.245503932403, -2.443826979899, 0.963091710461),
+        (2.256537145403, -2.166840097229, 0.929501253245),
+    ),
+    4: (
+        (8.057967458384, -22.052383339291, 15.540875280932),
+        (3.929245019706, -2.754491513849, 0.497237282013),
+        (3.477283617853, -2.503541192905, 0.479259394356),
+        (2.507712624527, -1.782373685650, 0.401358534767),
+    ),
+}
 
 
 class Parameters(NamedTuple):
@@ -1793,19 +2097,22 @@ def truncate(weight: Tensor, master: Tensor) -> None:
     weight.copy_(master)
 
 
-def anvil_step(p: Parameters, config: Config, now: Now, rate_by_shape: bool) -> None:
+def anvil_step(p: Parameters, config: Config, now: Now, rate_by_shape: bool, experts: bool) -> None:
     """ANVIL is Muon with a momentum that blends a fast and a slow average. The slow one also gates the decay."""
     grad = p.grad.float() * GRAD_SCALE
     fast = p.state["fast"].lerp_(grad, 1 - now.fast_beta)
     slow = p.state["slow"].lerp_(grad, 1 - 0.98)
     x = grad.lerp(slow.lerp(fast, now.fast_share), now.momentum)
 
-    x = x / (1.05 * x.norm(dim=(1, 2), keepdim=True) + 1e-6)
+    # An expert that saw one token has an update of rank one, whose singular value is all of its norm: leave more room.
+    x = x / ((1.1 if experts else 1.05) * x.norm(dim=(1, 2), keepdim=True) + 1e-6)
 
-    # In bfloat16 these steps can blow up on an update of rank one, which a matrix smaller than the record's may get.
+    # On such an update the steps can still blow up in bfloat16: in a matrix smaller than the record's, or with all six.
     rows, columns = p.weight.shape[1:]
-    x = x.to(p.weight.dtype if rows * columns >= 128 * 768 else torch.float32)
-    update = normalise_neurons(orthogonalise(x, ANVIL_STEPS), p.state["variance"], p.beta2)
+    rounds = config.recipe.anvil_rounds
+    fragile = rows * columns < 128 * 768 or (experts and rounds == 6)
+    x = x.to(torch.float32 if fragile else p.weight.dtype)
+    update = normalise_neurons(orthogonalise(x, ANVIL_STEPS[rounds]), p.state["variance"], p.beta2)
 
     base_lr = config.muon_lr * now.lr
     lr = base_lr * p.lr_mul * ((rows / columns) ** 0.5 if rate_by_shape else 1)
@@ -1815,7 +2122,7 @@ def anvil_step(p: Parameters, config: Config, now: Now, rate_by_shape: bool) -> 
     truncate(p.weight, p.master)
 
 
-def anvil_rule(neurons: Literal["rows", "columns"], rate_by_shape: bool = False) -> UpdateRule:
+def anvil_rule(neurons: Literal["rows", "columns"], rate_by_shape: bool = False, experts: bool = False) -> UpdateRule:
     """`neurons` is the axis that keeps second moments, and `rate_by_shape` scales the rate by sqrt(rows / columns).
 
     Unlike Muon's, these go by what a matrix is for: a narrow v or o would mislead by its shape. Give a new matrix
@@ -1826,7 +2133,7 @@ def anvil_rule(neurons: Literal["rows", "columns"], rate_by_shape: bool = False)
         variance = zeros.sum(2 if neurons == "rows" else 1, keepdim=True)
         return {"fast": zeros, "slow": zeros.clone(), "variance": variance}
 
-    step = functools.partial(anvil_step, rate_by_shape=rate_by_shape)
+    step = functools.partial(anvil_step, rate_by_shape=rate_by_shape, experts=experts)
     return UpdateRule(step, state, takes="matrices", store=truncate)
 
 
@@ -1874,7 +2181,7 @@ class UpdateRule(NamedTuple):
     step: Callable[[Parameters, Config, Now], None]
     # From float32 zeros of the weights' shape to the rule's state, which starts at zero and keeps the first axis.
     state: Callable[[Tensor], dict[str, Tensor]]
-    # "matrices": (n, rows, columns), where each pair of heads in q and k counts as a matrix of its own.
+    # "matrices": (n, rows, columns), where each expert, and each pair of heads in q and k, is a matrix of its own.
     # "elements": parameters of any shape and group, flattened, padded and cut into rows. Treat each element alone: a
     # norm or a mean would mix parameters, so for those take "matrices".
     # "rows": those rows of the n-gram table that were read since its last update.
@@ -1888,6 +2195,7 @@ UPDATE_RULES = {
     "anvil_qk": anvil_rule(neurons="columns"),
     "anvil_vo": anvil_rule(neurons="rows"),
     "anvil_mlp": anvil_rule(neurons="rows", rate_by_shape=True),
+    "anvil_experts": anvil_rule(neurons="rows", rate_by_shape=True, experts=True),
     "adam": UpdateRule(adam_step, adam_state, every=2),  # its big tables then travel between GPUs half as often
     "row_adam": UpdateRule(row_adam_step, row_adam_state, takes="rows", every=2),
 }
@@ -1954,20 +2262,28 @@ class Trainer:
         return loss / sum(plan.micro_tokens), squared_norms
 
     @torch.no_grad()
-    def validate(self, plan: Plan, warmup: bool = False, clock: Clock | None = None) -> float:
-        """The mean validation loss over all ranks. With `warmup` it scores only a few micro-batches.
+    def validate(
+        self, plan: Plan, warmup: bool = False, clock: Clock | None = None, pair_mask: Tensor | None = None
+    ) -> dict[str, float]:
+        """The mean "val_loss" over all ranks and, with a `pair_mask`, the "unmasked_val_loss" too.
 
-        A `clock` is charged with loading the batches and fetching their rows, but not with the forward passes.
+        With `warmup` it scores only a few micro-batches. A `clock` is charged with loading the batches and fetching
+        their rows, but not with the forward passes.
         """
         model = self.model.eval()
-        total = torch.zeros((), dtype=torch.float64, device=self.world.device)
+        masks = {"val_loss": pair_mask} | ({} if pair_mask is None else {"unmasked_val_loss": None})
+        totals = torch.zeros(len(masks), dtype=torch.float64, device=self.world.device)
         inputs = ((work, self.optimizer.fetch_rows(work)) for work in self.loader.validation_work(plan, warmup))
         for work, ngram_rows in clock.timing(inputs) if clock else inputs:
             for batch in work.batches:
-                states = model(batch, plan, model.tables(plan, ngram_rows))
-                total += self.kernels.val_losses(model, states, batch.targets[0]).sum()
+                states, copy, _ = model.features(batch, plan, model.tables(plan, ngram_rows))
+                for total, mask in zip(totals, masks.values(), strict=True):
+                    banned = None if mask is None else mask[batch.tokens.distinct[batch.tokens.inverse]]
+                    targets = batch.targets[0]._replace(copy=copy, banned=banned)
+                    total += self.kernels.val_losses(model, states, targets).sum()
         model.train()
-        return self.world.all_reduce(total).item() / (len(self.loader.validation_tokens()) - 1)
+        means = self.world.all_reduce(totals) / (len(self.loader.validation_tokens()) - 1)
+        return dict(zip(masks, means.tolist(), strict=True))
 
     @torch.no_grad()
     def gauges(self) -> str:
@@ -1989,17 +2305,22 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
     def due(every: int) -> bool:
         return every > 0 and progress.step % every == 0
 
-    def validate(timed: bool = False) -> None:
+    def validate(timed: bool = False, pair_mask: Tensor | None = None) -> None:
         plan = validation_plan(config, progress.step)
-        loss = trainer.validate(plan, clock=clock if timed else None)
-        metrics.validated(progress, loss)
-        log_validation(log, trainer, progress, plan, loss)
-        monitor.check("validation", loss, progress.step)
+        pair_mask = mask_if_it_holds(pair_mask, trainer.loader.validation_tokens(), trainer.notes)
+        losses = trainer.validate(plan, clock=clock if timed else None, pair_mask=pair_mask)
+        figures = losses | vital_signs(trainer, plan)
+        metrics.validated(progress, figures)
+        log_validation(log, trainer, progress, plan, figures)
+        monitor.check("validation", losses["val_loss"], progress.step)
 
     with monitor.catching_signals(), log.progress(progress.step) as advance_bar, _without_gc_pauses(), metrics:
-        if progress.step in (0, config.steps):
+        if progress.step == 0:
             validate()
+        if progress.step == config.steps:
+            validate(pair_mask=start_pair_mask(config, trainer.world.device)())
         clock.start()
+        finish_pair_mask = start_pair_mask(config, trainer.world.device)  # built beside the steps, and on the clock
         if progress.step == 0:  # the records build this table on the clock, so warm-up's copy does not count
             trainer.loader.prefixes = prefix_table(config)
         for plan, work, data_position in trainer.loader.training(plans, position):
@@ -2013,10 +2334,12 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
 
             last = progress.step == config.steps
             if last or monitor.stop_signal or due(config.val_every) or due(config.checkpoint_every):
+                pair_mask = finish_pair_mask() if last else None
                 clock.stop()
                 monitor.read(leave=0)
                 if last or due(config.val_every):
-                    validate(timed=last and config.ngram)  # as record 92 is charged for its one validation's rows
+                    timed = last and config.ngram  # as record 92 is charged for its one validation's rows
+                    validate(timed, pair_mask)
                 metrics.write()
                 if monitor.stop_signal or due(config.checkpoint_every) or (last and config.checkpoint_at_end):
                     log.announce_checkpoint(trainer.optimizer)
@@ -2041,10 +2364,10 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
 ########################################################################################################################
 
 # ----------------------------------------------------------------------------------------------------------------------
-# 8. Kernels: lookups, attention, FP8, the MLP and the LM head
+# 8. Kernels: lookups, attention, FP8, the MLP, the experts, the copy pointer and the LM head
 
 
-def _as_operator(function: Any, arguments: str) -> Callable[..., Tensor]:
+def _as_operator(function: Any, arguments: str, results: str = "Tensor") -> Callable[..., Any]:
     """An autograd.Function's `apply`, as an operator of torch.
 
     AOTAutograd caches no graph in which Dynamo has met an autograd.Function, so each start would trace it all anew.
@@ -2052,7 +2375,7 @@ def _as_operator(function: Any, arguments: str) -> Callable[..., Tensor]:
     """
     name = f"{function.__name__.lstrip('_')}_{zlib.crc32(Path(__file__).read_bytes()):x}"
     if not hasattr(torch.ops.looped_nanogpt, name):
-        torch.library.define(f"looped_nanogpt::{name}", f"({arguments}) -> Tensor")
+        torch.library.define(f"looped_nanogpt::{name}", f"({arguments}) -> {results}")
         torch.library.impl(f"looped_nanogpt::{name}", "CompositeImplicitAutograd", function.apply)
     return getattr(torch.ops.looped_nanogpt, name).default
 
@@ -2106,7 +2429,7 @@ def _widened(x: Tensor, width: int) -> Tensor:
     return F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x
 
 
-def blocked_attention(cu_seqlens: Tensor, length: int, max_seqlen: int, window: int, scale: float) -> Attend:
+def blocked_attention(cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Attend:
     """Kernels.attention for any device and dtype: each block of queries meets only the keys in its reach."""
     block = 32 if cu_seqlens.is_cpu else 512  # keys are copied for each block that reaches them
     reach = round_up(min(window, max_seqlen - 1), 16)
@@ -2129,13 +2452,13 @@ def blocked_attention(cu_seqlens: Tensor, length: int, max_seqlen: int, window: 
         v_dim = v.shape[-1]
         q, k, v = (_widened(x, max(q.shape[-1], v_dim)) for x in (q, k, v))
         q = (F.pad(q, (0, 0, 0, 0, 0, padding)) if padding else q).unflatten(0, (-1, block)).transpose(1, 2)
-        y = F.scaled_dot_product_attention(q, keys(k), keys(v), bias.to(q.dtype), scale=scale)
+        y = F.scaled_dot_product_attention(q, keys(k), keys(v), bias.to(q.dtype), scale=1.0)
         return y.transpose(1, 2).flatten(0, 1)[:length, :, :v_dim]
 
     return attend
 
 
-def flash_attention(cu_seqlens: Tensor, max_seqlen: int, window: int, scale: float, version: int) -> Attend:
+def flash_attention(cu_seqlens: Tensor, max_seqlen: int, window: int, version: int) -> Attend:
     """The same through variable-length FlashAttention, which needs a GPU and bfloat16."""
     from torch.nn.attention.varlen import varlen_attn  # not at the top: it would double every command's start-up
 
@@ -2148,25 +2471,12 @@ def flash_attention(cu_seqlens: Tensor, max_seqlen: int, window: int, scale: flo
         from flash_attn_interface import flash_attn_varlen_func
 
         kernel = flash_attn_varlen_func
-    scale_name = "scale" if kernel is varlen_attn else "softmax_scale"
+    options["scale" if kernel is varlen_attn else "softmax_scale"] = 1.0
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        # The kernel takes its scale as a number. Compiled code passes a tensor, which is folded into q.
-        q, number = (q * scale, 1.0) if isinstance(scale, Tensor) else (q, scale)
         v_dim = v.shape[-1]
         q, k, v = (_widened(x, round_up(max(q.shape[-1], v_dim), 8)) for x in (q, k, v))
-        y = kernel(
-            q,
-            k,
-            v,
-            cu_seqlens,
-            cu_seqlens,
-            max_seqlen,
-            max_seqlen,
-            window_size=(window, 0),
-            **{scale_name: number},
-            **options,
-        )
+        y = kernel(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, window_size=(window, 0), **options)
         return y[..., :v_dim]
 
     return attend
@@ -2185,8 +2495,8 @@ def to_fp8(x: Tensor, scale: Tensor | float, dtype: torch.dtype = torch.float8_e
 
 
 def _amax_scale(x: Tensor, least: float = 1e-12) -> Tensor:
-    """The FP8 scale at which x just fits."""
-    return (x.abs().amax().float() / 448).clamp(min=least)
+    """The FP8 scale at which a matrix just fits, or one for each of a stack."""
+    return (x.abs().amax((-2, -1)).float() / 448).clamp(min=least)
 
 
 def fp8_matmul(a: Tensor, b: Tensor, a_scale: Tensor | float, b_scale: Tensor | float, fast: bool = False) -> Tensor:
@@ -2269,7 +2579,7 @@ def _relu_squared(a: Tensor, b: Tensor, scale: Tensor | None, hidden: Tensor | N
 
 
 def _relu_squared_output(a: Tensor, b: Tensor, scale: Tensor | None, hidden: Tensor | None) -> Tensor:
-    return a.new_empty(a.shape[0], b.shape[0], dtype=torch.bfloat16 if a.element_size() == 1 else a.dtype)
+    return a.new_empty(a.shape[0], b.shape[0], dtype=_product_dtype(a))
 
 
 @functools.cache
@@ -2279,6 +2589,13 @@ def _register_operators() -> None:
         ("relu_squared", _relu_squared, _relu_squared_output),
         ("fp8_hidden", _triton_fp8_hidden, _fp8_hidden_outputs),
         ("transpose", _triton_transpose, _transpose_output),
+        ("rope", _triton_rope, _rope_outputs),
+        ("rope_backward", _triton_rope_backward, _rope_backward_outputs),
+        ("experts_hidden", _experts_hidden, _experts_hidden_outputs),
+        ("experts_out", _experts_out, _experts_out_output),
+        ("experts_weight_grad", _experts_weight_grad, _experts_weight_grad_output),
+        ("pointer", _triton_pointer, _pointer_outputs),
+        ("pointer_backward", _triton_pointer_backward, _pointer_backward_outputs),
     ]
     for name, launch, outputs in operators:
         torch.library.custom_op(f"looped_nanogpt::{name}", launch, mutates_args=()).register_fake(outputs)
@@ -2312,6 +2629,7 @@ _fused_mlp_op = _as_operator(_FusedMLP, "Tensor x, Tensor up, Tensor down, bool 
 # --fp8-layers: FP8 for q k v and the whole MLP, forward and backward. The tensor cores want both operands
 # contiguous along the axis that is summed, so most tensors are cast in two layouts.
 
+_E4M3 = torch.float8_e4m3fn
 _E5M2 = torch.float8_e5m2  # two bits of mantissa, and the range that gradients need
 _QKV_INPUT_SCALE = 8 / 448  # so the input is clipped at 8
 _QKV_GRAD_SCALE = 1 / 448  # so the gradient is clipped at 1
@@ -2321,14 +2639,33 @@ _MLP_GRAD_SCALE = 2**-6
 
 def _transposed(x: Tensor, tiled: bool) -> Tensor:
     """x.T.contiguous(). Inductor would fuse that into the norm before it, which then writes single bytes, T apart."""
-    return torch.ops.looped_nanogpt.transpose(x) if tiled else x.T.contiguous()
+    return torch.ops.looped_nanogpt.transpose(x, None) if tiled else x.T.contiguous()
 
 
-def _both_layouts(
-    x: Tensor, scale: Tensor | float, tiled: bool, dtype: torch.dtype = torch.float8_e4m3fn
-) -> tuple[Tensor, Tensor]:
-    x = to_fp8(x, scale, dtype)
+def _both_layouts(x: Tensor, scale: Tensor | float, tiled: bool, dtype: torch.dtype = _E4M3) -> tuple[Tensor, Tensor]:
+    x = _stored_once(to_fp8(x, scale, dtype))
     return x, _transposed(x, tiled)
+
+
+def _stored_once(x: Tensor) -> Tensor:
+    """x. Inductor would write a copy for each kernel that it did not generate, unless it has to fix the strides."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
+
+
+def _fp8_qkv(x: Tensor, weight: Tensor, tiled: bool) -> tuple[Tensor, Sequence[Tensor]]:
+    """F.linear in FP8, and what its backward pass needs."""
+    weight_scale = _amax_scale(weight)
+    x, x_transposed = _both_layouts(x, _QKV_INPUT_SCALE, tiled)
+    weight, weight_transposed = _both_layouts(weight, weight_scale, tiled)
+    qkv = fp8_matmul(x, weight, _QKV_INPUT_SCALE, weight_scale, fast=True)
+    return qkv, (x_transposed, weight_transposed, weight_scale)
+
+
+def _fp8_qkv_grads(grad: Tensor, grad_transposed: Tensor, saved: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    x_transposed, weight_transposed, weight_scale = saved
+    x_grad = fp8_matmul(grad, weight_transposed, _QKV_GRAD_SCALE, weight_scale)
+    return x_grad, fp8_matmul(grad_transposed, x_transposed, _QKV_GRAD_SCALE, _QKV_INPUT_SCALE)
 
 
 class _Fp8QKV(torch.autograd.Function):
@@ -2336,22 +2673,188 @@ class _Fp8QKV(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, tiled: bool) -> Tensor:
-        weight_scale = _amax_scale(weight)
-        x, x_transposed = _both_layouts(x, _QKV_INPUT_SCALE, tiled)
-        weight, weight_transposed = _both_layouts(weight, weight_scale, tiled)
+        qkv, saved = _fp8_qkv(x, weight, tiled)
         ctx.tiled = tiled
-        ctx.save_for_backward(x_transposed, weight_transposed, weight_scale)
-        return fp8_matmul(x, weight, _QKV_INPUT_SCALE, weight_scale, fast=True)
+        ctx.save_for_backward(*saved)
+        return qkv
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x_transposed, weight_transposed, weight_scale = ctx.saved_tensors
-        grad, grad_transposed = _both_layouts(grad, _QKV_GRAD_SCALE, ctx.tiled)
-        x_grad = fp8_matmul(grad, weight_transposed, _QKV_GRAD_SCALE, weight_scale)
-        return x_grad, fp8_matmul(grad_transposed, x_transposed, _QKV_GRAD_SCALE, _QKV_INPUT_SCALE), None
+        return *_fp8_qkv_grads(*_both_layouts(grad, _QKV_GRAD_SCALE, ctx.tiled), ctx.saved_tensors), None
 
 
 _fp8_qkv_op = _as_operator(_Fp8QKV, "Tensor x, Tensor weight, bool tiled")
+
+
+# The rest of Attention.qkv in one kernel each way, where Inductor takes up to five. A program has some tokens of one
+# head, in pieces: the two quarters that RoPE turns against each other, and a wide head's unrotated half.
+
+_ROPE_LAUNCH = {"TILE": 64, "num_warps": 8}
+
+
+@_triton_jit
+def _load_piece(rows: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """WIDTH channels from each of these addresses, (TILE, 1), in float32."""
+    channels = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    return tl.load(rows + channels, mask & (channels < WIDTH), 0.0).to(tl.float32)
+
+
+@_triton_jit
+def _store_piece(rows: tl.tensor, value: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr, stride: tl.tensor) -> None:
+    channels = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    tl.store(rows + channels * stride, value.to(rows.dtype.element_ty), mask & (channels < WIDTH))
+
+
+@_triton_jit
+def _normed_head(rows: tl.tensor, inside: tl.tensor, Q: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    """A head's three pieces after RMSNorm, and the factor that this took. Q is a quarter of a wide head."""
+    x1 = _load_piece(rows, inside, Q)
+    x2 = _load_piece(rows + Q, inside, Q)
+    unrotated = _load_piece(rows + 2 * Q, inside, 2 * Q) if D > 2 * Q else tl.zeros((1, 1), tl.float32)
+    factor = tl.rsqrt((tl.sum(x1 * x1 + x2 * x2, 1) + tl.sum(unrotated * unrotated, 1)) / D + 2.0**-23)[:, None]
+    return x1 * factor, x2 * factor, unrotated * factor, factor
+
+
+@_triton_jit
+def _rope_kernel(
+    qk: tl.tensor, cos_sin: tl.tensor, scale: tl.tensor, first: tl.tensor, q_out: tl.tensor, k_out: tl.tensor,
+    T: tl.tensor, ROW: tl.constexpr, H: tl.constexpr, Q: tl.constexpr, D: tl.constexpr, OUT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """qk: (T, 2 H D) in rows of ROW -> q and k, (T, H, OUT). Given `first`, the keys are shifted."""
+    head = tl.program_id(0) % H
+    token = tl.program_id(0).to(tl.int64) // H * TILE + tl.arange(0, TILE)[:, None]
+    inside = token < T
+    cos = _load_piece(cos_sin + (4 * token + head % 2) * Q, inside, Q)
+    sin = _load_piece(cos_sin + (4 * token + 2 + head % 2) * Q, inside, Q)
+    for is_key in tl.static_range(2):
+        x1, x2, unrotated, _ = _normed_head(qk + token * ROW + (is_key * H + head) * D, inside, Q, D)
+        out = (k_out if is_key else q_out) + (token * H + head) * OUT
+        factor = 1.0 if is_key else tl.load(scale)
+        _store_piece(out, factor * (x1 * cos + x2 * sin), inside, Q, 1)
+        _store_piece(out + Q, factor * (x2 * cos - x1 * sin), inside, Q, 1)
+        if is_key and first is not None:
+            _store_piece(out + 2 * Q, unrotated, tl.load(first + token, inside, 0) != 0, 2 * Q, 1)
+            _store_piece(out + 2 * Q + H * OUT, unrotated, tl.load(first + token + 1, token + 1 < T, 1) == 0, 2 * Q, 1)
+        elif OUT > 2 * Q:  # for a narrow head these are the zeros that make it as wide as v
+            _store_piece(out + 2 * Q, factor * unrotated, inside, 2 * Q, 1)
+
+
+@_triton_jit
+def _store_fp8_piece(
+    out: tl.tensor, out_transposed: tl.tensor, value: tl.tensor, token: tl.tensor, column: tl.tensor,
+    T: tl.tensor, ROW: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    _store_piece(out + token * ROW + column, value, token < T, WIDTH, 1)  # on the GPU the cast saturates
+    _store_piece(out_transposed + column.to(tl.int64) * T + token, value, token < T, WIDTH, T)
+
+
+@_triton_jit
+def _rope_backward_kernel(
+    qk: tl.tensor, cos_sin: tl.tensor, scale: tl.tensor, first: tl.tensor,
+    q_grad: tl.tensor, k_grad: tl.tensor, v_grad: tl.tensor, out: tl.tensor, out_transposed: tl.tensor,
+    T: tl.tensor, ROW: tl.constexpr, H: tl.constexpr, Q: tl.constexpr, D: tl.constexpr, OUT: tl.constexpr,
+    GRAD_SCALE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradient of the whole product, (T, ROW), over GRAD_SCALE and in both layouts."""
+    head = tl.program_id(0) % H
+    token = tl.program_id(0).to(tl.int64) // H * TILE + tl.arange(0, TILE)[:, None]
+    inside = token < T
+    cos = _load_piece(cos_sin + (4 * token + head % 2) * Q, inside, Q)
+    sin = _load_piece(cos_sin + (4 * token + 2 + head % 2) * Q, inside, Q)
+    for is_key in tl.static_range(2):
+        grad = (k_grad if is_key else q_grad) + (token * H + head) * OUT
+        y1 = _load_piece(grad, inside, Q)
+        y2 = _load_piece(grad + Q, inside, Q)
+        g1 = y1 * cos - y2 * sin
+        g2 = y2 * cos + y1 * sin
+        if is_key and first is not None:
+            g3 = _load_piece(grad + 2 * Q, tl.load(first + token, inside, 0) != 0, 2 * Q)
+            g3 += _load_piece(grad + 2 * Q + H * OUT, tl.load(first + token + 1, token + 1 < T, 1) == 0, 2 * Q)
+        else:
+            g3 = _load_piece(grad + 2 * Q, inside, 2 * Q) if D > 2 * Q else tl.zeros((1, 1), tl.float32)
+
+        # Back through RMSNorm: take out the part along the normed head.
+        column = (is_key * H + head) * D
+        x1, x2, x3, factor = _normed_head(qk + token * ROW + column, inside, Q, D)
+        along = ((tl.sum(g1 * x1 + g2 * x2, 1) + tl.sum(g3 * x3, 1)) / D)[:, None]
+        factor *= (1.0 if is_key else tl.load(scale)) / GRAD_SCALE
+        _store_fp8_piece(out, out_transposed, factor * (g1 - along * x1), token, column, T, ROW, Q)
+        _store_fp8_piece(out, out_transposed, factor * (g2 - along * x2), token, column + Q, T, ROW, Q)
+        if D > 2 * Q:
+            _store_fp8_piece(out, out_transposed, factor * (g3 - along * x3), token, column + 2 * Q, T, ROW, 2 * Q)
+
+    V: tl.constexpr = ROW // H - 2 * D
+    values = _load_piece(v_grad + (token * H + head) * V, inside, V)
+    _store_fp8_piece(out, out_transposed, values * (1 / GRAD_SCALE), token, 2 * H * D + head * V, T, ROW, V)
+
+
+def _launch_rope(kernel: Any, qkv: Tensor, sizes: list[int], *tensors: Any, **constants: float) -> None:
+    """`sizes` are H, the width of q's heads, and that of v's. The first of the tensors is cos_sin."""
+    heads, qk_dim, v_dim = sizes
+    programs = math.ceil(len(qkv) / _ROPE_LAUNCH["TILE"]) * heads
+    kernel[(programs,)](
+        qkv.contiguous()[:, : 2 * heads * qk_dim], *tensors, len(qkv), ROW=qkv.shape[1], H=heads,
+        Q=tensors[0].shape[-1], D=qk_dim, OUT=max(qk_dim, v_dim), **constants, **_ROPE_LAUNCH,
+    )  # fmt: skip
+
+
+def _triton_rope(
+    qkv: Tensor, cos_sin: Tensor, scale: Tensor, first: Tensor | None, sizes: list[int]
+) -> tuple[Tensor, Tensor]:
+    q, k = _rope_outputs(qkv, cos_sin, scale, first, sizes)
+    _launch_rope(_rope_kernel, qkv, sizes, cos_sin.contiguous(), scale, first, q, k)
+    return q, k
+
+
+def _rope_outputs(
+    qkv: Tensor, cos_sin: Tensor, scale: Tensor, first: Tensor | None, sizes: list[int]
+) -> tuple[Tensor, Tensor]:
+    shape = qkv.shape[0], sizes[0], max(sizes[1:])
+    return qkv.new_empty(shape), qkv.new_empty(shape)
+
+
+def _triton_rope_backward(
+    qkv: Tensor, cos_sin: Tensor, scale: Tensor, first: Tensor | None, sizes: list[int], grads: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    outputs = _rope_backward_outputs(qkv)
+    q_grad, k_grad, v_grad = (grad.contiguous() for grad in grads)
+    tensors = cos_sin.contiguous(), scale, first, q_grad[..., : sizes[1]], k_grad[..., : sizes[1]], v_grad, *outputs
+    _launch_rope(_rope_backward_kernel, qkv, sizes, *tensors, GRAD_SCALE=_QKV_GRAD_SCALE)
+    return outputs
+
+
+def _rope_backward_outputs(qkv: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return qkv.new_empty(qkv.shape, dtype=_E4M3), qkv.new_empty(qkv.shape[::-1], dtype=_E4M3)
+
+
+class _Fp8QKVWithRope(torch.autograd.Function):
+    """All of Attention.qkv. Narrow queries and keys come out as wide as v, as FlashAttention wants them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, cos_sin: Tensor, scale: Tensor, first: Tensor | None,
+        sizes: list[int], tiled: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        heads, qk_dim, v_dim = ctx.sizes = sizes
+        qkv, saved = _fp8_qkv(x, weight, tiled)
+        ctx.save_for_backward(qkv, cos_sin, scale, first, *saved)
+        q, k = torch.ops.looped_nanogpt.rope(qkv, cos_sin, scale, first, sizes)
+        return q, k, qkv[:, 2 * heads * qk_dim :].unflatten(1, (heads, v_dim))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, cos_sin, scale, first, *saved = ctx.saved_tensors
+        contiguous = [grad.contiguous() for grad in grads]
+        grad, transposed = torch.ops.looped_nanogpt.rope_backward(qkv, cos_sin, scale, first, ctx.sizes, contiguous)
+        return *_fp8_qkv_grads(grad, transposed, saved), None, None, None, None, None
+
+
+_fp8_qkv_with_rope_op = _as_operator(
+    _Fp8QKVWithRope,
+    "Tensor x, Tensor weight, Tensor cos_sin, Tensor scale, Tensor? first, int[] sizes, bool tiled",
+    results="(Tensor, Tensor, Tensor)",
+)
 
 
 def _fp8_hidden(
@@ -2367,7 +2870,7 @@ def _fp8_hidden(
     # Scaled afterwards: Inductor fails on a matmul whose scale is one element of a computed tensor.
     product = fp8_matmul(a, b, 1.0, 1.0, fast=hidden is None).float() * factors[0]
     result = product.relu().square() if hidden is None else product * hidden.float().sqrt()
-    dtype = torch.float8_e4m3fn if hidden is None else _E5M2
+    dtype = _E4M3 if hidden is None else _E5M2
     return *_both_layouts(result, factors[1], tiled, dtype), result.abs().amax()
 
 
@@ -2467,6 +2970,224 @@ _fp8_mlp_op = _as_operator(
 )
 
 
+def sorted_experts(x: Tensor, choice: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """Kernels.experts for a CPU, and for validation: each expert takes its own tokens. The host reads their numbers."""
+    order = choice.argsort(stable=True)
+    groups = x.index_select(0, order).split(choice.bincount(minlength=len(up)).tolist())
+    outputs = [F.relu(F.linear(rows, u)).square() @ d for rows, u, d in zip(groups, up, down, strict=True)]
+    return torch.cat(outputs).index_select(0, order.argsort())
+
+
+# The experts on a GPU. The tokens are sorted by expert into R rows, and each expert's are padded to whole tiles. So a
+# tile needs one expert's weights, and one launch serves all. R is the worst case's: the host never learns the counts.
+
+_EXPERT_TILE = 128
+_EXPERT_LAUNCH = {"num_warps": 8, "num_stages": 3}
+
+
+def _expert_rows(choice: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's token or -1, (R,); each tile's expert; and the row where each begins, then where the last ends."""
+    tile = _EXPERT_TILE
+    experts = torch.arange(count + 1, device=choice.device)
+    tokens = (choice == experts[:, None]).sum(1)
+    earlier = experts < experts[:, None]
+    token_starts = (earlier * tokens).sum(1)
+    row_starts = (earlier * ((tokens + tile - 1) // tile * tile)).sum(1)
+
+    rows = torch.arange(((len(choice) + tile - 1) // tile + count) * tile, device=choice.device)
+    owner = (row_starts[1:-1] <= rows[:, None]).sum(1)
+    place = rows - row_starts[owner]
+    order = choice.to(torch.uint8).argsort(stable=True)
+    source = torch.where(place < tokens[owner], order[(token_starts[owner] + place).clamp(max=len(choice) - 1)], -1)
+    return source.int(), owner[::tile].int(), row_starts.int()
+
+
+@_triton_jit
+def _product_of_tiles(
+    a_rows: tl.tensor, a_inside: tl.tensor, b_rows: tl.tensor, b_inside: tl.tensor,
+    start: tl.tensor, end: tl.tensor, TILE: tl.constexpr, FAST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """a @ b.T over the columns from `start` to `end`, given the addresses of their rows, (TILE, 1)."""
+    DEPTH: tl.constexpr = 1024 // a_rows.dtype.element_ty.primitive_bitwidth
+    product = tl.zeros((TILE, TILE), tl.float32)
+    for k in range(start, end, DEPTH):
+        columns = k + tl.arange(0, DEPTH)[None, :]
+        a = tl.load(a_rows + columns, a_inside & (columns < end), 0.0)
+        b = tl.load(b_rows + columns, b_inside & (columns < end), 0.0)
+        if FAST or DEPTH < 128:
+            product = tl.dot(a, b.T, product, input_precision="ieee")
+        else:  # FP8 gradients must not use fast accumulation
+            product = tl.dot(a, b.T, product, max_num_imprecise_acc=128)
+    return product
+
+
+@_triton_jit
+def _experts_kernel(
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, factors: tl.tensor, source: tl.tensor, owner: tl.tensor,
+    out_transposed: tl.tensor, out_scale: tl.tensor, amax: tl.tensor, hidden: tl.tensor, R: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, B_EXPERT: tl.constexpr, B_ROW: tl.constexpr,
+    FAST: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile of factors[e] * a @ b[e].T, with b: (E, N, K).
+
+    Given `out_transposed`, a is by token and the result is by row, finished as in _fp8_hidden_kernel. Otherwise a is by
+    row, and the result goes back to its tokens.
+    """
+    tile = tl.program_id(0) // tl.cdiv(N, TILE)
+    expert = tl.load(owner + tile)
+    row = tile.to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    token = tl.load(source + row).to(tl.int64)
+    column = tl.program_id(0) % tl.cdiv(N, TILE) * TILE + tl.arange(0, TILE)
+    a_rows = a + (row if out_transposed is None else token) * K
+    b_rows = b + expert * B_EXPERT + column[:, None] * B_ROW
+    product = _product_of_tiles(a_rows, token >= 0, b_rows, column[:, None] < N, 0, K, TILE, FAST)
+    product *= tl.load(factors + expert)
+
+    column = column[None, :]
+    if out_transposed is None:
+        tl.store(out + token * N + column, product.to(out.dtype.element_ty), (token >= 0) & (column < N))
+    else:
+        if hidden is None:
+            relu = tl.maximum(product, 0.0)
+            result = relu * relu
+        else:
+            result = product * tl.sqrt(tl.load(hidden + row * N + column, column < N, 0.0).to(tl.float32))
+        tl.store(amax + tl.program_id(0), tl.max(tl.abs(result)))
+        result = (result * (1 / tl.load(out_scale))).to(out.dtype.element_ty)
+        tl.store(out + row * N + column, result, column < N)
+        tl.store(out_transposed + column.to(tl.int64) * R + row, result, column < N)
+
+
+@_triton_jit
+def _experts_weight_grad_kernel(
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, factor: tl.tensor, row_starts: tl.tensor, R: tl.tensor,
+    M: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile of out[e] = factor * a @ b.T, summed over expert e's rows, with a: (M, R) and b: (N, R)."""
+    expert = tl.program_id(2)
+    row = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    start = tl.load(row_starts + expert) // TILE * TILE  # so the compiler knows that the loads are aligned
+    end = tl.load(row_starts + expert + 1) // TILE * TILE
+    product = _product_of_tiles(
+        a + row * R, row < M, b + column[:, None] * R, column[:, None] < N, start, end, TILE, False
+    )
+    result = (product * tl.load(factor)).to(out.dtype.element_ty)
+    tl.store(out + (expert * M + row) * N + column[None, :], result, (row < M) & (column[None, :] < N))
+
+
+def _launch_experts(a: Tensor, b: Tensor, out: Tensor, tensors: Sequence[Any], fast: bool) -> None:
+    """The tensors are the kernel's, from `factors` to `hidden`."""
+    assert b.stride(2) == 1
+    source, owner = tensors[1:3]
+    _experts_kernel[(len(owner) * math.ceil(b.shape[1] / _EXPERT_TILE),)](
+        a.contiguous(), b, out, *tensors, len(source), N=b.shape[1], K=b.shape[2], B_EXPERT=b.stride(0),
+        B_ROW=b.stride(1), FAST=fast, TILE=_EXPERT_TILE, **_EXPERT_LAUNCH,
+    )  # fmt: skip
+
+
+def _experts_hidden(
+    a: Tensor, b: Tensor, factors: Tensor, source: Tensor, owner: Tensor, out_scale: Tensor, hidden: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As _fp8_hidden, from tokens to rows."""
+    out, transposed, amax = _experts_hidden_outputs(a, b, factors, source, owner)
+    _launch_experts(a, b, out, (factors, source, owner, transposed, out_scale, amax, hidden), fast=hidden is None)
+    return out, transposed, amax
+
+
+def _experts_hidden_outputs(
+    a: Tensor, b: Tensor, factors: Tensor, source: Tensor, owner: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, columns = source.shape[0], b.shape[1]
+    tiles = owner.shape[0] * (round_up(columns, _EXPERT_TILE) // _EXPERT_TILE)
+    return a.new_empty(rows, columns), a.new_empty(columns, rows), factors.new_empty(tiles)
+
+
+def _experts_out(
+    a: Tensor, b: Tensor, factors: Tensor, source: Tensor, owner: Tensor, tokens: int, fast: bool
+) -> Tensor:
+    """A plain product, from rows to so many tokens."""
+    out = _experts_out_output(a, b, factors, source, owner, tokens, fast)
+    _launch_experts(a, b, out, (factors, source, owner, None, None, None, None), fast)
+    return out
+
+
+def _experts_out_output(
+    a: Tensor, b: Tensor, factors: Tensor, source: Tensor, owner: Tensor, tokens: int, fast: bool
+) -> Tensor:
+    return a.new_empty(tokens, b.shape[1], dtype=_product_dtype(a))
+
+
+def _product_dtype(operand: Tensor) -> torch.dtype:
+    return torch.bfloat16 if operand.element_size() == 1 else operand.dtype
+
+
+def _experts_weight_grad(a: Tensor, b: Tensor, factor: Tensor, row_starts: Tensor) -> Tensor:
+    out = _experts_weight_grad_output(a, b, factor, row_starts)
+    grid = math.ceil(len(b) / _EXPERT_TILE), math.ceil(len(a) / _EXPERT_TILE), len(out)
+    _experts_weight_grad_kernel[grid](
+        a, b, out, factor, row_starts, a.shape[1], M=len(a), N=len(b), TILE=_EXPERT_TILE, **_EXPERT_LAUNCH
+    )
+    return out
+
+
+def _experts_weight_grad_output(a: Tensor, b: Tensor, factor: Tensor, row_starts: Tensor) -> Tensor:
+    return a.new_empty(row_starts.shape[0] - 1, a.shape[0], b.shape[0], dtype=_product_dtype(a))
+
+
+def _expert_weights(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """(E, hidden, d) in that dtype, then as (E, d, hidden), and each expert's scale."""
+    scales = _amax_scale(weight)
+    weight = _stored_once(to_fp8(weight, scales[:, None, None], dtype))
+    transposed = _transposed(weight.flatten(0, 1), tiled=True)  # (d, E hidden)
+    return weight, transposed.unflatten(1, weight.shape[:2]).transpose(0, 1), scales
+
+
+class _GroupedExperts(torch.autograd.Function):
+    """Kernels.experts, with the six products of _Fp8MLP. Without `fp8` their operands keep the dtype of x."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, choice: Tensor, up: Tensor, down: Tensor, hidden_scale: Tensor, pre_scale: Tensor,
+        fp8: bool,
+    ) -> Tensor:  # fmt: skip
+        operators = torch.ops.looped_nanogpt
+        dtype, ctx.grad_dtype = (_E4M3, _E5M2) if fp8 else (x.dtype, x.dtype)
+        source, owner, row_starts = _expert_rows(choice, up.shape[0])
+        up, up_transposed, up_scales = _expert_weights(up, dtype)
+        down, down_transposed, down_scales = _expert_weights(down, dtype)
+        x = _stored_once(to_fp8(x, _MLP_INPUT_SCALE, dtype))
+
+        factors = _MLP_INPUT_SCALE * up_scales
+        hidden, hidden_transposed, amax = operators.experts_hidden(x, up, factors, source, owner, hidden_scale, None)
+        ctx.save_for_backward(
+            operators.transpose(x, source), up_transposed, down, hidden, hidden_transposed, amax,
+            source, owner, row_starts, up_scales, down_scales, hidden_scale, pre_scale,
+        )  # fmt: skip
+        return operators.experts_out(hidden, down_transposed, hidden_scale * down_scales, source, owner, len(x), True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        operators = torch.ops.looped_nanogpt
+        x_transposed, up_transposed, down, hidden, hidden_transposed, amax, *rest = ctx.saved_tensors
+        source, owner, row_starts, up_scales, down_scales, hidden_scale, pre_scale = rest
+        grad = _stored_once(to_fp8(grad, _MLP_GRAD_SCALE, ctx.grad_dtype))
+        grad_transposed = operators.transpose(grad, source)
+        factor = hidden_scale * _MLP_GRAD_SCALE
+        down_grad = operators.experts_weight_grad(hidden_transposed, grad_transposed, factor, row_starts)
+
+        factors = 2 * hidden_scale.sqrt() * _MLP_GRAD_SCALE * down_scales
+        pre, pre_transposed, pre_amax = operators.experts_hidden(grad, down, factors, source, owner, pre_scale, hidden)
+        x_grad = operators.experts_out(pre, up_transposed, pre_scale * up_scales, source, owner, len(grad), False)
+        up_grad = operators.experts_weight_grad(pre_transposed, x_transposed, pre_scale * _MLP_INPUT_SCALE, row_starts)
+        return x_grad, None, up_grad, down_grad, amax.amax(), pre_amax.amax(), None
+
+
+_grouped_experts_op = _as_operator(
+    _GroupedExperts, "Tensor x, Tensor choice, Tensor up, Tensor down, Tensor hidden_scale, Tensor pre_scale, bool fp8"
+)
+
+
 class DelayedScales:
     """FP8 delayed scaling: each MLP's hidden activations and their gradient are scaled by the last step's amaxes.
 
@@ -2498,13 +3219,155 @@ class DelayedScales:
         self.amaxes.zero_()
 
 
+# The copy pointer, in the manner of FlashAttention: tiles of scores that are never stored, and only those within reach.
+
+_POINTER_LAUNCH = {"TILE": 64, "num_warps": 8, "num_stages": 2}
+
+
+@_triton_jit
+def _pointer_tile(x: tl.tensor, index: tl.tensor, T: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return tl.load(x + index[:, None].to(tl.int64) * D + tl.arange(0, D)[None, :], index[:, None] < T, 0.0)
+
+
+@_triton_jit
+def _pointer_scores(
+    q: tl.tensor, k: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    tokens: tl.tensor, next_tokens: tl.tensor, earliest: tl.tensor, T: tl.tensor, SCALE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile of scores, with -inf where a key is not visible, and whether each key holds the query's next token."""
+    visible = (tl.load(earliest + queries, queries < T, T)[:, None] <= keys[None, :]) & (
+        keys[None, :] < queries[:, None]
+    )
+    scores = tl.where(visible & (queries < T)[:, None], tl.dot(q, k.T, input_precision="ieee") * SCALE, float("-inf"))
+    return scores, tl.load(next_tokens + queries, queries < T)[:, None] == tl.load(tokens + keys, keys < T)[None, :]
+
+
+@_triton_jit
+def _pointer_kernel(
+    q: tl.tensor, k: tl.tensor, tokens: tl.tensor, next_tokens: tl.tensor, earliest: tl.tensor,
+    sink_scores: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
+    T: tl.tensor, D: tl.constexpr, SCALE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """An online softmax for one tile of queries, which starts with the sink."""
+    first = tl.program_id(0) * TILE
+    queries = first + tl.arange(0, TILE)
+    q = _pointer_tile(q, queries, T, D)
+    sink_score = tl.load(sink_scores + queries, queries < T, 0.0)
+    top = sink_score
+    total = tl.full((TILE,), 1.0, tl.float32)
+    copied = tl.zeros((TILE,), tl.float32)
+    for start in range(tl.load(earliest + first) // TILE * TILE, first + TILE, TILE):
+        keys = start + tl.arange(0, TILE)
+        scores, right = _pointer_scores(
+            q, _pointer_tile(k, keys, T, D), queries, keys, tokens, next_tokens, earliest, T, SCALE
+        )
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        odds = tl.exp(scores - new_top[:, None])
+        shrink = tl.exp(top - new_top)
+        total = total * shrink + tl.sum(odds, 1)
+        copied = copied * shrink + tl.sum(tl.where(right, odds, 0.0), 1)
+        top = new_top
+    tl.store(out + 2 * queries, copied / total, queries < T)
+    tl.store(out + 2 * queries + 1, tl.exp(sink_score - top) / total, queries < T)
+    tl.store(log_totals + queries, top + tl.log(total), queries < T)
+
+
+@_triton_jit
+def _pointer_backward_kernel(
+    q: tl.tensor, k: tl.tensor, tokens: tl.tensor, next_tokens: tl.tensor, earliest: tl.tensor,
+    log_totals: tl.tensor, copied_grad: tl.tensor, delta: tl.tensor, seen_until: tl.tensor,
+    q_grad: tl.tensor, k_grad: tl.tensor, T: tl.tensor, D: tl.constexpr, SCALE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile of positions: first as queries, against the keys that they see, and then the other way round."""
+    first = tl.program_id(0) * TILE
+    own = first + tl.arange(0, TILE)
+    for as_keys in tl.static_range(2):
+        own_vectors = _pointer_tile(k if as_keys else q, own, T, D)
+        begin = first if as_keys else tl.load(earliest + first) // TILE * TILE
+        end = tl.load(seen_until + tl.program_id(0)) if as_keys else first + TILE
+        total = tl.zeros((TILE, D), tl.float32)
+        for start in range(begin, end, TILE):
+            others = start + tl.arange(0, TILE)
+            vectors = _pointer_tile(q if as_keys else k, others, T, D)
+            queries = others if as_keys else own
+            scores, right = _pointer_scores(
+                vectors if as_keys else own_vectors, own_vectors if as_keys else vectors,
+                queries, own if as_keys else others, tokens, next_tokens, earliest, T, SCALE,
+            )  # fmt: skip
+            weights = tl.exp(scores - tl.load(log_totals + queries, queries < T, 0.0)[:, None])
+            if_right = tl.where(right, tl.load(copied_grad + queries, queries < T, 0.0)[:, None], 0.0)
+            grad = (weights * (if_right - tl.load(delta + queries, queries < T, 0.0)[:, None])).to(vectors.dtype)
+            total = tl.dot(grad.T if as_keys else grad, vectors, total, input_precision="ieee")
+        out = (k_grad if as_keys else q_grad) + own[:, None].to(tl.int64) * D + tl.arange(0, D)[None, :]
+        tl.store(out, (total * SCALE).to(q.dtype.element_ty), own[:, None] < T)
+
+
+def _launch_pointer(kernel: Any, scale: float, *tensors: Tensor) -> None:
+    length, width = tensors[0].shape
+    programs = math.ceil(length / _POINTER_LAUNCH["TILE"])
+    kernel[(programs,)](*(x.contiguous() for x in tensors), length, D=width, SCALE=scale, **_POINTER_LAUNCH)
+
+
+def _triton_pointer(
+    q: Tensor, k: Tensor, reach: list[Tensor], sink_scores: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    outputs = _pointer_outputs(q)
+    _launch_pointer(_pointer_kernel, scale, q, k, *reach, sink_scores, *outputs)
+    return outputs
+
+
+def _pointer_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape[0], 2, dtype=torch.float32), q.new_empty(q.shape[0], dtype=torch.float32)
+
+
+def _triton_pointer_backward(
+    q: Tensor, k: Tensor, reach: list[Tensor], by_query: list[Tensor], scale: float
+) -> tuple[Tensor, Tensor]:
+    tile, earliest = _POINTER_LAUNCH["TILE"], reach[2]
+    tile_ends = torch.arange(tile, len(q) + tile, tile, dtype=earliest.dtype, device=q.device)
+    seen_until = torch.searchsorted(earliest, tile_ends, out_int32=True)  # the first query that is past each tile
+    outputs = _pointer_backward_outputs(q, k)
+    _launch_pointer(_pointer_backward_kernel, scale, q, k, *reach, *by_query, seen_until, *outputs)
+    return outputs
+
+
+def _pointer_backward_outputs(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape)
+
+
+class _TiledPointer(torch.autograd.Function):
+    """Kernels.copy_mass. The width of q and k is a power of 2, and at least 16."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, sink_scores: Tensor, scale: float, *reach: Tensor) -> Tensor:
+        masses, log_totals = torch.ops.looped_nanogpt.pointer(q, k, reach, sink_scores, scale)
+        ctx.scale = scale
+        ctx.save_for_backward(q, k, masses, log_totals, *reach)
+        return masses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, masses, log_totals, *reach = ctx.saved_tensors
+        delta = (masses * grad).sum(1)  # what a softmax's backward pass takes off every score
+        by_query = [log_totals, grad[:, 0].contiguous(), delta]
+        q_grad, k_grad = torch.ops.looped_nanogpt.pointer_backward(q, k, reach, by_query, ctx.scale)
+        return q_grad, k_grad, masses[:, 1] * (grad[:, 1] - delta), None, None, None, None
+
+
+_tiled_pointer_op = _as_operator(
+    _TiledPointer, "Tensor q, Tensor k, Tensor sink_scores, float scale, Tensor tokens, Tensor next, Tensor earliest"
+)
+
+
 # The LM head and its loss, fused. With s = sigmoid((logits + 5) / 7.5) and W the sum of a position's target weights:
 #
 #     odds   = exp(cap * (s - 1/2))     bounded by the cap, so no maximum has to be found first
 #     loss   = sum over k of weights[k] * log(sum(odds) / odds[ids[k]])
 #     dloss  = (W * odds / sum(odds) - weights at ids) * s * (1 - s) * cap / 7.5
 #
-# None of this calls `softcap` or `lm_loss`: _change_of_loss holds the two against each other.
+# The copy pointer changes the next token's weight in dloss, and adds its gate as one more target.
+#
+# None of this calls `softcap`, `lm_loss` or `mixture`: _change_of_loss holds the two against each other.
 
 _LARGEST_FUSED_SOFTCAP = 100  # beyond it, the odds would come near float32's limit
 
@@ -2531,41 +3394,107 @@ def capped_odds(logits: Tensor, cap: float) -> tuple[Tensor, Tensor]:
     return s, (s - 0.5).mul_(cap).exp_()
 
 
-def cross_entropy(total: Tensor, hits: Tensor, weights: Tensor, cap: float) -> Tensor:
-    """The loss, from each position's sum of odds, (T, 1), and its targets' logits, (T, K)."""
-    return (weights * (total.log() - cap * (_sigmoid(hits) - 0.5))).sum(1)
+def total_odds(logits: Tensor, cap: float) -> Tensor:
+    return capped_odds(logits, cap)[1].sum(1, keepdim=True)
 
 
-def validation_loss(logits: Tensor, ids: Tensor, weights: Tensor, cap: float) -> Tensor:
-    _, odds = capped_odds(logits, cap)
-    return cross_entropy(odds.sum(1, keepdim=True), logits.gather(1, ids), weights, cap)
-
-
-def softmax_slopes(logits: Tensor, weight: Tensor, cap: float) -> Tensor:
-    """Overwrite `logits` with W * odds * s * (1 - s), and return the sum of the odds, in one sweep."""
+def softmax_slopes(logits: Tensor, cap: float) -> Tensor:
+    """Overwrite `logits` with odds * s * (1 - s), and return the sum of the odds, in one sweep."""
     s, odds = capped_odds(logits, cap)
     total = odds.sum(1, keepdim=True)
-    logits.copy_(odds * s * (1 - s) * weight)
+    logits.copy_(odds * s * (1 - s))
     return total
 
 
-def plain_loss(logits: Tensor, ids: Tensor, weights: Tensor, kernels: FastKernels, cap: float) -> tuple[Tensor, Tensor]:
-    """Return (loss, factor), and overwrite `logits` so that dloss/dlogits = factor * logits.
+def _ids_and_gate(targets: Targets, columns: int) -> Tensor:
+    """The logits that the loss reads one by one: (T, K), or (T, K + 1) with a copy pointer."""
+    return targets.ids if targets.copy is None else F.pad(targets.ids, (0, 1), value=(targets.gate or 0) % columns)
 
-    `factor` holds 1 / sum(odds): applying it to the (T, d) products saves a second pass over (T, V).
+
+def _pointer_terms(cross_entropies: Tensor, copy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From the cross-entropies of the next token, first, and of the gate, last: the mixture's probability, its slopes
+    by those two log-probabilities, and its slopes by `copy`. Both of the latter are (T, 2).
     """
-    target_logits = logits.gather(1, ids)
-    total = kernels.run(softmax_slopes, logits, weights.sum(1, keepdim=True), cap)
-    s = _sigmoid(target_logits)
-    target_slopes = (-weights * total * s * (1 - s)).to(logits.dtype)
+    softmax, alpha = (-cross_entropies[:, 0]).exp(), (-cross_entropies[:, -1]).exp()
+    copied, sink = copy.unbind(1)
+    inverse = 1 / (1 - alpha).clamp(min=1e-6)
+    from_softmax = softmax * (1 + alpha * sink * inverse)
+    by_alpha = softmax * sink * inverse * torch.where(1 - alpha < 1e-6, 1, inverse) + copied
+    by_logs = torch.stack((from_softmax, alpha * by_alpha), 1)
+    return from_softmax + alpha * copied, by_logs, torch.stack((alpha, softmax * alpha * inverse), 1)
+
+
+def validation_loss(logits: Tensor, targets: Targets, kernels: FastKernels, cap: float) -> Tensor:
+    hits = _sigmoid(logits.gather(1, _ids_and_gate(targets, logits.shape[1])))
+    cross_entropies = kernels.run(total_odds, logits, cap).log() - cap * (hits - 0.5)
+    if targets.copy is None:
+        return (targets.weights * cross_entropies).sum(1)
+    probability, _, _ = _pointer_terms(cross_entropies, targets.copy)
+    return -targets.weights[:, 0] * probability.clamp(min=1e-30).log()
+
+
+def plain_loss(logits: Tensor, targets: Targets, kernels: FastKernels, cap: float) -> tuple[Tensor, Tensor, Any]:
+    """Return the loss, a factor and the gradient of targets.copy, and overwrite `logits` with dloss/dlogits / factor.
+
+    The factor holds W / sum(odds): applying it to the (T, d) products saves a second pass over (T, V).
+    """
+    ids, weights = _ids_and_gate(targets, logits.shape[1]), targets.weights
+    s = _sigmoid(logits.gather(1, ids))
+    total = kernels.run(softmax_slopes, logits, cap)
+    cross_entropies = total.log() - cap * (s - 0.5)
+    if targets.copy is None:
+        losses, copy_grad = (weights * cross_entropies).sum(1), None
+    else:
+        probability, by_logs, by_copy = _pointer_terms(cross_entropies, targets.copy)
+        probability += 1e-9
+        losses = (weights[:, 1:] * cross_entropies[:, 1:-1]).sum(1) - weights[:, 0] * probability.log()
+        share = weights[:, :1] / probability[:, None]
+        copy_grad = -share * by_copy
+        weights = torch.cat((share * by_logs[:, :1], weights[:, 1:], share * by_logs[:, 1:]), 1)
+
+    all_weights = weights.sum(1, keepdim=True)
+    target_slopes = (-weights / all_weights.clamp(min=1e-30) * total * s * (1 - s)).to(logits.dtype)
     if logits.is_cpu:  # there, scatter_add_ copies all of a bfloat16 tensor
         logits.index_put_((torch.arange(len(ids), device=ids.device)[:, None], ids), target_slopes, accumulate=True)
     else:
         logits.scatter_add_(1, ids, target_slopes)
-    return cross_entropy(total, target_logits, weights, cap), cap / CAP_WIDTH / total
+    return losses, cap / CAP_WIDTH * all_weights / total, copy_grad
 
 
-LOSS_LAUNCH = {"BLOCK": 4096, "num_warps": 16}
+def _split_head_grad(grad: Tensor, x: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+    """SampledHeadGrad's estimate is a.T @ b + c. Returns a and b, which have a row for each drawn position, and c."""
+    assert targets.drawn is not None
+    ids, columns = targets.ids, grad.shape[1]
+    wide = torch.promote_types(x.dtype, torch.float32)
+    offsets = (targets.drawn.view(-1, 4) * torch.arange(4, device=x.device)).sum(1)
+    drawn = offsets + 4 * torch.arange(len(offsets), device=x.device)
+    positive = grad[drawn].to(wide).clamp(min=0)
+
+    # Only a target's gradient can be negative. A token that is several of the targets counts once.
+    repeated = (ids[:, :, None] == ids[:, None]).tril(-1).any(2)
+    negative = (
+        grad[torch.arange(len(ids), device=x.device)[:, None], ids].to(wide).clamp(max=0).masked_fill(repeated, 0)
+    )
+    exact = x.new_zeros(columns, x.shape[1], dtype=wide)
+    exact.index_put_((ids,), negative[:, :, None] * x[:, None], accumulate=True)
+    if targets.gate is not None:
+        is_gate = torch.arange(columns, device=x.device) == targets.gate % columns
+        positive = positive.masked_fill(is_gate, 0)
+        exact = torch.where(is_gate[:, None], (grad[:, targets.gate, None].to(wide) * x).sum(0), exact)
+    return positive, x[drawn], exact
+
+
+def _split_head_grad_in_fp8(grad: Tensor, x: Tensor, targets: Targets, grad_scale: float, tiled: bool) -> Tensor:
+    positive, drawn_x, exact = _split_head_grad(grad, x, targets)
+    padding = 0, 0, 0, -len(drawn_x) % 16  # FP8 sums over multiples of 16
+    positive = _transposed(F.pad(positive, padding).to(grad.dtype), tiled)
+    drawn_x = _transposed(to_fp8(F.pad(drawn_x, padding), FP8_STATE_SCALE), tiled)
+    return (fp8_matmul(positive, drawn_x, 4 * grad_scale, FP8_STATE_SCALE) + grad_scale * exact).to(x.dtype)
+
+
+def loss_launch(vocab: int) -> dict[str, int]:
+    """Every thread repeats the work on the targets. But a long row needs many, or rows would crowd the cache."""
+    return {"BLOCK": 2048, "num_warps": 8} if vocab <= 16_384 else {"BLOCK": 4096, "num_warps": 16}
 
 
 @_triton_jit
@@ -2583,7 +3512,7 @@ def _centred_sigmoid(
 @_triton_jit
 def loss_kernel(
     logits: tl.tensor, ids: tl.tensor, weights: tl.tensor, losses: tl.tensor, grad: tl.tensor,
-    V: tl.constexpr, K: tl.constexpr,
+    copy: tl.tensor, copy_grad: tl.tensor, V: tl.constexpr, K: tl.constexpr, GATE: tl.constexpr,
     CAP: tl.constexpr, SHIFT: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One position's loss, and its gradient over SCALE. In terms of t, odds = exp(CAP t / 2) and 4 s (1 - s) = 1 - t^2.
@@ -2606,11 +3535,31 @@ def loss_kernel(
         partial_sums += tl.where(columns < V, tl.exp2(EXPONENT * t), 0.0)
     total = tl.sum(partial_sums)
 
-    tl.static_assert(K <= 16, "too many loss targets for the Triton loss")
-    k = tl.arange(0, 16)
-    target_ids = tl.load(ids + k, k < K, 0)
+    k = tl.arange(0, triton.next_power_of_2(K + 1))
+    target_ids = tl.load(ids + k, k < K, GATE)
     target_weights = tl.load(weights + k, k < K, 0.0)
-    odds_factor = tl.sum(target_weights) / total * SLOPE
+    target_t = _centred_sigmoid(tl.load(logits + target_ids), SHIFT, WIDTH, APPROXIMATE)
+    target_odds = tl.exp2(EXPONENT * target_t)
+    cross_entropies = tl.log(total) - CAP / 2 * target_t
+    slope_weights = target_weights
+    if copy is not None:  # as _pointer_terms and plain_loss. The gate is target K
+        softmax = tl.sum(tl.where(k == 0, target_odds, 0.0)) / total
+        alpha = tl.sum(tl.where(k == K, target_odds, 0.0)) / total
+        copied = tl.load(copy + 2 * row)
+        sink = tl.load(copy + 2 * row + 1)
+        inverse = 1 / tl.maximum(1 - alpha, 1e-6)
+        from_softmax = softmax * (1 + alpha * sink * inverse)
+        by_alpha = softmax * sink * inverse * tl.where(1 - alpha < 1e-6, 1.0, inverse) + copied
+        probability = from_softmax + alpha * copied + 1e-9
+        share = tl.load(weights) / probability
+        tl.store(copy_grad + 2 * row, -share * alpha)
+        tl.store(copy_grad + 2 * row + 1, -share * softmax * alpha * inverse)
+        cross_entropies = tl.where(k == 0, -tl.log(probability), cross_entropies)
+        slope_weights = tl.where(
+            k == 0, share * from_softmax, tl.where(k == K, share * alpha * by_alpha, target_weights)
+        )
+    tl.store(losses + row, tl.sum(target_weights * cross_entropies))
+    odds_factor = tl.sum(slope_weights) / total * SLOPE
 
     for start in range(0, V, BLOCK):  # this finds the row still in the cache
         columns = start + tl.arange(0, BLOCK)
@@ -2618,50 +3567,56 @@ def loss_kernel(
         slopes = tl.exp2(EXPONENT * t) * odds_factor * (1 - t * t)
         tl.store(grad + columns, slopes.to(grad.dtype.element_ty), columns < V)
 
-    target_t = _centred_sigmoid(tl.load(logits + target_ids), SHIFT, WIDTH, APPROXIMATE)
-    tl.store(losses + row, tl.sum(target_weights * (tl.log(total) - CAP / 2 * target_t)))
-    token_weights = tl.zeros([16], tl.float32)  # a token may be several of the targets
-    for other in tl.static_range(K):
-        token_weights += tl.where(target_ids == tl.load(ids + other), tl.load(weights + other), 0.0)
-    target_slopes = (tl.exp2(EXPONENT * target_t) * odds_factor - token_weights * SLOPE) * (1 - target_t * target_t)
+    # A token may be several of the targets.
+    token_weights = tl.sum(tl.where(target_ids[:, None] == target_ids[None, :], slope_weights[None, :], 0.0), 1)
+    target_slopes = (target_odds * odds_factor - token_weights * SLOPE) * (1 - target_t * target_t)
     tl.debug_barrier()  # the sweep's stores must land first
-    tl.store(grad + target_ids, target_slopes.to(grad.dtype.element_ty), k < K)
+    tl.store(grad + target_ids, target_slopes.to(grad.dtype.element_ty), k <= K)
 
 
 def triton_loss(
-    logits: Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype, scale: float, cap: float
-) -> tuple[Tensor, Tensor]:
-    """Each position's loss, and dloss/dlogits over `scale`, in `dtype`."""
-    losses = weights.new_empty(len(logits))
+    logits: Tensor, targets: Targets, dtype: torch.dtype, scale: float, cap: float
+) -> tuple[Tensor, Tensor, Any]:
+    """Each position's loss; dloss/dlogits over `scale`, in `dtype`; and the gradient of targets.copy."""
+    rows, vocab = logits.shape
+    losses = targets.weights.new_empty(rows)
     grad = torch.empty_like(logits, dtype=dtype)
+    copy = None if targets.copy is None else targets.copy.contiguous()
+    copy_grad = None if copy is None else torch.empty_like(copy)
     if not logits.is_meta:
-        constants = logits.shape[1], ids.shape[1], cap, CAP_SHIFT, CAP_WIDTH, scale
-        loss_kernel[(len(logits),)](logits, ids, weights, losses, grad, *constants, **LOSS_LAUNCH)
-    return losses, grad
+        tensors = logits, targets.ids, targets.weights, losses, grad, copy, copy_grad
+        constants = vocab, targets.ids.shape[1], (targets.gate or 0) % vocab, cap, CAP_SHIFT, CAP_WIDTH, scale
+        loss_kernel[(rows,)](*tensors, *constants, **loss_launch(vocab))
+    return losses, grad, copy_grad
 
 
 _TRANSPOSE_LAUNCH = {"TILE": 128, "num_warps": 8}
 
 
 @_triton_jit
-def _transpose_kernel(x: tl.tensor, out: tl.tensor, height: tl.tensor, width: tl.tensor, TILE: tl.constexpr) -> None:
+def _transpose_kernel(
+    x: tl.tensor, out: tl.tensor, source: tl.tensor, height: tl.tensor, width: tl.tensor, TILE: tl.constexpr
+) -> None:
     """One tile of out = x.T, so that both the reads and the writes are whole cache lines."""
     rows = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     columns = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
     inside = (rows < height) & (columns < width)
-    tl.store(out + columns * height + rows, tl.load(x + rows * width + columns, inside), inside)
+    x_rows = rows if source is None else tl.load(source + rows, rows < height, -1).to(tl.int64)
+    tl.store(out + columns * height + rows, tl.load(x + x_rows * width + columns, inside & (x_rows >= 0), 0), inside)
 
 
-def _triton_transpose(x: Tensor) -> Tensor:
-    """x.T.contiguous(), for FP8."""
-    out = _transpose_output(x)
-    grid = tuple(math.ceil(size / _TRANSPOSE_LAUNCH["TILE"]) for size in x.shape)
-    _transpose_kernel[grid](x.contiguous().view(torch.uint8), out.view(torch.uint8), *x.shape, **_TRANSPOSE_LAUNCH)
+def _triton_transpose(x: Tensor, source: Tensor | None) -> Tensor:
+    """x.T.contiguous() or, given indices, x[source].T with zeros for -1."""
+    out = _transpose_output(x, source)
+    sizes = out.shape[::-1]
+    grid = tuple(math.ceil(size / _TRANSPOSE_LAUNCH["TILE"]) for size in sizes)
+    words = torch.uint8 if x.element_size() == 1 else x.dtype
+    _transpose_kernel[grid](x.contiguous().view(words), out.view(words), source, *sizes, **_TRANSPOSE_LAUNCH)
     return out
 
 
-def _transpose_output(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape[1], x.shape[0])
+def _transpose_output(x: Tensor, source: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape[1], (x if source is None else source).shape[0])
 
 
 def _head_to_fp8(head: Tensor, how: Fp8Head, tiled: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -2669,11 +3624,6 @@ def _head_to_fp8(head: Tensor, how: Fp8Head, tiled: bool) -> tuple[Tensor, Tenso
     least = how.limit / 448
     scale = torch.full((), least, device=head.device) if how.clip else _amax_scale(head, least)
     return *_both_layouts(head, scale, tiled), scale
-
-
-def _states_to_fp8(x: Tensor, tiled: bool) -> tuple[Tensor, Tensor]:
-    """In both layouts. The states have rms 1, so the fixed scale holds them up to a width of 10,000."""
-    return _both_layouts(x, FP8_STATE_SCALE, tiled)
 
 
 @functools.cache
@@ -2691,11 +3641,11 @@ def _mark_lengths_dynamic(arguments: Any) -> None:
             dynamo.maybe_mark_dynamic(leaf, 0)
 
 
-def _traced_states(model: GPT, batch: Batch, plan: Plan, tables: Tables, sizes: Tensor) -> Tensor:
-    """Kernels.states, as the compiler sees it. A number would be compiled in, so those of a stage arrive as a shape."""
+def _traced_features(model: GPT, batch: Batch, plan: Plan, tables: Tables, sizes: Tensor) -> Features:
+    """Kernels.features, as the compiler sees it. A number would be compiled in, so a stage's arrive as a shape."""
     _, max_seqlen, *windows = sizes.shape
     plan = plan._replace(window_tokens=dict(zip(plan.window_tokens, windows, strict=True)))
-    return Kernels.states(model.kernels, model, batch._replace(max_seqlen=max_seqlen), plan, tables)
+    return Kernels.features(model.kernels, model, batch._replace(max_seqlen=max_seqlen), plan, tables)
 
 
 @dataclass(eq=False)
@@ -2716,12 +3666,15 @@ class FastKernels(Kernels):
     fp8_layers: bool = False
     triton_transpose: bool = False
     triton_mlp: bool = False
+    triton_qkv: bool = False
+    triton_experts: bool = False
+    triton_pointer: bool = False
     cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         # What adapt_to finds.
         self.changed: set[str] = set()  # the methods of Kernels that a fork has changed
-        self.fast_mlps: dict[MLP, Sequence[Tensor]] = {}  # those that are stock, with their delayed scales if any
+        self.fast_mlps: dict[nn.Module, Sequence[Tensor]] = {}  # stock MLPs and experts, with any delayed scales
         self.delayed_scales: DelayedScales | None = None
         self.fused_train_loss = False
         self.fused_val_loss = False
@@ -2735,7 +3688,7 @@ class FastKernels(Kernels):
             f"precision={'fp8' if self.fp8 else str(self.dtype).removeprefix('torch.')} attention={attention} "
             f"loss={'triton' if self.triton_loss else 'plain'} compile={self.backend or 'off'}"
         )
-        options = ("flash_attention_3", "fp8_layers", "triton_mlp", "triton_transpose", "cuda_graphs")
+        options = [option for option in OPTION_NAMES if option not in ("triton_loss", "flash_attention", "fp8")]
         using = [f"using {OPTION_NAMES[option]}" for option in options if getattr(self, option)]
         if self.fp8 and self.fp8_head.clip:
             using.append(f"the FP8 head is clipped at {self.fp8_head.limit} in training")
@@ -2768,6 +3721,10 @@ class FastKernels(Kernels):
         self.notes += [f"not using a faster {name} (Kernels.{name} has changed)" for name in sorted(self.changed)]
         if "attention" in self.changed:
             self.flash_attention = self.flash_attention_3 = False
+        self.triton_experts &= "experts" not in self.changed
+        self.triton_pointer &= "copy_mass" not in self.changed
+        if self.triton_qkv and not _is_stock_qkv(model.config):
+            _drop(self, "triton_qkv", "Attention.qkv has changed")
         if self.triton_mlp or self.fp8_layers:
             self._choose_mlps(model)
 
@@ -2782,12 +3739,12 @@ class FastKernels(Kernels):
         _register_operators()
         mlps = {name: module for name, module in model.named_modules() if isinstance(module, MLP)}
         stock = {name: mlp for name, mlp in mlps.items() if _is_stock_mlp(mlp) and len(mlp.up) % 16 == 0}
-        self.fast_mlps = dict.fromkeys(stock.values(), ())
-        if stock and self.fp8_layers:
-            self.delayed_scales = DelayedScales(list(stock), self.device)
-            self.fast_mlps = {
-                mlp: self.delayed_scales.leaves[2 * i : 2 * i + 2] for i, mlp in enumerate(stock.values())
-            }
+        experts = {name: x for name, x in model.named_modules() if isinstance(x, Experts) and self.triton_experts}
+        fast: dict[str, nn.Module] = {**stock, **experts}
+        self.fast_mlps = dict.fromkeys(fast.values(), ())
+        if fast and self.fp8_layers:
+            self.delayed_scales = DelayedScales(list(fast), self.device)
+            self.fast_mlps = {mlp: self.delayed_scales.leaves[2 * i : 2 * i + 2] for i, mlp in enumerate(fast.values())}
         self.triton_mlp &= bool(stock)
         if len(stock) < len(mlps):
             self.notes.append(
@@ -2821,12 +3778,38 @@ class FastKernels(Kernels):
             return _fp8_qkv_op(x, weight, self.triton_transpose)
         return super().linear_qkv(x, weight)
 
-    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int, scale: float) -> Attend:
+    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Attend:
         if "attention" in self.changed:
-            return super().attention(cu_seqlens, length, max_seqlen, window, scale)
+            return super().attention(cu_seqlens, length, max_seqlen, window)
         if self.uses_flash:
-            return flash_attention(cu_seqlens, max_seqlen, window, scale, version=3 if self.flash_attention_3 else 2)
-        return blocked_attention(cu_seqlens, length, max_seqlen, window, scale)
+            return flash_attention(cu_seqlens, max_seqlen, window, version=3 if self.flash_attention_3 else 2)
+        return blocked_attention(cu_seqlens, length, max_seqlen, window)
+
+    def qkv(self, attention: Attention, x: Tensor, view: View, first: Tensor) -> Sequence[Tensor]:
+        weight_rows = len(attention.q) + len(attention.k) + len(attention.v)
+        sizes_suit = weight_rows % 16 == 0 and x.shape[1] % 16 == 0
+        if not (self.triton_qkv and sizes_suit and torch.is_grad_enabled() and "linear_qkv" not in self.changed):
+            return super().qkv(attention, x, view, first)
+        weight = attention.qkv_scale * torch.cat((attention.q, attention.k, attention.v))
+        sizes = [attention.heads, attention.qk_dim, attention.v_dim]
+        shift = first if attention.layer.key_shift else None
+        return _fp8_qkv_with_rope_op(x, weight, view.cos_sin, view.scale, shift, sizes, self.triton_transpose)
+
+    def experts(self, experts: Experts, x: Tensor, choice: Tensor) -> Tensor:
+        if self.triton_experts and torch.is_grad_enabled():
+            delayed_scales = self.fast_mlps.get(experts, ())
+            scales = delayed_scales or [torch.ones((), device=x.device) for _ in range(2)]
+            return _grouped_experts_op(x, choice, experts.up, experts.down, *scales, bool(delayed_scales))
+        may_wait = x.is_cpu or not torch.is_grad_enabled()
+        if may_wait and "experts" not in self.changed:
+            return sorted_experts(x, choice, experts.up, experts.down)
+        return super().experts(experts, x, choice)
+
+    def copy_mass(self, q: Tensor, k: Tensor, sink_scores: Tensor, reach: Reach) -> Tensor:
+        if not self.triton_pointer:
+            return super().copy_mass(q, k, sink_scores, reach)
+        width = max(16, 1 << (q.shape[1] - 1).bit_length())
+        return _tiled_pointer_op(_widened(q, width), _widened(k, width), sink_scores, q.shape[1] ** -0.5, *reach)
 
     def mlp(self, mlp: MLP, x: Tensor) -> Tensor:
         if mlp in self.fast_mlps and torch.is_grad_enabled():
@@ -2843,14 +3826,14 @@ class FastKernels(Kernels):
 
     def fused(self, function: Callable[..., Any], *args: Any) -> Any:
         """Only such pieces: a CPU takes longer to compile any other than it wins back."""
-        if self.whole_graph or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return function(*args)
         return self.run(function, *args)
 
-    def states(self, model: GPT, batch: Batch, plan: Plan, tables: Tables) -> Tensor:
+    def features(self, model: GPT, batch: Batch, plan: Plan, tables: Tables) -> Features:
         """One graph serves every stage, and both sides of the untying."""
         if not self.whole_graph:
-            return super().states(model, batch, plan, tables)
+            return super().features(model, batch, plan, tables)
         sizes = torch.empty(0, batch.max_seqlen, *plan.window_tokens.values(), device=self.device)
         for axis in range(1, sizes.ndim):
             torch._dynamo.maybe_mark_dynamic(sizes, axis)
@@ -2858,103 +3841,114 @@ class FastKernels(Kernels):
         varying = [part for part in batch if not any(part is other for other in fixed)]
         _mark_lengths_dynamic((varying, tables.hashed if model.ngram else None))
         scales: dict[str, Any] = {name: torch.full((), getattr(plan, name), device=self.device) for name in _SCALES}
-        return self.compiled(_traced_states)(model, batch, plan._replace(**scales), tables, sizes)
+        return self.compiled(_traced_features)(model, batch, plan._replace(**scales), tables, sizes)
 
     def train_losses(self, model: GPT, states: Tensor, targets: Targets) -> Tensor:
         if not self.fused_train_loss:
-            return _HeadLoss.apply(model, targets, states, *_loss_parameters(model))
+            return _HeadLoss.apply(model, targets, states, targets.copy, *_loss_parameters(model))
         # With a sampled softmax only the candidates' rows have a gradient. One of the head's size would cost more.
         head = model.head if targets.candidates is None else _take_rows(model.head, targets.candidates)
-        return _HeadLoss.apply(model, targets, states, head)
+        return _HeadLoss.apply(model, targets, states, targets.copy, head)
 
     @torch.no_grad()
     def val_losses(self, model: GPT, states: Tensor, targets: Targets) -> Tensor:
-        if self.fused_val_loss:
+        if self.fused_val_loss and targets.banned is None:
             return self.score(states, model.head, targets, model.config.softcap)
-        parts = self.plain_chunks(states, len(model.head), targets)
-        return torch.cat([self.run(Kernels.val_losses, self, model, states[part], its) for part, its in parts])
+        plain = functools.partial(self.run, Kernels.val_losses) if targets.banned is None else Kernels.val_losses
+        parts = self.chunks(targets, len(model.head), fused=False)
+        return torch.cat([plain(self, model, states[part], its_targets) for part, its_targets in parts])
 
     # The LM head and its loss, a chunk of positions at a time
 
-    def _chunk_rows(self, vocab: int, fused: bool = True) -> int:
+    def _chunk_rows(self, vocab: int, fused: bool) -> int:
         """Positions whose logits exist at one time."""
         if self.device.type != "cpu":
-            return 16_384 if self.triton_loss and fused else 2048
+            return 16_384 * max(1, 50_304 // vocab) if self.triton_loss and fused else 2048
         if self.backend and fused:
             return 512 * max(1, 4096 // vocab)
         return 32 * max(1, 50_304 // vocab)  # each operation makes a temporary, which should stay in the cache
 
-    def plain_chunks(self, x: Tensor, vocab: int, targets: Targets) -> Iterator[tuple[slice, Targets]]:
-        """For Part I's own loss: some positions, and their targets."""
-        rows = self._chunk_rows(vocab, fused=False)
-        for start in range(0, len(x), rows):
-            part = slice(start, start + rows)
-            yield part, targets._replace(ids=targets.ids[part], weights=targets.weights[part])
+    def chunks(self, targets: Targets, vocab: int, fused: bool = True) -> Iterator[tuple[slice, Targets]]:
+        """Some positions, and their targets."""
+        rows = self._chunk_rows(vocab, fused)
+        for start in range(0, len(targets.ids), rows):
+            yield slice(start, start + rows), targets_at(targets, slice(start, start + rows))
 
-    def _chunks(self, x: Tensor, vocab: int, targets: Targets) -> Iterator[tuple[Tensor, ...]]:
-        """States, ids, weights and a buffer for logits. A CPU keeps the buffer: mapping it costs more than using it."""
-        rows = min(len(x), self._chunk_rows(vocab))
-        buffer = self.logits_buffer
-        if buffer is None or len(buffer) < rows * vocab:
-            buffer = x.new_empty(rows * vocab)
-        self.logits_buffer = buffer if x.is_cpu else None
-        for states, ids, weights in zip(
-            x.split(rows), targets.ids.split(rows), targets.weights.split(rows), strict=True
-        ):
-            yield states, ids, weights, buffer[: len(states) * vocab].view(-1, vocab).detach()
+    def _raw_logits(self, x: Tensor, head: Tensor) -> Tensor:
+        """A CPU keeps one buffer for them: mapping it costs more than using it."""
+        if not x.is_cpu:
+            return x @ head.T
+        size = len(x) * len(head)
+        if self.logits_buffer is None or len(self.logits_buffer) < size:
+            self.logits_buffer = x.new_empty(size)
+        return torch.mm(x, head.T, out=self.logits_buffer[:size].view(len(x), -1).detach())
 
     def score(self, x: Tensor, head: Tensor, targets: Targets, cap: float) -> Tensor:
         """The fused loss at each position, with no gradient."""
-        losses = []
-        for states, ids, weights, buffer in self._chunks(x, len(head), targets):
-            logits = torch.mm(states, head.T, out=buffer)
-            losses.append(self.run(validation_loss, logits, ids, weights, cap))
-        return torch.cat(losses)
+        parts = self.chunks(targets, len(head))
+        return torch.cat([validation_loss(self._raw_logits(x[part], head), its, self, cap) for part, its in parts])
 
-    def learn(self, x: Tensor, head: Tensor, targets: Targets, cap: float) -> list[Tensor]:
-        """The fused loss at each position, then the gradients of its sum: that of x, and that of the head.
+    @torch.no_grad()
+    def learn(self, x: Tensor, head: Tensor, targets: Targets, cap: float) -> list[Any]:
+        """The fused loss at each position, then the gradients of its sum: those of x, targets.copy and the head.
 
         With a sampled softmax, `head` is the candidates' rows.
         """
         x, head = x.detach(), head.detach()
+        targets = targets._replace(candidates=None, copy=None if targets.copy is None else targets.copy.detach())
         head_grad = torch.zeros_like(head)
-        if self.fp8:
-            fp8_head = self.compiled(_head_to_fp8)(head, self.fp8_head, self.triton_transpose)
-            chunks = zip(*(t.split(self._chunk_rows(len(head))) for t in (x, *targets[:2])), strict=True)
-            results = [self._learn_in_fp8(fp8_head, head_grad, chunk, cap) for chunk in chunks]
-        else:
-            results = [self._learn(head, head_grad, chunk, cap) for chunk in self._chunks(x, len(head), targets)]
-        losses, x_grad = (torch.cat(parts) if parts[1:] else parts[0] for parts in zip(*results, strict=True))
-        return [losses, x_grad, head_grad]
+        weights: Any = self.compiled(_head_to_fp8)(head, self.fp8_head, self.triton_transpose) if self.fp8 else head
+        learn_chunk = self._learn_in_fp8 if self.fp8 else self._learn
+        results = [learn_chunk(weights, head_grad, x[part], its, cap) for part, its in self.chunks(targets, len(head))]
+        return [*map(_joined, zip(*results, strict=True)), head_grad]
 
-    def _learn(self, head: Tensor, head_grad: Tensor, chunk: Sequence[Tensor], cap: float) -> tuple[Tensor, Tensor]:
-        x, ids, weights, buffer = chunk
-        logits = torch.mm(x, head.T, out=buffer)
+    def _learn(self, head: Tensor, head_grad: Tensor, x: Tensor, targets: Targets, cap: float) -> Sequence[Any]:
+        grad = logits = self._raw_logits(x, head)
         if self.triton_loss:
-            losses, grad = triton_loss(logits, ids, weights, self.dtype, 1.0, cap)
+            losses, grad, copy_grad = triton_loss(logits, targets, self.dtype, 1.0, cap)
+            x_grad = grad @ head
+        else:
+            losses, factor, copy_grad = plain_loss(logits, targets, self, cap)
+            x_grad = (grad @ head * factor).to(x.dtype)
+            x = (x * factor).to(x.dtype)
+        if targets.drawn is None:
             head_grad.addmm_(grad.T, x)
-            return losses, grad @ head
-        losses, factor = plain_loss(logits, ids, weights, self, cap)
-        head_grad.addmm_(logits.T, (x * factor).to(x.dtype))
-        return losses, (logits @ head * factor).to(x.dtype)
+        else:
+            positive, drawn_x, exact = _split_head_grad(grad, x, targets)
+            head_grad.addmm_(positive.T.to(x.dtype), drawn_x, alpha=4).add_(exact)
+        return losses, x_grad, copy_grad
 
     def _learn_in_fp8(
-        self, fp8_head: Sequence[Tensor], head_grad: Tensor, chunk: Sequence[Tensor], cap: float
-    ) -> tuple[Tensor, Tensor]:
+        self, fp8_head: Sequence[Tensor], head_grad: Tensor, x: Tensor, targets: Targets, cap: float
+    ) -> Sequence[Any]:
         head, head_transposed, head_scale = fp8_head
-        x, ids, weights = chunk
-        grad_scale = self.fp8_head.grad_scale
-        x, x_transposed = self.run(_states_to_fp8, x, self.triton_transpose)
-        logits = fp8_matmul(x, head, FP8_STATE_SCALE, head_scale, fast=True)
+        grad_scale, tiled = self.fp8_head.grad_scale, self.triton_transpose
+        fp8_x = self.run(to_fp8, x, FP8_STATE_SCALE)  # of rms 1, so this scale holds them up to a width of 10,000
+        logits = fp8_matmul(fp8_x, head, FP8_STATE_SCALE, head_scale, fast=True)
         if self.triton_loss:
-            losses, grad = triton_loss(logits, ids, weights, torch.float8_e5m2, grad_scale, cap)
+            losses, grad, copy_grad = triton_loss(logits, targets, _E5M2, grad_scale, cap)
         else:
-            losses, factor = plain_loss(logits, ids, weights, self, cap)
-            grad = self.run(to_fp8, logits, grad_scale / factor, torch.float8_e5m2)
+            losses, factor, copy_grad = plain_loss(logits, targets, self, cap)
+            grad = self.run(to_fp8, logits, grad_scale / factor, _E5M2)
         del logits  # the transposed gradient takes its memory
-        grad_transposed = _transposed(grad, True) if self.triton_transpose else self.run(_transposed, grad, False)
-        head_grad += fp8_matmul(grad_transposed, x_transposed, grad_scale, FP8_STATE_SCALE)
-        return losses, fp8_matmul(grad, head_transposed, grad_scale, head_scale)
+
+        if targets.drawn is None:
+            operands = [_transposed(t, True) if tiled else self.run(_transposed, t, False) for t in (grad, fp8_x)]
+            head_grad += fp8_matmul(operands[0], operands[1], grad_scale, FP8_STATE_SCALE)
+        else:
+            head_grad += self.compiled(_split_head_grad_in_fp8)(grad, x, targets, grad_scale, tiled)
+        return losses, fp8_matmul(grad, head_transposed, grad_scale, head_scale), copy_grad
+
+
+def targets_at(targets: Targets, positions: Any) -> Targets:
+    """Those of some of the positions."""
+    by_position = {name: x for name, x in targets._asdict().items() if isinstance(x, Tensor) and name != "candidates"}
+    picked: dict[str, Any] = {name: x[positions] for name, x in by_position.items()}
+    return targets._replace(**picked)
+
+
+def _joined(chunks: Sequence[Any]) -> Any:
+    return chunks[0] if len(chunks) == 1 or chunks[0] is None else torch.cat(list(chunks))
 
 
 def _leaves(output: Tensor) -> set[Tensor]:
@@ -2981,27 +3975,28 @@ def _loss_parameters(model: GPT) -> list[Tensor]:
 
 
 @torch.enable_grad()
-def _learn_by_autograd(model: Any, states: Tensor, targets: Targets, upstream: Tensor | None = None) -> list[Tensor]:
+def _learn_by_autograd(model: Any, states: Tensor, targets: Targets, upstream: Tensor | None = None) -> list[Any]:
     """As FastKernels.learn, but from Part I's own loss, with each position's weighted by `upstream`."""
     kernels, parameters = model.kernels, _loss_parameters(model)
-    losses, state_grads = [], []
+    results = []
     totals = [torch.zeros_like(parameter) for parameter in parameters]
-    for part, its_targets in kernels.plain_chunks(states, len(model.head), targets):
+    for part, its_targets in kernels.chunks(targets, len(model.head), fused=False):
         x = states[part].detach().requires_grad_()
+        copies = [] if its_targets.copy is None else [its_targets.copy.detach().requires_grad_()]
+        its_targets = its_targets._replace(copy=copies[0] if copies else None)
         loss = kernels.run(Kernels.train_losses, kernels, model, x, its_targets)
         total = loss.sum() if upstream is None else (loss * upstream[part]).sum()
-        x_grad, *grads = torch.autograd.grad(total, [x, *parameters], materialize_grads=True)
-        torch._foreach_add_(totals, grads)
-        losses.append(loss.detach())
-        state_grads.append(x_grad)
-    return [torch.cat(losses), torch.cat(state_grads), *totals]
+        x_grad, *grads = torch.autograd.grad(total, [x, *parameters, *copies], materialize_grads=True)
+        torch._foreach_add_(totals, grads[: len(totals)])
+        results.append((loss.detach(), x_grad, grads[-1] if copies else None))
+    return [*map(_joined, zip(*results, strict=True)), *totals]
 
 
 class _HeadLoss(torch.autograd.Function):
     """Finds the gradients already in the forward pass, while each chunk's logits are at hand."""
 
     @staticmethod
-    def forward(ctx: Any, model: Any, targets: Targets, states: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, model: Any, targets: Targets, states: Tensor, copy: Any, *parameters: Tensor) -> Tensor:
         if model.kernels.fused_train_loss:  # then the one parameter is the LM head, or its candidates' rows
             losses, *grads = model.kernels.learn(states, *parameters, targets, model.config.softcap)
         else:
@@ -3016,10 +4011,10 @@ class _HeadLoss(torch.autograd.Function):
         states, *grads = ctx.saved_tensors
         if upstream.stride(0) == 0:  # the losses were summed, so all share one factor
             factor = upstream[0].to(states.dtype)
-            return None, None, *(grad * factor for grad in grads)
+            return None, None, *(None if grad is None else grad * factor for grad in grads)
         _, *grads = _learn_by_autograd(ctx.model, states, ctx.targets, upstream)
         if ctx.model.kernels.fused_train_loss and ctx.targets.candidates is not None:
-            grads[1] = grads[1][ctx.targets.candidates]
+            grads[2] = grads[2][ctx.targets.candidates]
         return None, None, *grads
 
 
@@ -3102,12 +4097,48 @@ def _changed_definitions() -> set[str]:
             "linear": _same_calls(lambda: plain.linear(x, weight), lambda: F.linear(x, weight), known),
             "linear_qkv": _same_calls(lambda: plain.linear_qkv(x, weight), lambda: F.linear(x, weight), known),
         }
-        try:
-            results = [_outputs(_exercise_attention, k) for k in (FastKernels(plain.device, plain.dtype), plain)]
-            stock["attention"] = relative_error(*results) < 1e-9
-        except Exception:  # a fork's may need other inputs
-            stock["attention"] = False
+        faster = _PlainWays(plain.device, plain.dtype)
+        for name, exercise in dict(
+            attention=_exercise_attention, experts=_exercise_experts, copy_mass=_exercise_pointer
+        ).items():
+            try:
+                stock[name] = relative_error(_outputs(exercise, faster), _outputs(exercise, plain)) < 1e-9
+            except Exception:  # a fork's may need other inputs
+                stock[name] = False
     return {name for name in stock if not stock[name]}
+
+
+class _PlainWays(FastKernels):
+    """In plain torch, what the Triton kernels compute that have no other faster way to stand for them."""
+
+    def copy_mass(self, q: Tensor, k: Tensor, sink_scores: Tensor, reach: Reach) -> Tensor:
+        index = torch.arange(len(q))
+        odds = (q @ k.T / math.sqrt(q.shape[1])).exp() * (reach.earliest[:, None] <= index) * (index < index[:, None])
+        right = reach.next_tokens[:, None] == reach.tokens
+        return torch.stack(((odds * right).sum(1), sink_scores.exp()), 1) / (odds.sum(1) + sink_scores.exp())[:, None]
+
+    def qkv(self, attention: Attention, x: Tensor, view: View, first: Tensor) -> Sequence[Tensor]:
+        weights = attention.q, attention.k, attention.v
+        q, k, v = ((attention.qkv_scale * x @ weight.T).unflatten(1, (attention.heads, -1)) for weight in weights)
+        cos, sin = view.cos_sin[:, :, 0].repeat(1, 1, attention.heads // 2, 1).unbind(1)
+        heads = torch.stack((q, k))
+        heads = heads * (heads.square().mean(-1, keepdim=True) + 2**-23).rsqrt()
+        x1, x2, unrotated = heads.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], -1)
+        q, k = torch.cat((x1 * cos + x2 * sin, x2 * cos - x1 * sin, unrotated), -1)
+        if attention.layer.key_shift:
+            half = k.shape[-1] // 2
+            k = torch.cat((k[..., :half], k[torch.arange(len(k)) - 1 + first[:, 0].long(), :, half:]), -1)
+        return view.scale * q, k, v
+
+
+def _is_stock_qkv(config: Config) -> bool:
+    """Tried in float64, and with all gradients, where even a faint change or a new parameter shows."""
+    with torch.device("cpu"):
+        ways = _PlainWays(torch.device("cpu"), torch.float64), Kernels("cpu", torch.float64)
+        try:
+            return relative_error(*(_outputs(_exercise_qkv, kernels, 8, config) for kernels in ways)) < 1e-9
+        except Exception:  # a fork's may need other inputs
+            return False
 
 
 def _change_of_loss(model: GPT, error_of: Callable[[Any, Tensor, Targets], float]) -> str | None:
@@ -3125,6 +4156,9 @@ def _change_of_loss(model: GPT, error_of: Callable[[Any, Tensor, Targets], float
             states = torch.randn(8, 4, dtype=torch.float64)
             targets = Targets(torch.randint(config.vocab_size, (8, 4)), torch.rand_like(states), None)
             targets.ids[:3] = torch.tensor([[0], [config.start_token], [config.vocab_size - 1]])  # likely to be special
+            if config.recipe.pointer:
+                narrow.head.data[config.vocab_size] = 20 * states[0]  # so that alpha goes from near 1 to near 0
+                targets = targets._replace(gate=config.vocab_size, copy=torch.rand(8, 2, dtype=torch.float64) / 2)
             error = error_of(narrow, states, targets)
         require(error < 1e-9, f"it differs from the loss in Part I by {error:.2g}")
     except UsageError as difference:
@@ -3137,22 +4171,26 @@ def _change_of_loss(model: GPT, error_of: Callable[[Any, Tensor, Targets], float
 @torch.enable_grad()
 def _train_error(model: Any, states: Tensor, targets: Targets) -> float:
     errors = []
+    gates = [] if targets.gate is None else [targets.gate]
     candidates, among_candidates = targets.ids.unique(return_inverse=True)
-    sampled = Targets(among_candidates, targets.weights, candidates)
+    candidates = torch.cat((candidates, candidates.new_tensor(gates)))
+    sampled = targets._replace(ids=among_candidates, candidates=candidates, gate=-1 if gates else None)
+    if any(stage.sampled_head_grad for stage in model.config.recipe.stages):
+        sampled = sampled._replace(drawn=torch.arange(len(states)) % 4 == 1)
     for its_targets, rows in ((targets, slice(None)), (sampled, candidates)):
-        inputs = states.requires_grad_(), model.head
+        inputs = [x.requires_grad_() for x in (states, targets.copy, model.head) if x is not None]
         losses = Kernels.train_losses(model.kernels, model, states, its_targets)
         require(_leaves(losses) == set(inputs), "the loss in Part I has parameters beside the LM head")
-        states_grad, head_grad = torch.autograd.grad(losses.sum(), inputs)
-        fused = model.kernels.learn(states, model.head[rows], its_targets, model.config.softcap)
-        fused[2] = torch.zeros_like(head_grad).index_copy(0, torch.arange(len(head_grad))[rows], fused[2])
-        errors.append(relative_error(fused, [losses, states_grad, head_grad]))
+        expected = losses, *torch.autograd.grad(losses.sum(), inputs)
+        *fused, head_grad = model.kernels.learn(states, model.head[rows], its_targets, model.config.softcap)
+        head_grad = torch.zeros_like(model.head).index_copy(0, torch.arange(len(model.head))[rows], head_grad)
+        errors.append(relative_error([x for x in (*fused, head_grad) if x is not None], expected))
     return max(errors)
 
 
 @torch.no_grad()
 def _val_error(model: Any, states: Tensor, targets: Targets) -> float:
-    targets = Targets(targets.ids[:, :1], targets.weights[:, :1], None)
+    targets = targets._replace(ids=targets.ids[:, :1], weights=targets.weights[:, :1])
     fused = model.kernels.score(states, model.head, targets, model.config.softcap)
     return relative_error([fused], [Kernels.val_losses(model.kernels, model, states, targets)])
 
@@ -3167,15 +4205,17 @@ def _exercise_attention(kernels: Kernels, head_dim: int = 8) -> Sequence[Tensor]
         torch.nn.attention.activate_flash_attention_impl("FA3")
     q, k, v, grad = _random(kernels, 4, 200, 2, head_dim)
     cu_seqlens = torch.tensor([0, 1, 70, 200, 200], dtype=torch.int32, device=kernels.device)  # the last is padding
-    y = kernels.attention(cu_seqlens, 200, 130, 5, 0.1)(q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
+    y = kernels.attention(cu_seqlens, 200, 130, 5)(0.1 * q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
     return y, *torch.autograd.grad(y, (q, k, v), grad)
 
 
 def _exercise_head(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
     x = _random(kernels, 64, 64)
     head = 0.2 * _random(kernels, 4224, 64)
-    targets = Targets(torch.randint(4224, (64, 4)).to(kernels.device), torch.rand(64, 4).to(kernels.device), None)
-    return kernels.learn(x, head, targets, cap=23.0)
+    targets = Targets(torch.randint(4223, (64, 4)).to(kernels.device), torch.rand(64, 4).to(kernels.device), None)
+    drawn = torch.arange(64, device=kernels.device) % 4 == 1
+    pointing = targets._replace(gate=-1, copy=torch.rand(64, 2).to(kernels.device) / 2, drawn=drawn)
+    return [y for its in (targets, pointing) for y in kernels.learn(x, head, its, cap=23.0) if y is not None]
 
 
 def _exercise_fp8(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
@@ -3196,6 +4236,51 @@ def _exercise_layers(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
     x, weight, grad = _random(kernels, 3, 64, 64)
     y = kernels.linear_qkv(x.requires_grad_(), weight.requires_grad_())
     return y, *torch.autograd.grad(y, (x, weight), 0.1 * grad), *_exercise_mlp(kernels, head_dim)[:4]
+
+
+def _exercise_qkv(kernels: Kernels, head_dim: int, config: Config | None = None) -> Sequence[Tensor]:
+    """With a run's `config`, each of its kinds of layer."""
+    layers = [Layer(key_shift=True), Layer(narrow_qk=True), Layer(narrow_qk=True, narrow_v=True)]
+    if config:
+        layers = [layer for layer in dict.fromkeys(config.recipe.layers) if layer.attention]
+    config = replace(config or Config(), heads=2, head_dim=head_dim, vocab_size=2)
+    position = torch.arange(80, device=kernels.device) % 48
+    frequencies = torch.rand(head_dim // 4).to(kernels.device, torch.promote_types(kernels.dtype, torch.float32))
+    cos_sin = rotary_cos_sin(position, frequencies, paired=True)
+    view = View(cos_sin, 0.3 * cos_sin.new_ones(()), attend=lambda q, k, v: v)
+    results = []
+    for layer in layers:
+        attention = Attention(config, layer).to(kernels.device, kernels.dtype)
+        x = _random(kernels, 80, config.dim).requires_grad_()
+        q, k, v = kernels.qkv(attention, x, view, (position == 0)[:, None])
+        y = torch.cat((q[..., : attention.qk_dim], k[..., : attention.qk_dim], v), -1)
+        inputs = [x, *attention.parameters()]
+        grads = torch.autograd.grad(y, inputs, 0.02 * _random(kernels, *y.shape), allow_unused=True)
+        results += [y, *(grad for grad in grads if grad is not None and (grad.ndim or kernels.dtype == torch.float64))]
+    return results
+
+
+def _exercise_experts(kernels: Kernels, head_dim: int = 8) -> Sequence[Tensor]:
+    experts: Any = nn.Module()
+    experts.up, experts.down = (0.1 * _random(kernels, 3, 144, 160) for _ in range(2))
+    x, grad = _random(kernels, 2, 208, 160)
+    choice = 2 * (torch.rand(208) < 0.8).to(kernels.device)  # one expert has two tiles, and one has no token
+    if isinstance(kernels, FastKernels) and kernels.fp8_layers:
+        kernels.fast_mlps = {experts: [torch.full((), scale, device=kernels.device) for scale in (0.25, 2**-6)]}
+    inputs = [tensor.requires_grad_() for tensor in (x, experts.up, experts.down)]
+    y = kernels.experts(experts, x, choice)
+    return y, *torch.autograd.grad(y, inputs, grad)
+
+
+def _exercise_pointer(kernels: Kernels, head_dim: int = 8) -> Sequence[Tensor]:
+    q, k = _random(kernels, 2, 300, head_dim)
+    sink_scores, *grad = _random(kernels, 3, 300).to(torch.promote_types(kernels.dtype, torch.float32))
+    tokens, index = torch.randint(5, (301,)), torch.arange(300)
+    earliest = torch.maximum(index // 100 * 100 - 100, torch.where(index < 270, 0, 270))
+    reach = Reach(*(x.to(kernels.device, torch.int32) for x in (tokens[:-1], tokens[1:], earliest)))
+    inputs = [tensor.requires_grad_() for tensor in (q, k, sink_scores)]
+    masses = kernels.copy_mass(q, k, sink_scores, reach)
+    return masses, *torch.autograd.grad(masses, inputs, torch.stack(grad, 1))
 
 
 def _outputs(exercise: Callable[..., Sequence[Tensor]], *args: Any) -> Sequence[Tensor]:
@@ -3219,6 +4304,9 @@ TRIALS = {
     "fp8_layers": Trial("FP8 in the layers", _exercise_layers, 0.15),
     "triton_transpose": Trial("the Triton transpose", _exercise_head, 0.01),
     "triton_mlp": Trial("the Triton MLP", _exercise_mlp, 0.03, tolerance_with_fp8_layers=0.05),
+    "triton_qkv": Trial("the Triton QK-norm and RoPE", _exercise_qkv, 0.05),
+    "triton_experts": Trial("the Triton experts", _exercise_experts, 0.03, tolerance_with_fp8_layers=0.15),
+    "triton_pointer": Trial("the Triton pointer", _exercise_pointer, 0.03),
 }
 OPTION_NAMES = {option: trial.name for option, trial in TRIALS.items()} | {"cuda_graphs": "CUDA graphs"}
 
@@ -3317,9 +4405,13 @@ def select_kernels(config: Config, device: torch.device) -> FastKernels:
         "fp8_layers": config.fp8_layers,
         "triton_transpose": gpu and config.triton_transpose,
         "triton_mlp": hopper and config.triton_mlp,
+        "triton_qkv": gpu and config.triton_qkv,
+        "triton_experts": gpu and config.triton_experts and any(layer.experts for layer in layer_table(config)),
+        "triton_pointer": gpu and config.triton_pointer and config.recipe.pointer,
     }
+    builds_on = {"fp8_layers": "fp8", "triton_transpose": "fp8", "triton_qkv": "fp8_layers"}
     for option in TRIALS:
-        if wanted[option] and (kernels.fp8 or option not in ("fp8_layers", "triton_transpose")):
+        if wanted[option] and (option not in builds_on or getattr(kernels, builds_on[option])):
             adopt(kernels, option, config.head_dim)
     kernels.cuda_graphs = gpu and config.cuda_graphs  # tried in warm-up, on the whole model
     return kernels
@@ -3591,7 +4683,7 @@ def _cut_off_parameters(trainer: Trainer) -> list[str]:
 
     # A compiled graph would seem to reach all its inputs, so this is uncompiled.
     uncompiled = type(kernels)(kernels.device, kernels.dtype)
-    uncompiled.changed = kernels.changed
+    uncompiled.changed, uncompiled.triton_pointer = kernels.changed, kernels.triton_pointer
     uncompiled.flash_attention, uncompiled.flash_attention_3 = kernels.flash_attention, kernels.flash_attention_3
     reached = _leaves(trainer.model.with_kernels(uncompiled).loss(work.batches[0], plan, ngram_rows))
     if trainer.model.ngram and ngram_rows in reached:
@@ -3889,6 +4981,10 @@ class Bank:
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         return all_gather(self.weights, self.weight, async_op=True)
 
+    def join(self, own: Tensor) -> Tensor:
+        """From this rank's weights or state to all ranks', in rank 0's host memory."""
+        return self.world.join(own) if self.sharded else own.cpu()
+
 
 class MatrixBank(Bank):
     """For any rule that takes matrices. Their updates are too small for bfloat16, so a float32 copy is kept."""
@@ -3908,7 +5004,7 @@ class Route(NamedTuple):
     served: Rows  # the rows of this rank's shard that the ranks want, rank by rank
     sent: list[int]
     received: list[int]
-    wanted: Any = None  # the distinct rows that this rank reads, in rising order, and so by owner
+    wanted: Any = None  # the distinct rows that this rank reads, by owner: their places in the shards, end to end
     tokens: Any = None  # a Route for the tables that have a row for each token id
 
 
@@ -3963,8 +5059,16 @@ def _sum_rows(values: Tensor, inverse: Tensor, like: Tensor) -> Tensor:
     return torch.zeros_like(like, dtype=torch.float32).index_add_(0, inverse, values.float())
 
 
+def dealt(rows: Any, ranks: int, shard: int) -> Any:
+    """Where rows of the n-gram table lie, with the ranks' shards end to end. dealt(that, shard, ranks) undoes it.
+
+    They are dealt out like cards. In blocks, some ranks would get all the trigrams, of which far more are distinct.
+    """
+    return rows % ranks * shard + rows // ranks
+
+
 class RowBank(Bank):
-    """A table of which each rank stores only its shard.
+    """A table of which each rank stores only its shard: every `world.size`-th row.
 
     It changes only at its updates. So a rank fetches the rows of a whole cycle at once, sums their gradients where
     they are, and sends those back for the update. Nothing costs in proportion to the table's size.
@@ -3976,7 +5080,7 @@ class RowBank(Bank):
     def allocate(self) -> None:
         (table,) = self.parameters.values()
         self.weight = table.detach()
-        self.own = slice(self.world.rank * len(table), (self.world.rank + 1) * len(table))
+        self.own = slice(0, len(table))
         self._buffer = self.weight[:0]  # for the fetched rows
         self.mid_cycle = False  # there are gradients that wait for the next update
         self.carried: list[tuple[Tensor, Tensor]] = []  # such gradients from a checkpoint, as (rows, values)
@@ -4018,7 +5122,7 @@ class RowBank(Bank):
             self.rows_grad().zero_()
         while self.carried:
             carried, values = self.carried.pop(0)
-            slots = torch.searchsorted(route.wanted, carried.to(rows.device))
+            slots = torch.searchsorted(route.wanted, dealt(carried.to(rows.device), self.world.size, len(self.weight)))
             self.rows_grad().index_add_(0, slots, values.to(rows))
         return self.rows_in_use
 
@@ -4049,6 +5153,10 @@ class RowBank(Bank):
 
     def gather(self) -> None:
         pass
+
+    def join(self, own: Tensor) -> Tensor:
+        shares = self.world.join(own).unflatten(0, (self.world.size, len(own) if self.world.rank == 0 else 0))
+        return shares.transpose(0, 1).flatten(0, 1).contiguous()  # in the table's order
 
 
 def _most_rows_in_use(config: Config, ranks: int) -> int:
@@ -4103,6 +5211,8 @@ def _layout(model: GPT, name: str, parameter: Tensor, group: Group) -> tuple[typ
     if takes == "rows":
         return RowBank, shape[1:], name
     if takes == "matrices":
+        if len(shape) == 3 and isinstance(model.get_submodule(name.rpartition(".")[0]), Experts):
+            return MatrixBank, shape[1:], "shared"
         require(
             len(shape) == 2, f'the recipe gives {name} to "{group.optimizer}", which takes only matrices; use "adam"'
         )
@@ -4396,7 +5506,8 @@ def _reading_tokenizer(what: str) -> Iterator[None]:
     except Exception as error:  # the hub client, the file system and JSON each have their own
         raise UsageError(
             f"cannot load {what} ({one_line(error)}); --tokenizer takes a tokenizer.json, a name on the hub, or a "
-            "folder with merges.txt and vocab.json of openai-community/gpt2; with --no-prefix-loss training needs none"
+            "folder with merges.txt and vocab.json of openai-community/gpt2; training needs none with "
+            "--no-prefix-loss --set token_classes=false pair_mask=false"
         ) from error
 
 
@@ -4463,7 +5574,7 @@ def _find_tokenizer(data: str, named: str | None, checkpoint: Path | None) -> tu
         settings["vocab_size"] = max(_vocabulary(text).values()) + 1
         special = [token["id"] for token in json.loads(text).get("added_tokens", ()) if token.get("special")]
         settings["document_start"] = special[0] if len(special) == 1 else None
-    return text, settings | {"prefix_loss": False}  # the prefixes are those of GPT-2's tokens
+    return text, settings | {"own_tokenizer": True, "prefix_loss": False}  # the prefixes are those of GPT-2's tokens
 
 
 def prefix_table(config: Config) -> np.ndarray:
@@ -4479,6 +5590,145 @@ def prefix_table(config: Config) -> np.ndarray:
             table[token] = chain[-1] if chain else -1
             chain.append(token)
     return table
+
+
+_WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001)))).replace(
+    "\x1c\x1d\x1e\x1f", ""
+)  # as Unicode has it
+
+
+def _plain_spelling(token: bytes) -> str:
+    """Without case, accents or the spaces around it. Empty if the bytes are no text."""
+    try:
+        text = unicodedata.normalize("NFD", unicodedata.normalize("NFKC", token.decode()))
+    except UnicodeDecodeError:
+        return ""
+    text = "".join(character.lower() for character in text if unicodedata.category(character) != "Mn")
+    text = re.sub(r"[ \t\r\n]+", " ", text)
+    return text if text == " " else text.strip(_WHITE_SPACE)
+
+
+@functools.cache
+def _gpt2_classes(folder: str | None) -> list[int]:
+    first: dict[str, int] = {}  # by spelling
+    spellings = map(_plain_spelling, load_tokenizer(folder).decode_tokens_bytes(range(GPT2_VOCAB - 1)))
+    return [first.setdefault(spelling, token) if spelling else token for token, spelling in enumerate(spellings)]
+
+
+def token_classes(config: Config) -> np.ndarray:
+    """(V,), what the hashes read for each token: itself or, if the recipe says so, the first that is spelt alike."""
+    classes = np.arange(config.padded_vocab)
+    if config.recipe.token_classes and config.bigram and config.gpt2_vocab:
+        classes[: GPT2_VOCAB - 1] = _gpt2_classes(config.tokenizer)
+    return classes
+
+
+def _halves(token: bytes, ids: dict[bytes, int]) -> tuple[int, int]:
+    """The two tokens that BPE joins last to make this one."""
+    pieces = [token[i : i + 1] for i in range(len(token))]
+    while len(pieces) > 2:
+        joins = [ids.get(left + right, math.inf) for left, right in itertools.pairwise(pieces)]
+        at = joins.index(min(joins))
+        pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+    return ids[pieces[0]], ids[pieces[1]]
+
+
+def _kind_of_character(runs: Iterable[bytes]) -> str:
+    """Of the first of these runs of bytes that decodes: " ", a "L"etter, a "N"umber, "O"ther, or "" if none does."""
+    for run in runs:
+        with contextlib.suppress(UnicodeDecodeError):
+            character = run.decode()[0]
+            category = unicodedata.category(character)[0]
+            return " " if character in _WHITE_SPACE else category if category in "LN" else "O"
+    return ""
+
+
+def _ends_in_contraction(token: bytes) -> bool:
+    with contextlib.suppress(UnicodeDecodeError):
+        return b"'" in token and bool(re.search(r"(^|[^\W_])'(s|t|re|ve|m|ll|d)\Z", token.decode()))
+    return False
+
+
+def fill_pair_mask(mask: np.ndarray, tokenizer: tiktoken.Encoding) -> None:
+    """In zeros of shape (V, V / 8), set bit v of row p if GPT-2's tokenizer never writes v after p.
+
+    BPE makes the tokens in the order of their ids. So that is so if, at the time when some token is made, its left half
+    still ends p and its right half still begins v: the two would have been joined across the seam.
+    """
+    tokens = tokenizer.decode_tokens_bytes(range(GPT2_VOCAB - 1))
+    ids = {token: i for i, token in enumerate(tokens)}
+    merges = [(i, *_halves(token, ids)) for i, token in enumerate(tokens) if len(token) > 1]
+
+    def packed(chosen: Any) -> np.ndarray:
+        bits = np.zeros(len(mask), bool)
+        bits[chosen] = True
+        return np.packbits(bits, bitorder="little")
+
+    # Backwards in time: the tokens that each piece still begins. Those of one time are the start of its list.
+    begun_by = [[i] for i in range(len(tokens))]
+    count_at = {}
+    for made, left, right in reversed(merges):
+        begun_by[left] += begun_by[made]
+        count_at[made] = len(begun_by[right])
+    begun = [np.array(members) for members in begun_by]
+
+    # Forwards: until it is made, a token ends in its right half, and so takes over that one's row so far.
+    for made, left, right in merges:
+        mask[made] = mask[right]
+        mask[left] |= packed(begun[right][: count_at[made]])
+
+    # The tokenizer first cuts the text into words. Where that may have cut the seam, any pair can occur.
+    first = np.array([_kind_of_character(token[:n] for n in range(1, 5)) for token in tokens])
+    exempt = {" ": ("", " "), "O": ("", "L")}  # by the kind of p's last character: kinds of v's first
+    kept = {last: packed(np.flatnonzero(~np.isin(first, exempt.get(last, "")))) for last in (" ", "L", "N", "O", "")}
+    for row, token in zip(mask, tokens, strict=False):
+        row &= 0 if _ends_in_contraction(token) else kept[_kind_of_character(token[-n:] for n in range(1, 5))]
+
+
+def start_pair_mask(config: Config, device: torch.device) -> Callable[[], Tensor | None]:
+    """Start to build the mask, if the run has one. Returns a function that waits for it.
+
+    It takes a child process: in a thread, so much pure Python would hold up the steps.
+    """
+    if not (config.recipe.pair_mask and config.gpt2_vocab):
+        return lambda: None
+    tokenizer, vocab = load_tokenizer(config.tokenizer), config.padded_vocab
+    mask = np.frombuffer(mmap.mmap(-1, vocab * vocab // 8), np.uint8).reshape(vocab, -1)  # shared with the child
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of forking beside threads, whose locks the child never takes
+            child = os.fork()
+    except OSError:  # a system may refuse to copy so large a process
+        child = None
+    if child == 0:
+        try:
+            fill_pair_mask(mask, tokenizer)
+            os._exit(0)
+        finally:
+            os._exit(1)
+
+    def finish() -> Tensor:
+        if child is None or os.waitpid(child, 0)[1]:  # then build it here, where an error shows
+            mask[:] = 0
+            fill_pair_mask(mask, tokenizer)
+        return torch.from_numpy(mask).to(device)
+
+    return finish
+
+
+def mask_if_it_holds(mask: Tensor | None, tokens: np.ndarray, notes: list[str]) -> Tensor | None:
+    """Text that was encoded in pieces, or by another tokenizer, has pairs that the mask would charge 69 for."""
+    if mask is None:
+        return None
+    broken = 0
+    for start in range(0, len(tokens) - 1, _SCAN_TOKENS):
+        run = torch.from_numpy(tokens[start : start + _SCAN_TOKENS + 1].astype(np.int64)).to(mask.device)
+        broken += int((mask[run[:-1], run[1:] // 8] >> run[1:] % 8 & 1).sum())
+    if broken:
+        notes.append(f"pair mask: left off, since GPT-2's tokenizer would not write {broken} of the validation's pairs")
+        return None
+    notes.append("pair mask: applied to the last val_loss; it rules out none of the validation's pairs")
+    return mask
 
 
 def shard_header(count: int) -> bytes:
@@ -4525,6 +5775,7 @@ class MicroBatch(NamedTuple):
     targets: np.ndarray  # (T,): the token after each input
     starts: np.ndarray  # of its documents
     candidates: np.ndarray | None = None  # of a sampled softmax, in rising order
+    drawn: np.ndarray | None = None  # for a sampled gradient of the LM head
 
 
 def unpacked(config: Config, tokens: np.ndarray) -> MicroBatch:
@@ -4649,10 +5900,13 @@ class Packer:
             micro = MicroBatch(inputs, targets, starts=np.cumsum([0, *(len(span) - 1 for span in spans[:-1])]))
         else:
             micro = unpacked(self.config, np.concatenate(spans))
+        if plan.sampled_head_grad and not any(length % 4 for length in plan.micro_tokens):
+            draw = len(plan.micro_tokens) * plan.step + index
+            micro = micro._replace(drawn=head_grad_positions(len(micro.inputs), draw))
         return micro._replace(candidates=self.candidates(micro.targets, plan.candidates, index))
 
     def candidates(self, targets: np.ndarray, size: int, index: int = 0) -> np.ndarray | None:
-        """The tokens of a sampled softmax: every target, plus negatives. None means the full softmax.
+        """The tokens of a sampled softmax: every target, any gate, and negatives. None means the full softmax.
 
         Negatives are taken in order from one fixed permutation of the vocabulary, so all are sampled about equally.
         Micro-batch number `index` has its own cursor in it, which moves further than it needs to, as in the record.
@@ -4662,6 +5916,8 @@ class Packer:
             return None
         chosen = np.zeros(vocab, bool)
         chosen[targets] = True
+        if self.config.recipe.pointer:
+            chosen[self.config.vocab_size] = True
         distinct = int(chosen.sum())
         size = next(larger for larger in softmax_sizes(self.config) if larger >= max(size, distinct))
         if size == vocab:
@@ -4740,6 +5996,11 @@ class Loader:
         # Sparse tables share the n-gram table's cycles, or else travel whole.
         self._routes_tokens = world.connected and len(paces) == 1 and any(group.sparse for group in groups.values())
 
+    @functools.cached_property
+    def classes(self) -> np.ndarray:
+        """Whoever has stored them sets this, and then needs no tokenizer."""
+        return token_classes(self.config)
+
     def _upload_once(self, key: Any, array: np.ndarray, padded: bool) -> Tensor:
         """For what the training batches of a stage have in common."""
         if not padded:
@@ -4764,25 +6025,32 @@ class Loader:
         columns, weights = [next_tokens], [1.0]  # -1 stands for no target
         if plan is not None:
             assert self.prefixes is not None
-            ahead = max(len(stage.future_weights) for stage in self.config.recipe.stages)  # one K for all stages
-            for k in range(1, ahead):
+            for k in range(1, len(plan.future_weights)):
                 columns.append(np.concatenate([np.append(micro.targets, [-1] * k)[k:] for micro in micros]))
-            columns.append(self.prefixes[next_tokens])
-            unused = [0.0] * (ahead - len(plan.future_weights))
-            weights = [*plan.future_weights, *unused, plan.prefix_weight]
+            weights = list(plan.future_weights)
+            if plan.prefix_weight:
+                columns.append(self.prefixes[next_tokens])
+                weights.append(plan.prefix_weight)
         ids = np.stack(columns, 1).astype(np.int64)
         if self.config.loss_below is not None:
             ids[ids >= self.config.loss_below] = -1
 
+        gate = self.config.vocab_size if self.config.recipe.pointer else None
         candidates = micros[0].candidates
         if candidates is not None:
+            if gate is not None:  # it goes last, since a CUDA graph would not follow it from place to place
+                candidates = np.append(candidates[candidates != gate], gate)
+                gate = -1
             slots = np.full(self.config.padded_vocab + 1, -1)  # the extra slot maps -1 to itself
             slots[candidates] = np.arange(len(candidates))
             ids = slots[ids]
+        drawn = [micro.drawn for micro in micros if micro.drawn is not None]
         return Targets(
-            ids=self.upload(ids.clip(0)),
+            ids=self.upload(np.where(ids >= 0, ids, ids[:, :1].clip(0))),  # one id for all gaps would crowd its row
             weights=self.upload(np.where(ids >= 0, np.array(weights, np.float32), np.float32(0))),
             candidates=None if candidates is None else self.upload(candidates),
+            gate=gate,
+            drawn=self.upload(np.concatenate(drawn)) if drawn else None,
         )
 
     def _route_rows(self, by_rank: Sequence[Sequence[np.ndarray]], table_rows: int) -> tuple[Route, np.ndarray]:
@@ -4816,8 +6084,10 @@ class Loader:
         def with_carried(by_rank: list[list[np.ndarray]], kind: str) -> list[list[np.ndarray]]:
             return [[*rows, *carried.get(kind, [])[rank : rank + 1]] for rank, rows in enumerate(by_rank)]
 
-        hashes = [[hash_tokens(self.config, tokens)[0] for tokens in runs] for runs in inputs]
-        route, slots = self._route_rows(with_carried(hashes, "ngram"), self.config.ngram_rows)
+        hashes = [[hash_tokens(self.config, self.classes[tokens])[0] for tokens in runs] for runs in inputs]
+        shard = math.ceil(self.config.ngram_rows / ranks)
+        places = [[dealt(rows, ranks, shard) for rows in arrays] for arrays in with_carried(hashes, "ngram")]
+        route, slots = self._route_rows(places, self.config.ngram_rows)
         if training and self._routes_tokens:
             ids = [[_distinct(tokens, self.config.padded_vocab) for tokens in runs] for runs in inputs]
             route = route._replace(tokens=self._route_rows(with_carried(ids, "tokens"), self.config.padded_vocab)[0])
@@ -4836,14 +6106,24 @@ class Loader:
         documents = np.concatenate([*(m.starts + offset for m, offset in zip(micros, offsets, strict=False)), [length]])
         if training and self.config.attention_cut:
             cut = max(1, round(self.config.attention_cut * self.config.window_unit))
-            documents = np.sort(np.append(documents, documents[:-1][np.diff(documents) > cut] + cut))
+            pieces = (range(start, end, cut) for start, end in itertools.pairwise(documents.tolist()))
+            documents = np.array([*itertools.chain(*pieces), length])
         longest = int(np.diff(documents).max())
+        position = np.concatenate([np.arange(count) for count in lengths])
+
+        reach = None
+        if self.config.recipe.pointer:
+            next_tokens = np.concatenate([micro.targets for micro in micros])
+            document_start = np.repeat(documents[:-1], np.diff(documents))
+            earliest = np.maximum(document_start, np.arange(length) - pointer_lookback(self.config, position, training))
+            reach = Reach(*(self.upload(x.astype(np.int32)) for x in (tokens, next_tokens, earliest)))
+
         if padded:  # with empty documents
             longest = max(longest, plan.longest_document)
             usual = 2 * len(micros) + length // min(256, max(1, longest // 3))
             documents = np.pad(documents, (0, _capacity(len(documents), usual) - len(documents)), "edge")
 
-        hashes = [hash_tokens(self.config, micro.inputs) for micro in micros]
+        hashes = [hash_tokens(self.config, self.classes[micro.inputs]) for micro in micros]
         slots = np.concatenate([rows for rows, _ in hashes]) if slots is None else slots
 
         def frequencies(values: Any, heads: str) -> Tensor:  # one tensor for both kinds would be compiled in as such
@@ -4854,7 +6134,8 @@ class Loader:
         softmaxes = [[micro] for micro in micros] if sampled else [list(micros)]
         return Batch(
             tokens=self.rows(tokens, min(usually_distinct, self.config.padded_vocab) if padded else None),
-            position=self._upload_once(lengths, np.concatenate([np.arange(count) for count in lengths]), padded),
+            lengths=lengths,
+            position=self._upload_once(lengths, position, padded),
             cu_seqlens=self.upload(documents.astype(np.int32)),
             max_seqlen=longest,
             hash_rows=self.rows(slots, slots.size if padded else None),
@@ -4862,6 +6143,7 @@ class Loader:
             frequencies=frequencies(plan.frequencies, "wide"),
             targets=[self.targets(sharing, plan if training else None) for sharing in softmaxes],
             narrow_frequencies=frequencies(plan.narrow_frequencies, "narrow"),
+            reach=reach,
         )
 
     def work(self, micros: Sequence[MicroBatch], plan: Plan, training: bool = False) -> Work:
@@ -5007,6 +6289,7 @@ def _check_layers(table: Sequence[Layer]) -> None:
     for index, layer in enumerate(table):
         where = f"the recipe's layers.{index}"
         require(layer.mlp or not layer.second_mlp, f"{where} has a second MLP but no first")
+        require(layer.mlp or not layer.experts, f"{where} has experts, but no MLP whose place they could take")
         require(not (layer.narrow_qk and layer.key_shift), f"{where}: a narrow key has no unrotated half to shift")
         require(not (layer.mudd and layer.skip_from), f"{where} has MUDD, which takes the place of its skip")
         if not layer.attention:
@@ -5050,6 +6333,8 @@ def _check_stages(config: Config) -> None:
             require(0 < tokens <= LIMITS["windows"], f"{where}.{name} must be from 1 to {LIMITS['windows']} tokens")
         require(stage.batch <= 64, f"{where}.batch must be at most 64")
         require(stage.duration > 0, f"{where}.duration must be above 0")
+        weights = itertools.chain(*stage.future_weights, stage.prefix_weight)
+        require(min(weights) >= 0, f"{where}: its future_weights and prefix_weight must be at least 0")
         require(stage.lr >= 0, f"{where}.lr must be at least 0")
         require(0 < len(stage.future_weights) < 16, f"{where}.future_weights must be for 1 to 15 tokens")
         require(
@@ -5072,6 +6357,17 @@ def _check_hashes(config: Config) -> None:
         require(0 <= hash_.region[0] < hash_.region[1] <= 1, f"{where}.region must be two rising numbers from 0 to 1")
         start, end = (int(fraction * config.table_rows) for fraction in hash_.region)
         require(end - start >= 2, f"{where} gets fewer than 2 rows; raise --{config.recipe.table}-rows")
+
+
+def _check_mechanisms(config: Config) -> None:
+    recipe = config.recipe
+    rounds = " or ".join(map(str, ANVIL_STEPS))
+    require(recipe.anvil_rounds in ANVIL_STEPS, f"the recipe's anvil_rounds must be {rounds}")
+    require(0 <= recipe.experts <= MOST_EXPERTS, f"the recipe's experts must be from 0 to {MOST_EXPERTS}")
+    require(recipe.balance_weight >= 0, "the recipe's balance_weight must be at least 0")
+    for name in ("pointer_block", "val_pointer_block"):
+        tokens = round(getattr(recipe, name) * config.window_unit)
+        require(0 < tokens <= LIMITS["windows"], f"the recipe's {name} must be from 1 to {LIMITS['windows']} tokens")
 
 
 def _leaves_master_behind(rule: UpdateRule, config: Config) -> bool:
@@ -5172,13 +6468,14 @@ def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
 
 # The most that each setting may be: far above any use, and low enough that a slip of the finger is refused at once.
 LIMITS: dict[str, float] = dict(
-    heads=256, mlp_dim=2**18, mlp_ratio=64, depth=256, rope_base=1e12, softcap=1e6,
+    heads=256, mlp_dim=2**18, mlp_ratio=64, expert_dim=2**16, pointer_dim=256, depth=256, rope_base=1e12, softcap=1e6,
     attention_scale=1e3, narrow_attention_scale=1e3, windows=2**24, earlier_windows=2**24, val_window=2**24,
     bigram_rows=2**28, sign_rows=2**20, loop_passes=256, loop_min_passes=256, loop_backprop=256, loop_gate_rank=4096,
     steps=1_000_000, step_tokens=2**26, micro_batches=4096, window_unit=2**14, attention_cut=2**16,
     candidates=2**16, val_tokens=2**32, val_micro_tokens=2**22,
 )  # fmt: skip
 MOST_ROWS = dict(layers=256, stages=64, hashes=8, groups=256, averages=16, blends=64)  # of a recipe's tables
+MOST_EXPERTS = 256  # their tokens are sorted by one byte
 
 
 def check_config(config: Config) -> None:
@@ -5200,6 +6497,7 @@ def check_config(config: Config) -> None:
     _check_stages(config)
     _check_hashes(config)
     _check_groups(config)
+    _check_mechanisms(config)
     loop_span(config)
 
 
@@ -5211,10 +6509,12 @@ def idle_settings(c: Config) -> dict[str, str]:
     gated, looped = c.loop_gate != "none", c.loop_passes > 1
     needs = {
         "mlp_ratio": (c.mlp_dim is None, "--mlp-dim unset"),
+        "expert_dim triton_experts": (any(layer.experts for layer in layer_table(c)), "a layer with experts"),
+        "pointer_dim triton_pointer": (c.recipe.pointer, "the copy pointer"),
         "attention_scale": (any(not layer.narrow_qk for layer in attending), "a layer with wide q and k"),
         "narrow_attention_scale": (any(layer.narrow_qk for layer in attending), "a layer with narrow q and k"),
         "bigram_rows": (c.bigram and not c.ngram, "a bigram table; an n-gram table has --ngram-rows"),
-        "ngram_rows": (c.ngram, "an n-gram table; a bigram table has --bigram-rows"),
+        "ngram_rows fit_table": (c.ngram, "an n-gram table; a bigram table has --bigram-rows"),
         "bigram_dim sign_rows": (c.bigram, "the bigram hash"),
         "mix_groups": (c.wide_output, "--wide-output"),
         "loop_layers": (gated or looped, "the loop"),
@@ -5244,8 +6544,20 @@ def _what_a_cell_needs(config: Config, path: str) -> str | None:
         layer = config.recipe.layers[int(key)]
         if not (layer.attention or (layer.mixed and cell != "head_gate")):
             return "attention in that layer"
-    if table in ("hashes", "table") and not config.bigram:
+    if table in ("hashes", "table", "token_classes") and not config.bigram:
         return "the bigram hash"
+    if table in ("token_classes", "pair_mask") and getattr(config.recipe, table) and not config.gpt2_vocab:
+        return "GPT-2's tokenizer"
+    if table.endswith("pointer_block") and not config.recipe.pointer:
+        return "the copy pointer"
+    if table == "layers" and cell == "experts" and not config.recipe.experts:
+        return "the recipe's experts above 0"
+    if table == "experts" and not any(config.recipe.layers[row].experts for row in table_rows_in_use(config)):
+        return "a layer with experts"
+    if table == "balance_weight" and not any(layer.experts for layer in layer_table(config)):
+        return "a layer with experts"
+    if table == "anvil_rounds" and not any("anvil" in group.optimizer for group in config.recipe.groups.values()):
+        return "ANVIL"
     if (table in ("averages", "blends") or cell == "blend") and not config.average_weights:
         return "averaged weights"
     if table == "step_counts" and key not in ("", "steps") and getattr(config, key) is not None:
@@ -5303,8 +6615,8 @@ def _require_effect(config: Config, flags: dict[str, Any], without_flags: Config
 def miniature(config: Config) -> GPT | None:
     """This run's model with narrow heads and small tables, on the CPU. None if a fork's cannot be built so small."""
     small: dict[str, Any] = dict(
-        head_dim=8, mlp_dim=None, mix_groups=None, vocab_size=128, document_start=None,
-        bigram_rows=512, ngram_rows=512, bigram_dim=8, sign_rows=16, window_unit=2,
+        head_dim=8, mlp_dim=None, expert_dim=None, pointer_dim=None, mix_groups=None,
+        vocab_size=128, document_start=None, bigram_rows=512, ngram_rows=512, bigram_dim=8, sign_rows=16, window_unit=2,
     )  # fmt: skip
     try:
         with torch.device("cpu"):
@@ -5331,10 +6643,12 @@ def model_signature(config: Config) -> list[float] | None:
     try:
         (batch,), route = Loader(small, World(torch.device("cpu"))).work([unpacked(small, tokens)], plan)
         ngram_rows = model.ngram.table[route.wanted] if model.ngram and route else None
-        logits = model.logits(model(batch, plan, model.tables(plan, ngram_rows)))
+        states, copy, _ = model.features(batch, plan, model.tables(plan, ngram_rows))
+        logits = model.logits(states)
+        pointed = [] if copy is None else [copy, model.val_losses(states, batch.targets[0]._replace(copy=copy))]
     except Exception:
         return None
-    return (logits - logits.mean())[3::4, :4].flatten().tolist()
+    return torch.cat([(logits - logits.mean())[3::4, :4].flatten(), *(x[3::4].flatten() for x in pointed)]).tolist()
 
 
 def is_own_model(checkpoint: dict[str, Any], config: Config) -> bool:
@@ -5342,46 +6656,83 @@ def is_own_model(checkpoint: dict[str, Any], config: Config) -> bool:
     if checkpoint["source"] == own_source():
         return True
     saved, own = checkpoint["signature"], model_signature(config)
-    return bool(saved and own) and relative_error([torch.tensor(own)], [torch.tensor(saved)]) < 3e-4
+    comparable = bool(saved and own and len(saved) == len(own))
+    return comparable and relative_error([torch.tensor(own)], [torch.tensor(saved)]) < 3e-4
+
+
+def _memory(world: World) -> int:
+    """Bytes for this rank."""
+    if world.device.type == "cuda":
+        return torch.cuda.mem_get_info(world.device)[1]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _layer_weights(config: Config) -> int:
+    """About how many the layers' matrices have."""
+    rows = 0
+    for layer in layer_table(config):
+        first_mlp = config.recipe.experts * config.expert_hidden_dim if layer.experts else layer.mlp * config.hidden_dim
+        rows += 2 * (first_mlp + layer.second_mlp * config.hidden_dim) + 3 * layer.attention * config.dim
+    return rows * config.dim
+
+
+def _most_table_rows(config: Config, world: World, size: int) -> int:
+    """Of an n-gram table, at `size` bytes a weight. What all else takes is an estimate, fitted at full size."""
+    layers = layer_table(config)
+    tables = 2 + sum(layer.value_embed for layer in layers)
+    weights = config.dim * tables * config.padded_vocab + _layer_weights(config)
+    micro_tokens = max(max(micro_batch_lengths(config, stage)) for stage in config.recipe.stages)
+    depth = len(layers) + len(loop_span(config)) * (min(config.loop_passes, config.loop_backprop or math.inf) - 1)
+    vectors = 18 * int(depth) * micro_tokens * min(config.fuse, config.micro_batches)  # activations, of width d
+    vectors += 24 * min(config.val_micro_tokens, config.val_tokens)
+    rest = weights * (2 * size + 16 // world.size) + vectors * config.dim * size
+    rest += 4 * _most_rows_in_use(config, world.size) * config.table_dim * size
+
+    memory = _memory(world)
+    room = max(memory - rest, memory // 4)  # if the rest is what does not fit, the table is not to blame
+    return room // (config.table_dim * size + 8) * world.size // 2 * 2  # a row has 8 bytes of optimizer state
+
+
+_COST_OF_A_SMALLER_TABLE = (
+    "By record 92's own runs, 21150720 rows in place of its 84602880 cost about 0.005 of loss, and 377280 rows "
+    "0.036, so that either misses 3.28"
+)
+
+
+def with_table_that_fits(config: Config, world: World) -> tuple[Config, list[str]]:
+    """--fit-table: the settings with as many n-gram rows as all ranks have room for, and a line for the log."""
+    if not config.ngram:
+        return config, []
+    capability = torch.cuda.get_device_capability(world.device) if world.device.type == "cuda" else None
+    size = 4 if world.on_each(lambda: _precision(config, capability)) == "fp32" else 2
+    by_rank = world.collect(_most_table_rows(config, world, size))
+    most = world.on_first(lambda: min(by_rank))
+    if config.ngram_rows <= most:
+        return config, []
+    line = f"N-gram table: {most} rows, all that fit, in place of {config.ngram_rows}. {_COST_OF_A_SMALLER_TABLE}"
+    return replace(config, ngram_rows=most), [line]
 
 
 def require_room_for_table(config: Config, world: World, kernels: Kernels) -> None:
-    """Before the model is allocated. What all but the table takes is an estimate, fitted to record 92 at full size."""
+    """Before the model is allocated."""
     if world.device.type not in ("cpu", "cuda"):
         return
-    if world.device.type == "cuda":
-        memory = torch.cuda.mem_get_info(world.device)[1]
-    else:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    layers, size = layer_table(config), kernels.dtype.itemsize
-    matrices = sum(2 * config.dim * (layer.mlp * config.hidden_dim + layer.attention * config.dim) for layer in layers)
-    least = 2 * size * (matrices + (config.bigram and not config.ngram) * config.bigram_rows * config.table_dim)
+    memory, size = _memory(world), kernels.dtype.itemsize
+    bigram_weights = (config.bigram and not config.ngram) * config.bigram_rows * config.table_dim
+    least = 2 * size * (_layer_weights(config) + bigram_weights)
     require(
         least <= memory,  # or the system would kill the run without a word
         f"out of memory: the weights and their gradients take over {least / 2**30:.0f} GiB, and there are "
         f"{memory / 2**30:.0f}; lower --heads, --head-dim, --mlp-ratio, --depth or --bigram-rows",
     )
-    if not config.ngram:
-        return
-
-    tables = 2 + sum(layer.value_embed for layer in layers)
-    weights = config.dim * (tables * config.padded_vocab + 12 * config.dim * len(layers))
-    micro_tokens = max(max(micro_batch_lengths(config, stage)) for stage in config.recipe.stages)
-    vectors = 18 * len(layers) * micro_tokens * min(config.fuse, config.micro_batches)  # activations, of width d
-    vectors += 24 * min(config.val_micro_tokens, config.val_tokens)
-    rest = weights * (2 * size + 16 // world.size) + vectors * config.dim * size
-    rest += 4 * _most_rows_in_use(config, world.size) * config.table_dim * size
-
-    row_bytes = config.table_dim * size + 8  # with its optimizer state
-    room = max(memory - rest, memory // 4)  # if the rest is what does not fit, the table is not to blame
-    most = room // row_bytes * world.size // 2 * 2
-    require(
-        config.ngram_rows <= most,
-        f"the n-gram table takes {config.ngram_rows * row_bytes / 2**30:.1f} GiB, and this run's {world.size} "
-        f"device(s) have room for about {room * world.size / 2**30:.1f}; use more GPUs, or --ngram-rows {most} "
-        "at most. By record 92's own runs, 21150720 rows in place of its 84602880 cost about 0.005 of loss, and 377280 "
-        "rows 0.036, so that either misses 3.28",
-    )
+    if config.ngram:
+        most, row_gib = _most_table_rows(config, world, size), (config.table_dim * size + 8) / 2**30
+        require(
+            config.ngram_rows <= most,
+            f"the n-gram table takes {config.ngram_rows * row_gib:.1f} GiB, and this run's {world.size} device(s) have "
+            f"room for about {most * row_gib:.1f}; use more GPUs, or --ngram-rows {most} at most, which --fit-table "
+            f"chooses. {_COST_OF_A_SMALLER_TABLE}",
+        )
 
 
 def _checkpoint_bytes(optimizer: Optimizer) -> int:
@@ -5680,9 +7031,15 @@ class Log:
             yield lambda plan: bar.update(sum(plan.micro_tokens))
 
 
-def log_validation(log: Log, trainer: Trainer, progress: Progress, plan: Plan, loss: float) -> None:
-    log.step(progress.step, progress.seconds, loss)
+def log_validation(log: Log, trainer: Trainer, progress: Progress, plan: Plan, figures: dict[str, float]) -> None:
+    log.step(progress.step, progress.seconds, figures["val_loss"])
     log.line(f"  train_loss:{progress.train_loss:.4f} {trainer.gauges()}")
+    by_title: dict[str, list[str]] = {}  # "balance/1" and "balance/3" share one title
+    for name, value in figures.items():
+        if name != "val_loss":
+            by_title.setdefault(name.partition("/")[0], []).append(f"{value:.4f}")
+    if by_title:
+        log.line("  " + " ".join(f"{title}:{','.join(values)}" for title, values in by_title.items()))
     if trainer.config.loop_passes > 1 or trainer.model.loop:
         log.line(f"  {_loop_diagnostics(trainer, plan)}")
     _log_notes(trainer, log)
@@ -5692,6 +7049,37 @@ def log_validation(log: Log, trainer: Trainer, progress: Progress, plan: Plan, l
         if clipped:
             remedy = "--set fp8_head.clip=false lets them grow"
             log.line(f"warning: FP8 clips {100 * clipped:.2g}% of the LM head's weights at {how.limit}; {remedy}")
+
+
+@torch.no_grad()
+def vital_signs(trainer: Trainer, plan: Plan) -> dict[str, float]:
+    """Means over the first validation micro-batch, in which a dead pointer or expert shows.
+
+    pointer_alpha:   the softmax's mass on the gate. Near 0, the pointer is not used
+    pointer_sink:    the pointer's weight on its sink. Near 1, it points at nothing
+    balance/L:       layer L's balance_loss, from 1 if its experts are used evenly up to E
+    rarest_expert/L: the share of the tokens that its least used expert gets
+    """
+    model = trainer.model
+    layers = [i for i, layer in enumerate(model.layers) if layer.experts]
+    if not (model.pointer or layers):
+        return {}
+    work = next(trainer.loader.validation_work(plan, warmup=True))
+    tables = model.tables(plan, trainer.optimizer.fetch_rows(work))
+    figures = {}
+    for batch in work.batches:  # a rank may have none
+        states, copy, routing = model.eval().features(batch, plan, tables)
+        model.train()
+        if copy is not None:
+            gate_ids = torch.full_like(batch.targets[0].ids, trainer.config.vocab_size)
+            gates = Targets(gate_ids, torch.ones_like(batch.targets[0].weights), None)
+            figures["pointer_alpha"] = (-trainer.kernels.val_losses(model, states, gates)).exp().mean()
+            figures["pointer_sink"] = copy[:, 1].mean()
+        if routing is not None:
+            shares = F.one_hot(routing.argmax(2), routing.shape[2]).float().mean(0)
+            figures |= {f"balance/{i}": x for i, x in zip(layers, balance_loss(routing), strict=True)}
+            figures |= {f"rarest_expert/{i}": x for i, x in zip(layers, shares.amin(1), strict=True)}
+    return {name: value.item() for name, value in figures.items()}
 
 
 @torch.no_grad()
@@ -5989,12 +7377,12 @@ class Metrics:
             for sink in self.sinks:
                 sink(row)
 
-    def validated(self, progress: Progress, loss: float) -> None:
+    def validated(self, progress: Progress, figures: dict[str, float]) -> None:
         if not self.waiting:  # no step has come before it
             gates = self.gates()
             row = {"step": progress.step, "train_time": progress.seconds, "train_loss": progress.train_loss}
             self.waiting = row, list(gates), lambda: [value.item() for value in gates.values()]
-        self.write(val_loss=loss, train_time=progress.seconds)
+        self.write(**figures, train_time=progress.seconds)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -6110,17 +7498,13 @@ def _map_table(checkpoint: dict[str, Any], path: Path) -> None:
 def _table_pieces(bank: RowBank) -> Iterator[tuple[str, Tensor]]:
     """The table and its state, a piece at a time on rank 0, so that no rank ever holds it. All ranks must run this."""
     world = bank.world
-    rows = bank.shapes["ngram.table"][0]
     for key, own in {"weight": bank.weight, **bank.state}.items():
-        for owner in range(world.size):
-            real = own[: max(0, rows - owner * len(own))]  # the last shard is padded
-            for piece in real.split(max(1, _PIECE_BYTES // own[0].nbytes)) if len(real) else ():
-                if owner and world.rank == owner:
-                    dist.send(piece, 0)
-                elif owner and world.rank == 0:
-                    dist.recv(piece := torch.empty_like(piece), owner)
-                if world.rank == 0:
-                    yield key, piece.cpu()
+        missing = bank.shapes["ngram.table"][0]
+        for share in own.split(max(1, _PIECE_BYTES // world.size // own[0].nbytes)):
+            piece = bank.join(share)
+            if world.rank == 0:
+                yield key, piece[:missing]  # some shards end in padding
+                missing -= len(piece)
 
 
 def _append_table(path: Path, pieces: Iterable[tuple[str, Tensor]]) -> None:
@@ -6227,7 +7611,8 @@ def _pending_grads(optimizer: Optimizer) -> dict[str, tuple[Tensor, Tensor]]:
         if isinstance(bank, RowBank):
             if bank.mid_cycle:
                 read = bank.rows_grad().any(1)
-                pending["ngram.table"] = bank.route.wanted[read].cpu(), bank.rows_grad()[read].cpu()
+                rows = dealt(bank.route.wanted[read], len(bank.weight), bank.world.size)
+                pending["ngram.table"] = rows.cpu(), bank.rows_grad()[read].cpu()
         elif bank.every > 1 or bank.slows:
             for name, parameter in bank.parameters.items():
                 grad = torch.atleast_2d(parameter.grad)
@@ -6245,7 +7630,7 @@ def export_state(optimizer: Optimizer, world: World, with_table: bool = True) ->
         if bank is optimizer.rows and not with_table:
             continue
         for key, own in {"weight": bank.master, **bank.state}.items():
-            whole = world.join(own) if bank.sharded else own.cpu()
+            whole = bank.join(own)
             if world.rank != 0:
                 continue
             for name, shape in bank.shapes.items():
@@ -6257,10 +7642,16 @@ def export_state(optimizer: Optimizer, world: World, with_table: bool = True) ->
     return {"weights": weights, "optimizer": state, "pending": world.collect(_pending_grads(optimizer))}
 
 
-def _copy_overlap(own: Tensor, saved: Tensor, offset: int) -> None:
-    """Copy the part of `saved` that falls within `own`, when it starts `offset` units into it."""
+def _copy_share(bank: Bank, name: str, own: Tensor, saved: Tensor) -> None:
+    """Copy this rank's part of a parameter, or of its optimizer state, into the bank's tensor `own`."""
+    if isinstance(bank, RowBank):
+        share = saved[bank.world.rank :: bank.world.size]
+        count = max(1, _PIECE_BYTES // own[0].nbytes)  # on their way to a GPU, they are first made contiguous
+        for target, piece in zip(own[: len(share)].split(count), share.split(count), strict=True):
+            target.copy_(piece)
+        return
     saved = saved.flatten()
-    start = offset * own[0].numel()
+    start = (bank.offsets[name] - bank.own.start) * own[0].numel()
     target = own.view(-1)[max(start, 0) : max(start + len(saved), 0)]
     target.copy_(saved[max(-start, 0) :][: len(target)])
 
@@ -6273,12 +7664,12 @@ def import_state(optimizer: Optimizer, world: World, path: Path, only_weights: b
         for name, parameter in bank.parameters.items():
             if only_weights:
                 if name in checkpoint["weights"]:  # the loop's may be new
-                    _copy_overlap(bank.master, checkpoint["weights"][name], bank.offsets[name] - bank.own.start)
+                    _copy_share(bank, name, bank.master, checkpoint["weights"][name])
                 continue
             saved = {"weight": checkpoint["weights"][name], **checkpoint["optimizer"][name]}
             for key, own in {"weight": bank.master, **bank.state}.items():
                 require(key in saved, f"{path} trained {name} with another optimizer; use the source in its log")
-                _copy_overlap(own, saved[key], bank.offsets[name] - bank.own.start)
+                _copy_share(bank, name, own, saved[key])
             for pending in checkpoint["pending"][world.rank :: world.size]:
                 if name in pending and isinstance(bank, RowBank):
                     bank.carried.append(pending[name])
@@ -6345,6 +7736,7 @@ def save_checkpoint(trainer: Trainer, progress: Progress, position: Position, sh
         "position": asdict(position),
         "shards": shards,
         "tokenizer": trainer.tokenizer,
+        "token_classes": torch.from_numpy(trainer.loader.classes).int(),  # so that no tool needs the tokenizer for them
         **export_state(trainer.optimizer, trainer.world, with_table=False),
     }
     if scales := trainer.kernels.delayed_scales:
@@ -6477,7 +7869,7 @@ def _cells(data: Any, path: str = "") -> dict[str, Any]:
 def differences(data: dict[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
     """Where stored settings and these are not the same run's: the flag or cell -> the stored value, and this one."""
     stored, own = _cells(data), _cells(config_data(config))
-    incidental = {"size", "recipe.edits", *idle_settings(config)}
+    incidental = {"size", "own_tokenizer", "recipe.edits", *idle_settings(config)}
     return {
         f"the recipe's {name[7:]}" if name.startswith("recipe.") else flag(name): (stored.get(name), own.get(name))
         for name in own | stored
@@ -6488,6 +7880,8 @@ def differences(data: dict[str, Any], config: Config) -> dict[str, tuple[Any, An
 def require_same_run(data: dict[str, Any], config: Config, origin: Path, in_both: bool = False) -> None:
     """With `in_both`, a setting that one side lacks is no conflict: a log's header may be older than this source."""
     free = {flag(item.name) for item in fields(Config) if item.metadata.get("free")}
+    if in_both and config.fit_table:  # the log may be of a start on other devices
+        free.add(flag("ngram_rows"))
     for name, (was, now) in differences(data, config).items():
         require(
             name in free or (in_both and None in (was, now)),
@@ -6569,7 +7963,7 @@ def settings_by_title() -> dict[str, list[Field[Any]]]:
     title = "model"
     for item in fields(Config):
         title = _TITLES.get(item.name, title)
-        if item.name not in ("recipe", "size"):
+        if item.name not in ("recipe", "size", "own_tokenizer"):
             sections.setdefault(title, []).append(item)
     return sections
 
@@ -6631,10 +8025,11 @@ def settings_parser(description: str) -> Parser:
         if name not in ("layers", "set"):  # all in one list, each with its flag, so that the last typed counts
             how |= {"dest": "set", "type": f"{flag(name)} {{}}".format}
         actions.append(group.add_argument(flag(name), help=text, **how))
+    bare = _preset_config("full", None)
     for title, items in settings_by_title().items():
         group = parser.add_argument_group(title)
         for item in items:
-            default = "" if item.default in (None, ()) else f" (full: {item.default})"
+            default = "" if getattr(bare, item.name) in (None, ()) else f" (full: {getattr(bare, item.name)})"
             text = (item.metadata.get("doc", "") + default).replace("%", "%%")
             actions.append(
                 group.add_argument(flag(item.name), help=text, **_flag_options(_type_hints(Config)[item.name]))
@@ -6681,6 +8076,13 @@ def _laid_over(config: Config, changes: dict[str, Any]) -> Config:
     return replace(config, recipe=recipe, **settings)
 
 
+def _preset_config(size: str, name: str | None) -> Config:
+    """A size and a recipe, or the default one."""
+    recipe = RECIPES[name or next(iter(RECIPES))]
+    config = Config(recipe=recipe, size=size, fit_table=name is None)
+    return functools.reduce(_laid_over, [SIZES[size], recipe.settings, recipe.by_size.get(size, {})], config)
+
+
 def _defaults(*presets: dict[str, Any]) -> dict[str, Any]:
     """What undoes these presets."""
     return {name: getattr(Config, name) for preset in presets for name in preset if name not in EDIT_FLAGS}
@@ -6691,7 +8093,8 @@ def _in_this_source(stored: Recipe) -> Recipe:
     return functools.reduce(edited, stored.edits, RECIPES[stored.name]) if stored.name in RECIPES else stored
 
 
-_MODEL_CELLS = ("layers", "hashes", "table")  # of Recipe: with the settings under "model", what the weights fix
+# Of Recipe. With the settings under "model", these are what the weights fix.
+_MODEL_CELLS = ("layers", "hashes", "table", "token_classes", "experts", "pointer", "val_pointer_block")
 
 
 def _over_a_checkpoint(saved: Config, size: str | None, name: str | None) -> Config:
@@ -6733,10 +8136,8 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
     name = next((name for name in reversed(presets) if name in RECIPES), None)
 
     if saved is None:
-        size = size or ("full" if wants_gpu(flags.get("device", "auto")) else "tiny")
-        recipe = RECIPES[name or next(iter(RECIPES))]
-        config = Config(recipe=recipe, size=size)
-        config = functools.reduce(_laid_over, [SIZES[size], recipe.settings, recipe.by_size.get(size, {})], config)
+        config = _preset_config(size or ("full" if wants_gpu(flags.get("device", "auto")) else "tiny"), name)
+        config = replace(config, fit_table=config.fit_table and "ngram_rows" not in flags)
     else:
         config = _over_a_checkpoint(saved, size, name)
     if name and not (saved and saved.init_from):  # fine-tuning keeps the loop that the weights were trained with
@@ -6748,6 +8149,8 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
     if (config.loop_passes, config.loop_gate) == (1, "none") and flags.get("loop_passes", 1) > 1:
         config = replace(config, loop_gate="add")  # passes bring the gate, unless a flag says otherwise
     without_flags, config = config, _laid_over(config, flags)
+    if saved and saved.fit_table and config.fit_table:  # it was fitted once, and the same flags must give it again
+        config = replace(config, ngram_rows=saved.ngram_rows)
     resumed_with_cut = saved and saved.long_documents == "cut" and not new_run
     if "long_documents" not in flags and not resumed_with_cut and not _is_fineweb(config.data):
         config = replace(config, long_documents="split")
@@ -6939,6 +8342,8 @@ def _checked_start(
         changed = [name for name in sorted(saved) if not _still_is(config, Path(config.data, name), saved[name])]
         _require_same_data(changed, config, checkpoint)
     shards, data_lines = check_data(config)
+    if config.gpt2_vocab and (config.recipe.pair_mask or (config.recipe.token_classes and config.bigram)):
+        load_tokenizer(config.tokenizer)  # so that its absence shows now
     progress, position = resume_point(checkpoint, shards, config) if checkpoint else (Progress(), Position())
     return shards, data_lines, progress, position, prefix_table(config)
 
@@ -7015,6 +8420,8 @@ def run(argv: Sequence[str]) -> int:
     with join_world(config) as world, contextlib.ExitStack() as locks:
         world.on_each(lambda: None)  # hears of any such error
         _require_same_start(world, config, checkpoint)
+        fits_table = config.fit_table and not (checkpoint or config.init_from)
+        config, table_lines = with_table_that_fits(config, world) if fits_table else (config, [])
         run_id = world.on_first(lambda: config.run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
         config = replace(config, run_id=run_id)
         log = Log(config, world)
@@ -7031,7 +8438,7 @@ def run(argv: Sequence[str]) -> int:
         trainer.loader.shards = shards
 
         trainer.origin = read_checkpoint(checkpoint).get("origin", {}) if checkpoint else _new_origin(config)
-        header = describe_run(trainer, argv) + data_lines
+        header = describe_run(trainer, argv) + table_lines + data_lines
         world.on_first(lambda: _lock_run(config, locks))
         world.on_first(lambda: _open_output(trainer, log, header, resume, checkpoint, progress.step))
         _log_warnings(trainer, log, checkpoint)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
@@ -75,12 +76,32 @@ def _text_bytes(trained: Trained, paths: Sequence[Path], shards: Sequence[np.nda
     return total
 
 
-def score_shards(trained: Trained, shards: Sequence[np.ndarray], text_bytes: int | None) -> dict[str, float]:
-    nats = sum(trained.losses(runs).sum().item() for shard in shards for runs in trained.loader.validation(shard))
-    count = sum(len(shard) - 1 for shard in shards)
-    result = {"val_loss": nats / count, "tokens": count}
+def _pair_mask(trained: Trained, shards: Sequence[np.ndarray]) -> Tensor | None:
+    """As in the run's own validations: for the final model, and only if the mask holds for all these tokens."""
+    if not shards or trained.plan.step < trained.config.steps:
+        return None
+    mask = trained.trainer.start_pair_mask(trained.config, trained.model.head.device)()
+    notes: list[str] = []
+    for shard in shards:
+        mask = trained.trainer.mask_if_it_holds(mask, shard, notes)
+    for text in notes[-1:]:
+        cli.note(text)
+    return mask
+
+
+def score_shards(
+    trained: Trained, shards: Sequence[np.ndarray], text_bytes: int | None, pair_mask: Tensor | None = None
+) -> dict[str, float]:
+    def nats(mask: Tensor | None) -> float:
+        rounds = (runs for shard in shards for runs in trained.loader.validation(shard))
+        return sum(trained.losses(runs, pair_mask=mask).sum().item() for runs in rounds)
+
+    total, count = nats(pair_mask), sum(len(shard) - 1 for shard in shards)
+    result = {"val_loss": total / count, "tokens": count}
+    if pair_mask is not None:
+        result["unmasked_val_loss"] = nats(None) / count
     if text_bytes:
-        result["bits_per_byte"] = nats / math.log(2) / text_bytes
+        result["bits_per_byte"] = total / math.log(2) / text_bytes
     return result
 
 
@@ -152,6 +173,7 @@ def run(argv: Sequence[str]) -> None:
         paths, shards = [], []
         cli.note(f"no validation loss: the run's data, {config.data}, is not here; name shards with --data")
     text_bytes = _text_bytes(trained, paths, shards)
+    pair_mask = _pair_mask(trained, shards)
     pass_counts = args.loop_passes or [trained.plan.loop_passes]
     on_task = _task_accuracy(trained, args, pass_counts)
 
@@ -159,7 +181,7 @@ def run(argv: Sequence[str]) -> None:
     for row, passes in enumerate(pass_counts):
         trained.plan = trained.plan._replace(loop_passes=passes)
         result: dict[str, Any] = {"loop_passes": passes}
-        result |= score_shards(trained, shards, text_bytes) if shards else {}
+        result |= score_shards(trained, shards, text_bytes, pair_mask) if shards else {}
         result |= hellaswag.score(trained, items) if items else {}
         if trained.passes_used:
             result["passes_used"] = trained.mean_passes_used()

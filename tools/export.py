@@ -121,6 +121,8 @@ def _write_weights(trained: Trained, folder: Path) -> None:
 
     model = trained.model
     named = [*model.named_parameters(), *model.named_buffers()]
+    if trained.config.recipe.token_classes:  # the export must not need the tokenizer for them
+        named.append(("token_classes", torch.from_numpy(trained.loader.classes)))
     tensors = {f"gpt.{name}": tensor.detach().contiguous() for name, tensor in named}
     split = split_torch_state_dict_into_shards(tensors, max_shard_size=_SHARD_BYTES)
     for file, names in split.filename_to_tensors.items():

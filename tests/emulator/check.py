@@ -35,7 +35,7 @@ SMALL = {
     "--val-tokens": 512, "--val-micro-tokens": 256, "--val-every": 6, "--metrics-every": 1,
 }  # fmt: skip
 SMALL_BIGRAM_TABLE = {"--bigram-rows": 4096}
-SMALL_RECORD92 = {"--ngram-rows": 8192, "--candidates": "384 512 768"}
+SMALL_NGRAM_TABLE = {"--ngram-rows": 8192, "--candidates": "384 512 768"}
 # For the root mean square, over the steps, of the relative difference. README.md has what they were measured from.
 TOLERANCES = {"train_loss": 0.005, "val_loss": 0.005, "grad_norm": 0.3, "update_norm": 0.2}
 FLOAT32_SCALE = 0.01  # of those, with --precision fp32
@@ -60,7 +60,7 @@ def write_data(folder: Path) -> None:
 
 def with_small_defaults(flags: list[str], machine: Machine, script: Path) -> list[str]:
     work = machine.work
-    small_settings = SMALL | (SMALL_RECORD92 if "record92" in flags else SMALL_BIGRAM_TABLE)
+    small_settings = SMALL | (SMALL_BIGRAM_TABLE if "record88" in flags else SMALL_NGRAM_TABLE)
     defaults: dict[str, object] = {flag: value for flag, value in small_settings.items() if flag not in flags}
     if "--data" in flags:
         defaults.pop("--vocab-size", None)

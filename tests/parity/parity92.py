@@ -1,5 +1,6 @@
 """The checks of test_parity.py for record 92's files."""
 
+import re
 import zlib
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ import train_gpt as tg
 
 FAMILIES = {
     "embed": ("embed",), "head": ("head",), "qk": (".q", ".k"), "vo": (".v", ".o"),
-    "mlp": (".up", ".down", ".up2", ".down2"),
+    "mlp": (".up", ".down", ".up2", ".down2"), "experts": (".expert_up", ".expert_down"),
 }  # fmt: skip
 
 
@@ -44,7 +45,7 @@ def assert_attention(plan, expected):
 
 
 def assert_hashes(config, tokens, expect):
-    rows, sign_rows = tg.hash_tokens(config, tokens)
+    rows, sign_rows = tg.hash_tokens(config, tg.token_classes(config)[tokens])
     assert rows.T.tolist() == [expect["bigram_rows"], expect["trigram_rows"]]
     assert sign_rows.T.tolist() == [expect["bigram_sign_rows"], expect["trigram_sign_rows"]]
 
@@ -115,10 +116,14 @@ def check_forward(spec, monkeypatch, tmp_path, plain=False):
     assert prefixes.tolist() == expect["prefix_targets"]
 
     sampled.sum().backward()
+    assert_gradients(case, expect["grad"])
+
+
+def assert_gradients(case, probes):
     grads = {name: parameter.grad for name, parameter in case.parameters.items()}
-    rows = trainer.optimizer.rows
+    rows = case.trainer.optimizer.rows
     grads["ngram.table"] = torch.zeros_like(rows.weight).index_copy(0, rows.route.wanted, rows.rows_in_use.grad)
-    for name, expected in expect["grad"].items():
+    for name, expected in probes.items():
         case.assert_probe(name, case.array(name, grads[name]), expected)
 
 
@@ -128,10 +133,12 @@ def watch_averaging(case, monkeypatch, before=lambda: None):
     move_to_average = optimizer.move_to_average
 
     def family_norms():
-        weights = case.weights()
+        weights = {name: array for name, array in case.weights().items() if not name.startswith("pointer")}
         members = {family: [name for name in weights if name.endswith(ends)] for family, ends in FAMILIES.items()}
         members["embed"] = ["embed"]
-        return {family: np.sqrt(sum((weights[name] ** 2).sum() for name in members[family])) for family in members}
+        return {
+            key: np.sqrt(sum((weights[name] ** 2).sum() for name in names)) for key, names in members.items() if names
+        }
 
     def watched():
         seen["weights"], seen["before"] = case.weights(), before()
@@ -153,15 +160,22 @@ def check_optimizer(spec, monkeypatch, tmp_path):
     case, expect = Case(spec, stages=stages_of(spec)), spec["expect"]
     config, optimizer = case.config, case.trainer.optimizer
     assert tg.untie_step(config) == expect["untie_after_step"]
-    assert table_steps(config, "ngram.table") == table_steps(config, "attention.value_embed") == expect["table_steps"]
+    later_recipe = spec["recipe"] != "record92"  # its file lists only what is new
+    if not later_recipe:
+        assert (
+            table_steps(config, "ngram.table") == table_steps(config, "attention.value_embed") == expect["table_steps"]
+        )
     groups = {
         reference_name(name): tg.group_of(name, config.recipe.groups) for name, _ in case.model.named_parameters()
     }
     adam = {name: [*g.betas, g.lr_mul, g.wd_mul] for name, g in groups.items() if "adam" in g.optimizer}
-    assert adam == expect["adam"]
+    assert {name: x for name, x in adam.items() if not later_recipe or re.search("pointer|router", name)} == expect[
+        "adam"
+    ]
 
     def rows_read(step, name):
-        return rng(case.seed, f"rows{step}:{name}").random_sample(len(case.parameters[name])) < 0.15
+        share = 0.75 if "expert" in name else 0.15
+        return rng(case.seed, f"rows{step}:{name}").random_sample(len(case.parameters[name])) < share
 
     before, averaging = case.weights(), watch_averaging(case, monkeypatch)
     for cycle in case.trainer.loader._cycles(tg.plan_step(config, step) for step in range(config.steps)):
@@ -172,7 +186,7 @@ def check_optimizer(spec, monkeypatch, tmp_path):
             for name, parameter in case.parameters.items():
                 # The trainer hands over the sum of the micro-batches, not the mean.
                 grad = case.stored(name, draw(case.seed, f"grad{plan.step}:{name}", parameter.shape)) / tg.GRAD_SCALE
-                if name.endswith(("table", "value_embed")):
+                if name.endswith(("table", "value_embed", "expert_up", "expert_down")):
                     grad[~rows_read(plan.step, name)] = 0
                 if name == "ngram.table":
                     fetched.grad += grad[route.wanted]
@@ -198,12 +212,12 @@ def check_train(spec, monkeypatch, tmp_path):
     assert tg.untie_step(config) == expect["untie_after_step"]
     assert_attention(final_plan, expect["final_attention"])
     tg.warm_up(trainer)
-    averaging = watch_averaging(case, monkeypatch, before=lambda: trainer.validate(final_plan))
+    averaging = watch_averaging(case, monkeypatch, before=lambda: trainer.validate(final_plan)["val_loss"])
 
     feed = trainer.loader.training([tg.plan_step(config, step) for step in range(config.steps)], tg.Position())
     for (plan, work, _), expected in zip(feed, expect["steps"], strict=True):
         if plan.step % config.val_every == 0:
-            val_losses[str(plan.step)] = trainer.validate(plan)
+            val_losses[str(plan.step)] = trainer.validate(plan)["val_loss"]
         assert crc(*(batch.tokens.distinct[batch.tokens.inverse] for batch in work.batches)) == expected["input_crc32"]
         assert sum(len(batch.cu_seqlens) - 1 for batch in work.batches) == expected["documents"]
         sets = [batch.targets[0].candidates for batch in work.batches]
@@ -212,7 +226,7 @@ def check_train(spec, monkeypatch, tmp_path):
             assert getattr(plan, name) == close(expected[name]), name
         assert_attention(plan, expect["stage_attention"][plan.stage])
         assert trainer.step(work, plan)[0].item() == pytest.approx(expected["train_loss"], abs=tolerance["loss"])
-    val_losses[str(config.steps)] = trainer.validate(final_plan)
+    val_losses[str(config.steps)] = trainer.validate(final_plan)["val_loss"]
 
     assert val_losses == pytest.approx(expect["val_loss"], abs=tolerance["loss"])
     assert averaging["before"] == pytest.approx(expect["val_loss_before_averaging"], abs=tolerance["loss"])
@@ -225,20 +239,26 @@ def check_train(spec, monkeypatch, tmp_path):
 
 def check_schedule(spec, monkeypatch, tmp_path):
     config, expect = config_of(spec), spec["expect"]
+    assert_schedule(config, expect)
+    for start, expected in zip(tg.stage_starts(config), expect["stages"], strict=True):
+        plan = tg.plan_step(config, start)
+        assert plan.micro_tokens == (expected["micro_tokens"],) * 8
+        assert plan.longest_document == expected["max_doc"]
+        assert_attention(plan, expected)
+    assert table_steps(config, "ngram.table") == table_steps(config, "attention.value_embed") == expect["table_steps"]
+    assert_hashes(config, stream(spec["seed"], "batch", spec["tokens"], spec["mean_doc"]), expect)
+
+
+def assert_schedule(config, expect):
     starts, plans = tg.stage_starts(config), [tg.plan_step(config, step) for step in range(config.steps)]
     assert [*starts[1:], config.steps] == expect["stage_ends"]
     assert tg.untie_step(config) == expect["untie_after_step"]
     assert tg.scheduled_tokens(config) == expect["total_tokens"]
-    for start, expected in zip(starts, expect["stages"], strict=True):
-        assert plans[start].micro_tokens == (expected["micro_tokens"],) * 8
-        assert plans[start].longest_document == expected["max_doc"]
-        assert_attention(plans[start], expected)
     for step, expected in expect["steps"].items():
         plan = plans[int(step)]
         figures = plan._asdict() | {"phi_omega": (plan.fast_beta, plan.fast_share)}
         for name, value in expected.items():
             assert figures[name] == close(value), (step, name)
-    assert table_steps(config, "ngram.table") == table_steps(config, "attention.value_embed") == expect["table_steps"]
 
     names = {"A1": "long", "A2": "short_fourths", "A3": "short_updates", "A4": "long_fourths"}
     for name, expected in expect["averages"].items():
@@ -246,7 +266,6 @@ def check_schedule(spec, monkeypatch, tmp_path):
         rates = {plan.step: rate for plan in plans if (rate := tg.average_rate(config, average, plan.step))}
         assert list(rates) == (expected.get("steps") or list(range(expected["first_step"], config.steps)))
         assert list(rates.values()) == close([1] + [expected["rate"]] * (len(rates) - 1))
-    assert_hashes(config, stream(spec["seed"], "batch", spec["tokens"], spec["mean_doc"]), expect)
 
 
 CHECKS = {"forward": check_forward, "optimizer": check_optimizer, "train": check_train, "schedule": check_schedule}

@@ -39,6 +39,7 @@ def stream(seed, name, n, mean_doc):
 def reference_name(name):
     name = re.sub(r"^blocks\.\d+\.skip", "skip", name)
     name = re.sub(r"^layer_mixers\.(\w+)", r"\1_mix", name)
+    name = re.sub(r"experts\.(up|down)", r"experts.expert_\1", name)
     name = re.sub(r"second\.mlp\.(\w+)", r"mlp.\g<1>2", name)
     return re.sub(r"^blocks\.(\d+)\.\w+\.", r"layer\1.", name)
 
@@ -54,8 +55,12 @@ def settings_88(spec):
 
 def settings_92(spec):
     """The preset at full size, and then whatever the file sets in other terms than Config's."""
-    settings = vars(tg.make_config({"preset": ["full", "record92"]})) | spec.get("model", {})
-    settings["vocab_size"] = settings.pop("vocab", settings["vocab_size"])
+    model = dict(spec.get("model", {}))
+    cells = [f"experts={model.pop('experts')}"] if "experts" in model else []
+    cells += [f"{key}={spec[key] / 128}" for key in ("pointer_block", "val_pointer_block") if key in spec]
+    settings = vars(tg.make_config({"preset": ["full", spec["recipe"]], "set": cells})) | model
+    if "vocab" in settings:  # the files give V, which has room for a pointer's gate
+        settings["vocab_size"] = min(settings.pop("vocab") - settings["recipe"].pointer, tg.GPT2_VOCAB)
     if "stage_ends" in spec:
         *_, scheduled, total = spec["stage_ends"]
         settings |= dict(steps=total, extension_steps=total - scheduled)
@@ -97,7 +102,7 @@ class Case:
 
     def order(self, name, array):
         """The file's rows in the trainer's order, where the two differ."""
-        if name.endswith((".q", ".k")):
+        if name.endswith((".q", ".k")) and name.startswith("layer"):
             # The files turn channel 2j against 2j + 1; the trainer stores the same pairs as j and j + head_dim / 4.
             half, width = self.config.head_dim // 2, len(array) // self.config.heads
             return (np.arange(self.config.heads)[:, None] * width + np.r_[0:half:2, 1:half:2, half:width]).ravel()

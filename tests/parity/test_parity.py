@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import parity92
+import parity393
 import pytest
 import torch
 from reference_case import CPU, FILES, Case, draw, reference_name, stream
@@ -79,7 +80,7 @@ def check_train(spec, monkeypatch, tmp_path):
     tg.warm_up(trainer)
 
     def validate(step):
-        val_losses[str(step)] = trainer.validate(tg.plan_step(config, step))
+        val_losses[str(step)] = trainer.validate(tg.plan_step(config, step))["val_loss"]
         assert_attention(tg.plan_step(config, step), expect["val_attention"][str(step)])
 
     feed = trainer.loader.training([tg.plan_step(config, step) for step in range(config.steps)], tg.Position())
@@ -101,19 +102,29 @@ def check_train(spec, monkeypatch, tmp_path):
         assert np.linalg.norm(moved.ravel()) == pytest.approx(expected, rel=case.tolerance("distance", moved)), name
 
 
+def checks_for(spec):
+    if "recipe" not in spec:
+        return {"forward": check_forward, "optimizer": check_optimizer, "train": check_train}
+    return (parity92 if spec["recipe"] == "record92" else parity393).CHECKS
+
+
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_reference(path, monkeypatch, tmp_path):
     spec = json.loads(path.read_text())
-    checks = {"forward": check_forward, "optimizer": check_optimizer, "train": check_train}
-    if spec.get("recipe") == "record92":
-        checks = parity92.CHECKS
-    checks[spec["kind"]](spec, monkeypatch, tmp_path)
+    checks_for(spec)[spec["kind"]](spec, monkeypatch, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["forward_a", "loop_b", "forward92_c"])
+@pytest.mark.parametrize("name", ["forward_a", "loop_b", "forward92_c", "forward_next_a"])
 def test_the_definitions_in_part_one_give_the_reference_too(name, monkeypatch, tmp_path):
     spec = json.loads(next(path for path in FILES if path.stem == name).read_text())
-    (parity92.check_forward if "recipe" in spec else check_forward)(spec, monkeypatch, tmp_path, plain=True)
+    checks_for(spec)["forward"](spec, monkeypatch, tmp_path, plain=True)
+
+
+@pytest.mark.parametrize(("recipe", "weights"), [("pr391", 292_171_476), ("pr393", 329_163_719)])
+def test_the_number_of_weights_outside_the_ngram_table(recipe, weights):
+    with torch.device("meta"):
+        model = tg.GPT(tg.make_config({"preset": ["full", recipe]}), tg.Kernels("meta"))
+    assert sum(p.numel() for name, p in model.named_parameters() if name != "ngram.table") == weights
 
 
 def test_full_size_figures_of_the_recipe():

@@ -19,6 +19,7 @@ import train_gpt as tg
 
 from ..inference.inputs import Inputs, Runs, model_inputs
 from ..inference.kv_cache import Decoder, Past, cache_problem
+from ..inference.pointing import logits_at
 
 
 class LoopedGPTConfig(PreTrainedConfig):
@@ -63,6 +64,8 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
             kernels.adapt_to(self.gpt)
         if self.gpt.ngram:
             self.gpt.ngram.table = nn.Parameter(torch.zeros(settings.ngram_rows, self.gpt.ngram.table.shape[1]))
+        if settings.recipe.token_classes:
+            self.gpt.register_buffer("token_classes", torch.arange(settings.padded_vocab))
         for module in self.gpt.modules():
             module._non_persistent_buffers_set.clear()  # transformers would blank them, so they are saved too
 
@@ -104,6 +107,8 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         self.gpt.kernels.device = self.gpt.head.device
         self.gpt.kernels.dtype = self.gpt.head.dtype
         loader = tg.Loader(self.settings, tg.World(self.gpt.head.device))
+        if self.settings.recipe.token_classes:
+            loader.classes = self.gpt.get_buffer("token_classes").cpu().numpy()
         return functools.partial(model_inputs, tg, loader, self.gpt, self.plan._replace(loop_passes=passes))
 
     def forward(
@@ -117,7 +122,8 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> CausalLMOutput | tuple[Tensor, ...]:
         """input_ids, attention_mask and labels: (B, T) -> logits: (B, T, V), or those of the last `logits_to_keep`.
 
-        Padding may be anywhere: it is taken out before the model runs, and its logits mean nothing.
+        Padding may be anywhere: it is taken out before the model runs, and its logits mean nothing. With a copy
+        pointer, the logits are the log-probabilities of its mixture with the softmax.
         """
         for name in ("inputs_embeds", "past_key_values"):
             if kwargs.get(name) is not None:
@@ -130,13 +136,13 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         texts = [tuple(row[keep].tolist()) for row, keep in zip(input_ids.cpu(), real.cpu(), strict=True)]
 
         if generation is not None and logits_to_keep == 1 and all(texts):
-            states = self._last_states(texts, generation)
+            logits = self._last_logits(texts, generation)
         else:
-            flat = self.gpt(*self._inputs()([(*text, 0) for text in texts if text]))
-            states = flat.new_zeros(*real.shape, flat.shape[1])
-            states[real] = flat
-            states = states[:, -logits_to_keep:]
-        logits = self.gpt.logits(states.flatten(0, 1)).unflatten(0, states.shape[:2])
+            batch, plan, tables = self._inputs()([(*text, 0) for text in texts if text])
+            states = self.gpt(batch, plan, tables)
+            position = (real.flatten().cumsum(0) - 1).clamp(min=0).view_as(real)  # padding repeats a real one
+            position = position[:, -logits_to_keep:].to(states.device)
+            logits = logits_at(self.gpt, states, batch, position.flatten()).unflatten(0, position.shape)
         spare_start = spare_start[:, -logits.shape[1] :, None]
         if spare_start.any():  # what follows it is the true start, which is no text, and so costs nothing
             is_start = torch.arange(logits.shape[-1], device=logits.device) == self.settings.start_token
@@ -158,11 +164,11 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         leading_starts = real & (place <= 2) & (input_ids == self.settings.start_token)
         return real & (place == 1) & (leading_starts.sum(1, keepdim=True) == 2)
 
-    def _last_states(self, texts: list[tuple[int, ...]], generation: _Generation) -> Tensor:
-        """(B, 1, d)."""
+    def _last_logits(self, texts: list[tuple[int, ...]], generation: _Generation) -> Tensor:
+        """(B, 1, V)."""
         decoder = Decoder(self.gpt, self._inputs())
         generation.pasts = {text: decoder.advance(text, generation.pasts.get(text[:-1])) for text in set(texts)}
-        return torch.stack([generation.pasts[text].state for text in texts])
+        return torch.stack([decoder.logits(text, generation.pasts[text]) for text in texts])
 
     @functools.cached_property
     def _cache_works(self) -> bool:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 WRAPPER = "modeling_looped_gpt"
-_FROM_INFERENCE = ("inputs", "kv_cache", "settling", "subclassing")
+_FROM_INFERENCE = ("inputs", "kv_cache", "pointing", "settling", "subclassing")
 
 _ALWAYS_THERE = {"torch", "numpy", *sys.stdlib_module_names}
 _FOR_TRAINING = {"tiktoken", "tiktoken_ext", "tokenizers", "triton", "resource", "fcntl"}  # Windows lacks the last two

@@ -114,7 +114,7 @@ def _count_right(trained: Trained, task: "tasks.Task", instances: Sequence["task
     last_inputs = (np.cumsum([len(run) - 1 for run in runs]) - 1).tolist()
     answers = torch.tensor([run[-1] for run in runs])
 
-    logits = trained.model.logits(trained.states(batch, plan._replace(loop_passes=passes), tables, last_inputs))
+    logits = trained.logits(batch, plan._replace(loop_passes=passes), tables, last_inputs)
     guesses = logits[:, : task.answers].argmax(1).cpu()  # the question is which answer, not whether one is due
     return int((guesses == answers).sum())
 

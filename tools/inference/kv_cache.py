@@ -2,8 +2,10 @@
 
 The model looks back only through two of its kernels, `attention` and `previous`, and through the hashes of its batch.
 So each new token takes the model's own forward pass, alone, with those two answering from what earlier calls left.
+The copy pointer reads only the final states, so its keys are kept beside those.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from torch import Tensor
 import train_gpt as tg
 
 from .inputs import Inputs, Runs
+from .pointing import mixture_logits
 from .settling import settling_model
 from .subclassing import KernelsMixin, with_mixin
 
@@ -25,6 +28,7 @@ class Past(NamedTuple):
     entries: list[Tensor]  # in the order of the calls: a last row for `previous`; keys and values for `attention`
     passes: int  # of the loop, that `entries` covers
     passes_used: int  # by the last token, which may be fewer with --loop-until
+    pointer_keys: Tensor | None  # of the positions that the last token may copy from, and then its own
 
 
 def _last(x: Tensor, count: int) -> Tensor:
@@ -40,8 +44,8 @@ class _Recording(KernelsMixin):
         self.entries.append(x[-1:].clone())
         return super().previous(x)
 
-    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int, scale: float) -> tg.Attend:
-        plain_attend = super().attention(cu_seqlens, length, max_seqlen, window, scale)
+    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> tg.Attend:
+        plain_attend = super().attention(cu_seqlens, length, max_seqlen, window)
         in_reach = min(window, length - int(cu_seqlens[-2]))  # of the last document
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -62,7 +66,7 @@ class _Continuing(KernelsMixin):
         self.entries.append(x)
         return next(self.earlier)
 
-    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int, scale: float) -> tg.Attend:
+    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> tg.Attend:
         def extended(new: Tensor) -> Tensor:
             old = _last(next(self.earlier), 0 if self.starts_document else window)
             self.entries.append(torch.cat((old, new)))
@@ -75,7 +79,7 @@ class _Continuing(KernelsMixin):
                 old = len(k) - length
                 visible = torch.ones(length, len(k), dtype=torch.bool, device=k.device).tril(old).triu(old - window)
             q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # (1, H, positions, D)
-            return F.scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1)
+            return F.scaled_dot_product_attention(q, k, v, visible, scale=1.0)[0].transpose(0, 1)
 
         return attend
 
@@ -112,23 +116,47 @@ class Decoder:
             self.model, _Continuing, earlier=iter(past.entries), entries=entries, starts_document=starts_document
         )
         if self.loop_until is None:
-            return past._replace(state=model(batch, plan, tables), entries=entries)
+            return self._continued(tokens, past, model(batch, plan, tables), entries)
 
         model, settling = settling_model(model, batch, self.loop_until, 0 if starts_document else past.passes_used)
         state = model(batch, plan._replace(loop_passes=past.passes), tables)
         if settling.unsettled and past.passes < plan.loop_passes:
             return self.prefill(tokens)  # the new token needs a pass for which the earlier ones have no keys
-        return Past(state, entries, past.passes, int(settling.passes_used))
+        return self._continued(tokens, past, state, entries)._replace(passes_used=int(settling.passes_used))
+
+    def _continued(self, tokens: Sequence[int], past: Past, state: Tensor, entries: list[Tensor]) -> Past:
+        keys, config = past.pointer_keys, self.model.config
+        if self.model.pointer and keys is not None:
+            trainer = sys.modules[type(self.model).__module__]  # it may be a fork
+            lookback = trainer.pointer_lookback(config, len(tokens) - 1, training=False)
+            _, own_key, _ = self.model.pointer.project(state)
+            keys = torch.cat((_last(keys, 0 if tokens[-1] == config.start_token else lookback), own_key))
+        return past._replace(state=state, entries=entries, pointer_keys=keys)
 
     def prefill(self, tokens: Sequence[int]) -> Past:
         batch, plan, tables = self.inputs([[*tokens, 0]])
         entries: list[Tensor] = []
         model = with_mixin(self.model, _Recording, entries=entries)
         if self.loop_until is None:
-            return Past(model(batch, plan, tables)[-1:].clone(), entries, plan.loop_passes, plan.loop_passes)
-        model, settling = settling_model(model, batch, self.loop_until)
-        state = model(batch, plan, tables)[-1:].clone()
-        return Past(state, entries, int(settling.passes_used.max()), int(settling.passes_used[-1]))
+            states = model(batch, plan, tables)
+            passes = passes_used = plan.loop_passes
+        else:
+            model, settling = settling_model(model, batch, self.loop_until)
+            states = model(batch, plan, tables)
+            passes, passes_used = int(settling.passes_used.max()), int(settling.passes_used[-1])
+        keys = None
+        if model.pointer and batch.reach:
+            _, keys, _ = model.pointer.project(states[int(batch.reach.earliest[-1]) :])
+        return Past(states[-1:].clone(), entries, passes, passes_used, keys)
+
+    def logits(self, tokens: Sequence[int], past: Past) -> Tensor:
+        """Of the token after these, (1, V). `past` is what `advance` returned for them."""
+        if past.pointer_keys is None:
+            return self.model.logits(past.state)
+        keys = past.pointer_keys[:-1]
+        in_reach = torch.tensor(tokens[-len(keys) - 1 : -1], dtype=torch.int64, device=keys.device)
+        visible = torch.ones(1, len(keys), dtype=torch.bool, device=keys.device)
+        return mixture_logits(self.model, past.state, keys, in_reach, visible)
 
 
 @torch.no_grad()

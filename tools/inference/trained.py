@@ -15,6 +15,7 @@ from ..common.cli import note
 from ..common.scripts import load_script
 from ..upgrade import upgraded
 from .inputs import Inputs, Runs, model_inputs
+from .pointing import logits_at
 from .settling import settling_model
 from .text import OwnTokenizer, Tokenizer, check_tokenizer_flag
 
@@ -95,6 +96,8 @@ class Trained:
         self.model = _load_model(trainer, self.config, world.device, path)
         self.plan: tg.Plan = trainer.validation_plan(self.config, checkpoint["progress"]["step"])
         self.loader: tg.Loader = trainer.Loader(self.config, world)
+        if "token_classes" in checkpoint:
+            self.loader.classes = checkpoint["token_classes"].long().numpy()
 
         self.passes_used: list[Tensor] = []  # with --loop-until: by each position that has been scored or sampled
         self.loop_until: float | None = getattr(args, "loop_until", None)
@@ -104,13 +107,19 @@ class Trained:
 
     @torch.no_grad()
     def states(self, batch: tg.Batch, plan: tg.Plan, tables: tg.Tables, wanted: Any) -> Tensor:
-        """The final hidden states at the positions that `wanted` indexes."""
+        """The final hidden states of all positions. Those that `wanted` indexes count in `passes_used`."""
         if self.loop_until is None:
-            return self.model(batch, plan, tables)[wanted]
+            return self.model(batch, plan, tables)
         model, settling = settling_model(self.model, batch, self.loop_until)
         states = model(batch, plan, tables)
         self.passes_used.append(settling.passes_used[wanted].cpu())
-        return states[wanted]
+        return states
+
+    @torch.no_grad()
+    def logits(self, batch: tg.Batch, plan: tg.Plan, tables: tg.Tables, positions: list[int]) -> Tensor:
+        """Of the token after each of these rising positions, with the copy pointer's part."""
+        states = self.states(batch, plan, tables, positions)
+        return logits_at(self.model, states, batch, torch.tensor(positions, device=states.device))
 
     def mean_passes_used(self) -> float:
         """Since this was last asked."""
@@ -138,16 +147,16 @@ class Trained:
         return model_inputs(self.trainer, self.loader, self.model, self.plan, runs)
 
     @torch.no_grad()
-    def losses(self, runs: Runs, skip: int = 0) -> Tensor:
+    def losses(self, runs: Runs, skip: int = 0, pair_mask: Tensor | None = None) -> Tensor:
         """The loss at each position of each run, after its first `skip`."""
         batch, plan, tables = self.inputs(runs)
         scored = batch.position >= skip
-        states = self.states(batch, plan, tables, scored)
-        targets = batch.targets[0]
-        targets = targets._replace(ids=targets.ids[scored], weights=targets.weights[scored])
-        return self.model.kernels.val_losses(self.model, states, targets)
+        model, states = self.model, self.states(batch, plan, tables, scored)
+        targets = batch.targets[0]._replace(
+            copy=model.pointer(states, batch.reach, model.kernels) if model.pointer else None,
+            banned=None if pair_mask is None else pair_mask[batch.tokens.distinct[batch.tokens.inverse]],
+        )
+        return model.kernels.val_losses(model, states[scored], tg.targets_at(targets, scored))
 
-    @torch.no_grad()
     def next_logits(self, tokens: Sequence[int]) -> Tensor:
-        states = self.states(*self.inputs([[*tokens, 0]]), wanted=[-1])
-        return self.model.logits(states)[0].cpu()
+        return self.logits(*self.inputs([[*tokens, 0]]), positions=[len(tokens) - 1])[0].cpu()

@@ -51,11 +51,13 @@ def matmul_rate(kernels: tg.FastKernels, world: tg.World) -> float:
 
 def flops_per_token(config: tg.Config, plan: tg.Plan) -> float:
     """Forward and backward products of the layers and the head. Attention counts as if every window were full."""
-    span, total = tg.loop_span(config), 6.0 * config.dim * plan.candidates
+    span = tg.loop_span(config)
+    total = (4.5 if plan.sampled_head_grad else 6.0) * config.dim * plan.candidates
     for index, layer in enumerate(tg.layer_table(config)):
         keys = min(plan.window_tokens[layer.window], MEAN_DOCUMENT, plan.longest_document)
         widths = config.dim * (2 - (layer.narrow_qk + layer.narrow_v) / 2)  # of q and of v, together
-        flops = (layer.mlp + layer.second_mlp) * 12.0 * config.dim * config.hidden_dim
+        first_mlp = config.expert_hidden_dim if layer.experts else layer.mlp * config.hidden_dim
+        flops = 12.0 * config.dim * (first_mlp + layer.second_mlp * config.hidden_dim)
         flops += layer.attention * widths * (12 * config.dim + 6 * keys)
         backward_passes = min(plan.loop_passes, config.loop_backprop or plan.loop_passes)
         total += flops * ((plan.loop_passes + 2 * backward_passes) / 3 if index in span else 1)
@@ -157,11 +159,16 @@ def _tell(world: tg.World, text: str) -> None:
 
 def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dict[str, Any]:
     started = time.perf_counter()
+    if config.fit_table:
+        config, lines = tg.with_table_that_fits(config, world)
+        for line in lines:
+            _tell(world, line)
     kernels = tg.select_kernels(config, world.device)
     prefixes = np.random.RandomState(0).randint(-1, config.vocab_size, config.padded_vocab)
     tg.agree_on_kernels(kernels, world)
     tg.require_room_for_table(config, world, kernels)
     trainer = tg.Trainer(config, world, kernels, prefixes)
+    trainer.loader.classes = np.arange(config.padded_vocab)  # the real ones would need the tokenizer
     _tell(world, f"kernels chosen after {time.perf_counter() - started:.0f} s: {kernels.summary()}")
     tg.warm_up(trainer)
     compile_s, start_memory = time.perf_counter() - started, tg.peak_memory_mib(world.device)[0]

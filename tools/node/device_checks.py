@@ -40,7 +40,7 @@ Gradients = dict[str, Tensor]
 
 @functools.cache
 def fastest(precision: Any, fp8_layers: bool = False) -> tg.FastKernels:
-    config = tg.Config(precision=precision, fp8_layers=fp8_layers, compile=False, cuda_graphs=False)
+    config = tg.Config(recipe=tg.PR_393, precision=precision, fp8_layers=fp8_layers, compile=False, cuda_graphs=False)
     kernels = tg.select_kernels(config, DEVICE)
     print(f"{precision}: {kernels.summary()}", flush=True)
     return kernels
@@ -79,16 +79,69 @@ class KernelChecks:
         v, grad = (x[..., : width // v_narrower].contiguous() for x in (v, grad))
         starts = [0, 1, 3, length // 4, length, length, length]  # padded, as for a CUDA graph
         cu_seqlens = torch.tensor(starts, dtype=torch.int32, device=DEVICE)
-        attend = kernels.attention(cu_seqlens, length, length * 3 // 4, window, 0.1)
-        y = attend(*(x.requires_grad_() for x in (q, k, v)))
+        attend = kernels.attention(cu_seqlens, length, length * 3 // 4, window)
+        y = attend(0.125 * q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
         return [y, *torch.autograd.grad(y, (q, k, v), grad)]
 
-    def head_job(self, kernels: tg.FastKernels, rows: int = 2048) -> Job:
+    def head_job(self, kernels: tg.FastKernels, rows: int = 2048, pointer: bool = False) -> Job:
+        """With `pointer`, as in pr393: the mixture, and a sampled gradient."""
         torch.manual_seed(0)
         rows, width, vocab = (rows, 768, 50304) if self.full else (32, 64, 1024)
         x, head = _random(kernels, rows, width), _random(kernels, vocab, width, scale=0.125)
         targets = tg.Targets(torch.randint(vocab, (rows, 4)).to(DEVICE), torch.rand(rows, 4).to(DEVICE), None)
-        return lambda: kernels.learn(x, head, targets, cap=23.0)
+        if pointer:
+            copy, drawn = torch.rand(rows, 2).to(DEVICE) / 2, torch.tensor(tg.head_grad_positions(rows, 0)).to(DEVICE)
+            targets = targets._replace(ids=targets.ids.clamp(max=vocab - 2), gate=-1, copy=copy, drawn=drawn)
+        return lambda: [y for y in kernels.learn(x, head, targets, cap=23.0) if y is not None]
+
+    def qkv_job(self, kernels: tg.FastKernels) -> Job:
+        """Of a wide layer that shifts its keys."""
+        torch.manual_seed(0)
+        rows, config = (16_384, tg.Config()) if self.full else (32, tg.Config(heads=2, head_dim=16))
+        attention = tg.Attention(config, tg.Layer(key_shift=True)).bfloat16().to(DEVICE, kernels.dtype)
+        x = _random(kernels, rows, config.dim).requires_grad_()
+        grads = _random(kernels, 3, rows, config.heads, config.head_dim, scale=0.02).unbind()
+        position = torch.arange(rows, device=DEVICE)
+        cos_sin = tg.rotary_cos_sin(position, torch.rand(config.head_dim // 4).to(DEVICE), paired=False)
+        view = tg.View(cos_sin, cos_sin.new_ones(()), attend=lambda q, k, v: v)
+
+        def job() -> list[Tensor]:
+            ys = kernels.run(type(kernels).qkv, kernels, attention, x, view, (position == 0)[:, None])
+            return [*ys, *torch.autograd.grad(ys, (x, attention.q, attention.k, attention.v), grads)]
+
+        return job
+
+    def experts_job(self, kernels: tg.FastKernels) -> Job:
+        """The choices are given, and are as uneven as early in a run."""
+        torch.manual_seed(0)
+        rows, config = (16_384, tg.Config()) if self.full else (32, tg.Config(heads=2, head_dim=16))
+        experts = tg.Experts(config).to(DEVICE, kernels.dtype)
+        experts.up.data, experts.down.data = _random(kernels, 2, *experts.up.shape, scale=0.03)
+        x, grad = (x.clone() for x in _random(kernels, 2, rows, config.dim))
+        choice = (len(experts.up) * torch.rand(rows).square()).long().to(DEVICE)
+        if kernels.fp8_layers:
+            kernels.fast_mlps = {experts: [torch.full((), scale, device=DEVICE) for scale in (2**-3, 2**-10)]}
+
+        def job() -> list[Tensor]:
+            y = kernels.run(type(kernels).experts, kernels, experts, x.requires_grad_(), choice)
+            return [y, *torch.autograd.grad(y, (x, experts.up, experts.down), grad)]
+
+        return job
+
+    def pointer_job(self, kernels: tg.FastKernels) -> Job:
+        torch.manual_seed(0)
+        rows, width, document = (16_384, 128, 700) if self.full else (96, 16, 70)
+        q, k = (x.clone() for x in _random(kernels, 2, rows, width))
+        sink_scores, grad = torch.randn(rows).to(DEVICE), torch.randn(rows, 2).to(DEVICE)
+        tokens, earliest = torch.randint(20, (rows + 1,)), torch.arange(rows) // document * document
+        reach = tg.Reach(*(x.to(DEVICE, torch.int32) for x in (tokens[:-1], tokens[1:], earliest)))
+        inputs = [x.requires_grad_() for x in (q, k, sink_scores)]
+
+        def job() -> list[Tensor]:
+            masses = kernels.copy_mass(q, k, sink_scores, reach)
+            return [masses, *torch.autograd.grad(masses, inputs, grad)]
+
+        return job
 
     def mlp_job(self, kernels: tg.FastKernels) -> Job:
         """With FP8 in the layers, it has the delayed scales of a second step."""
@@ -132,17 +185,29 @@ class KernelChecks:
     def check_mlp_in_bfloat16(self) -> str:
         return _near(self.mlp_job(fastest("bf16"))(), self.mlp_job(PLAIN)(), 0.02)
 
+    def check_pointer(self) -> list[str]:
+        """Its weights, and the loss that mixes them in."""
+        return [
+            _near(self.pointer_job(fastest("bf16"))(), self.pointer_job(PLAIN)(), 0.02),
+            _near(self.head_job(fastest("fp32"), pointer=True)(), self.head_job(PLAIN, pointer=True)(), 1e-4),
+        ]
+
+    def check_experts_in_bfloat16(self) -> str:
+        return _near(self.experts_job(fastest("bf16"))(), self.experts_job(PLAIN)(), 0.02)
+
     def check_fp8(self) -> list[str]:
-        """A product, the head, and the MLP of each recipe."""
+        """A product, the head, the MLP of each recipe, q k v and the experts."""
         if not _has_fp8():
             return ["this GPU has no FP8"]
-        kernels = fastest("fp8")
+        kernels, in_layers = fastest("fp8"), _compiled(fastest("fp8", fp8_layers=True))
         x, weight = _random(kernels, 2, 256, 768)
         return [
             _near([kernels.linear(x, weight)], [x.float() @ weight.float().T], 0.06),
             _near(self.head_job(_compiled(kernels))(), self.head_job(PLAIN)(), 0.12),
             _near(self.mlp_job(kernels)(), self.mlp_job(PLAIN)(), 0.12),
-            _near(self.mlp_job(_compiled(fastest("fp8", fp8_layers=True)))(), self.mlp_job(PLAIN)(), 0.12),
+            _near(self.mlp_job(in_layers)(), self.mlp_job(PLAIN)(), 0.12),
+            _near(self.qkv_job(in_layers)(), self.qkv_job(PLAIN)(), 0.12),
+            _near(self.experts_job(in_layers)(), self.experts_job(PLAIN)(), 0.12),
         ]
 
     def _milliseconds(self, job: Job) -> float:
@@ -163,9 +228,14 @@ class KernelChecks:
         places: list[tuple[str, tg.FastKernels, Callable[[tg.FastKernels], Job], list[str]]] = [
             ("the head", kernels, functools.partial(self.head_job, rows=16_384), ["triton_loss", "triton_transpose"]),
             ("record 88's MLP", kernels, self.mlp_job, ["triton_mlp"]),
+            ("the pointer", kernels, self.pointer_job, ["triton_pointer"]),
         ]
         if _has_fp8():
-            places.append(("record 92's MLP", fastest("fp8", True), self.mlp_job, ["triton_mlp", "triton_transpose"]))
+            places += [
+                ("record 92's MLP", fastest("fp8", True), self.mlp_job, ["triton_mlp", "triton_transpose"]),
+                ("q k v", fastest("fp8", True), self.qkv_job, ["triton_qkv"]),
+                ("the experts", fastest("fp8", True), self.experts_job, ["triton_experts"]),
+            ]
         results = []
         for place, kernels, make_job, options in places:
             kernels = _compiled(kernels)
@@ -187,6 +257,11 @@ def _keep_gradient(p: tg.Parameters, config: tg.Config, now: tg.Now) -> None:
     p.state["grad"].copy_(p.grad)
 
 
+def _choose_by_position(experts: tg.Experts, routing: Tensor) -> Tensor:
+    """Rounding would send some tokens to other experts, and then no bound would hold."""
+    return torch.arange(len(routing), device=routing.device) % 11 % routing.shape[1]
+
+
 def step_gradients(config: tg.Config, kernels: tg.FastKernels, world: tg.World) -> Gradients:
     """On rank 0: one step's loss and every gradient, as the update rules get them from all ranks.
 
@@ -197,8 +272,9 @@ def step_gradients(config: tg.Config, kernels: tg.FastKernels, world: tg.World) 
         name: rule._replace(step=_keep_gradient, state=lambda zeros: {"grad": zeros}, every=1)
         for name, rule in tg.UPDATE_RULES.items()
     }
-    with mock.patch.dict(tg.UPDATE_RULES, keeping):
+    with mock.patch.dict(tg.UPDATE_RULES, keeping), mock.patch.object(tg.Experts, "choose", _choose_by_position):
         trainer = tg.Trainer(config, world, kernels, np.arange(config.padded_vocab) // 2 - 1)
+        trainer.loader.classes = np.arange(config.padded_vocab)  # the real ones would need the tokenizer
         _open_every_gate(trainer)
         if kernels.cuda_graphs:
             tg.warm_up(trainer)
@@ -221,7 +297,8 @@ def _open_every_gate(trainer: tg.Trainer) -> None:
     for name, parameter in trainer.model.named_parameters():
         if name == "ngram.table" and trainer.optimizer.rows:  # each rank has only its own rows
             noise = 0.02 * torch.randn(trainer.config.ngram_rows, parameter.shape[1], generator=random)
-            noise = torch.cat((noise, torch.zeros(trainer.world.size, noise.shape[1])))[trainer.optimizer.rows.own]
+            noise = torch.cat((noise, torch.zeros(trainer.world.size, noise.shape[1])))
+            noise = noise[trainer.world.rank :: trainer.world.size][: len(parameter)]
         else:
             noise = 0.02 * torch.randn(parameter.shape, generator=random)
         parameter.copy_((parameter.bfloat16().float() + noise.to(parameter.device)).bfloat16())

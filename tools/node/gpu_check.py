@@ -46,7 +46,7 @@ SMALL = (
     "--preset tiny --depth 3 --vocab-size 1000 --sign-rows 256 "
     "--step-tokens 384 --micro-batches 2 --fuse 1 --window-unit 8 --val-micro-tokens 256"
 )
-_EIGHTH_OF_THE_TABLE = tg.RECIPES["record92"].by_size["full"]["ngram_rows"] // 8
+_EIGHTH_OF_THE_TABLE = tg.RECIPES["pr393"].by_size["full"]["ngram_rows"] // 8
 _LOOP = "--loop-passes", "2"
 # A part that fails is tried again with less that can go wrong, so that it still yields figures.
 _UNCOMPILED = ["--no-compile"]
@@ -69,10 +69,10 @@ class Check:
         self.flags: list[str] = list(args.flags)  # the user's, then those of a retry
         self.deadline = 0.0
 
-    def _record92(self, rows: int) -> list[str]:
-        """That recipe's flags, with a table of this many rows at full size."""
+    def _recipe(self, rows: int, name: str = "pr393") -> list[str]:
+        """A recipe's flags, with a table of this many rows at full size."""
         sizes = "--ngram-rows 8192 --candidates 384 512 768" if self.small else f"--ngram-rows {rows}"
-        return ["--preset", "record92", *sizes.split()]
+        return ["--preset", name, *sizes.split()]
 
     def _say(self, text: str) -> None:
         print(text, end="", flush=True)
@@ -111,8 +111,8 @@ class Check:
         return self._device_checks("kernels") + self.python(ROOT / "tests" / "parity" / "in_bfloat16.py")
 
     def gradients(self) -> str:
-        """One step's gradients of record92 with the loop, by value: fast against plain, compiled, and replayed."""
-        return self._device_checks("gradients", *self.size, *self._record92(200_000), *_LOOP, *self.flags)
+        """One step's gradients of pr393 with the loop, by value: fast against plain, compiled, and replayed."""
+        return self._device_checks("gradients", *self.size, *self._recipe(200_000), *_LOOP, *self.flags)
 
     def _timed(self, name: str, *flags: str, profile: bool = False) -> tuple[dict[str, Any], str]:
         """The benchmark. It writes `name`.json after each stage, so that a cut loses none that were timed."""
@@ -131,25 +131,29 @@ class Check:
             raise _PassedOver(f"{summary}\nA fast path was passed over.")
         return result, summary
 
-    def record92(self) -> str:
-        """The benchmark of record92, with as much of its n-gram table as each of 8 GPUs holds, and its top kernels."""
-        return self._timed("record92", *self._record92(_EIGHTH_OF_THE_TABLE), profile=True)[1]
+    def pr393(self) -> str:
+        """The benchmark of pr393, with as much of its n-gram table as each of 8 GPUs holds, and its top kernels."""
+        return self._timed("pr393", *self._recipe(_EIGHTH_OF_THE_TABLE), profile=True)[1]
 
     def share(self) -> str:
-        """One rank's part of record92's step on 8 GPUs, with CUDA graphs and without. It updates all the weights."""
-        flags = self._record92(_EIGHTH_OF_THE_TABLE)
+        """One rank's part of pr393's step on 8 GPUs, with CUDA graphs and without. It updates all the weights."""
+        flags = self._recipe(_EIGHTH_OF_THE_TABLE)
         flags += ["--step-tokens", "256" if self.small else "16384", "--micro-batches", "1"]
         with_graphs = self._timed("share", *flags)[1]
         return f"{with_graphs}\n\n{self._timed('share_no_graphs', *flags, '--no-cuda-graphs')[1]}"
 
     def loop(self) -> str:
-        """The benchmark of record92 with the loop."""
-        result, summary = self._timed("loop", *self._record92(_EIGHTH_OF_THE_TABLE), *_LOOP)
-        base = self.out / "record92.json"
+        """The benchmark of pr393 with the loop."""
+        result, summary = self._timed("loop", *self._recipe(_EIGHTH_OF_THE_TABLE), *_LOOP)
+        base = self.out / "pr393.json"
         base_seconds = json.loads(base.read_text()).get("projected_s") if base.exists() else None
         if base_seconds:
-            summary += f"\nstep time against record92: {result['projected_s'] / base_seconds:.2f}"
+            summary += f"\nstep time against pr393: {result['projected_s'] / base_seconds:.2f}"
         return summary
+
+    def record92(self) -> str:
+        """The benchmark of record92, with the same share of its table."""
+        return self._timed("record92", *self._recipe(_EIGHTH_OF_THE_TABLE, "record92"), profile=True)[1]
 
     def bench(self) -> str:
         """The benchmark of record88, with its top kernels."""
@@ -157,13 +161,19 @@ class Check:
         return self._timed("bench", "--preset", "record88", *table, profile=True)[1]
 
     def train(self) -> str:
-        """A short run of record92 with the loop, over NCCL, whose loss must fall; and its end again, resumed."""
+        """A short run of pr393 with the loop, over NCCL, whose loss must fall; and its end again, resumed."""
         steps, middle = (10, 7) if self.small else (30, 17)  # an odd step, so that the tables have gradients waiting
         # What torchrun would set. Its own ranks would outlive a kill of this command.
         one_rank = dict(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
         with tempfile.TemporaryDirectory() as folder:
-            flags = [*self.size, *self._record92(200_000), *_LOOP, "--steps", str(steps), "--val-every", "10"]
-            flags += ["--no-prefix-loss", *self.flags]
+            flags = [*self.size, *self._recipe(200_000), *_LOOP, "--steps", str(steps), "--val-every", "10"]
+            flags += [
+                "--no-prefix-loss",
+                "--set",
+                "token_classes=false",
+                "pair_mask=false",
+                *self.flags,
+            ]  # no tokenizer
             benchmark.write_random_data(_config(flags), Path(folder))
             flags += ["--data", folder, "--repeat-data", "--out", folder, "--no-checkpoint-at-end"]
             try:
@@ -186,11 +196,11 @@ class Check:
         return summary
 
 
-# The most valuable first. Only record92, gradients and bench compile a model: the others find theirs cached.
+# The most valuable first. The parts share, train and loop find their model compiled already.
 PARTS: dict[str, Callable[[Check], str]] = {
     part.__name__: part
     for part in (
-        Check.record92, Check.gradients, Check.kernels, Check.share, Check.train, Check.loop, Check.bench
+        Check.pr393, Check.gradients, Check.kernels, Check.share, Check.train, Check.loop, Check.record92, Check.bench
     )
 }  # fmt: skip
 

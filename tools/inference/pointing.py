@@ -1,0 +1,42 @@
+"""What a model predicts, over the whole vocabulary. An exported model has a copy of this.
+
+A loss needs the copy pointer's mixture only at the next token, and so that is all that the trainer works out.
+"""
+
+import sys
+
+import torch
+from torch import Tensor
+
+import train_gpt as tg
+
+_NEVER = -1e4  # the gate's logit. With -inf, an entropy would be NaN
+
+
+def mixture_logits(model: tg.GPT, states: Tensor, keys: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
+    """Log-probabilities, (n, V), for n states that may copy m tokens, given their keys and visible: (n, m)."""
+    assert model.pointer is not None
+    trainer = sys.modules[type(model).__module__]  # it may be a fork
+    q, _, sink_scores = model.pointer.project(states)
+    weights, sink = trainer.pointer_weights(q, keys, sink_scores, visible)
+    softmax = model.logits(states).softmax(1)
+    copied = torch.zeros_like(softmax).index_add(1, tokens, weights.to(softmax))
+
+    gate = model.config.vocab_size
+    logits = trainer.mixture(softmax, softmax[:, gate, None], copied, sink[:, None]).clamp(min=1e-30).log()
+    logits[:, gate] = _NEVER
+    return logits
+
+
+def logits_at(model: tg.GPT, states: Tensor, batch: tg.Batch, positions: Tensor) -> Tensor:
+    """The logits of the token after each of these rising positions, from the states of the whole batch."""
+    if model.pointer is None or batch.reach is None:
+        return model.logits(states[positions])
+    _, keys, _ = model.pointer.project(states)
+    parts = []
+    for queries in positions.split(256):  # a few at a time, against only the keys in their reach
+        earliest = batch.reach.earliest[queries]
+        index = torch.arange(int(earliest[0]), int(queries[-1]), device=states.device)
+        visible = (earliest[:, None] <= index) & (index < queries[:, None])
+        parts.append(mixture_logits(model, states[queries], keys[index], batch.reach.tokens[index], visible))
+    return torch.cat(parts)
