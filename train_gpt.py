@@ -2971,7 +2971,7 @@ _fp8_mlp_op = _as_operator(
 
 
 def sorted_experts(x: Tensor, choice: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """Kernels.experts for a CPU, and for validation: each expert takes its own tokens. The host reads their numbers."""
+    """Kernels.experts in plain torch: each expert takes its own tokens. The host has to read their numbers."""
     order = choice.argsort(stable=True)
     groups = x.index_select(0, order).split(choice.bincount(minlength=len(up)).tolist())
     outputs = [F.relu(F.linear(rows, u)).square() @ d for rows, u, d in zip(groups, up, down, strict=True)]
@@ -2987,18 +2987,18 @@ _EXPERT_LAUNCH = {"num_warps": 8, "num_stages": 3}
 
 def _expert_rows(choice: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's token or -1, (R,); each tile's expert; and the row where each begins, then where the last ends."""
-    tile = _EXPERT_TILE
+    tile, length = _EXPERT_TILE, choice.shape[0]  # len() would be compiled in as a number
     experts = torch.arange(count + 1, device=choice.device)
     tokens = (choice == experts[:, None]).sum(1)
     earlier = experts < experts[:, None]
     token_starts = (earlier * tokens).sum(1)
     row_starts = (earlier * ((tokens + tile - 1) // tile * tile)).sum(1)
 
-    rows = torch.arange(((len(choice) + tile - 1) // tile + count) * tile, device=choice.device)
+    rows = torch.arange(((length + tile - 1) // tile + count) * tile, device=choice.device)
     owner = (row_starts[1:-1] <= rows[:, None]).sum(1)
     place = rows - row_starts[owner]
     order = choice.to(torch.uint8).argsort(stable=True)
-    source = torch.where(place < tokens[owner], order[(token_starts[owner] + place).clamp(max=len(choice) - 1)], -1)
+    source = torch.where(place < tokens[owner], order[(token_starts[owner] + place).clamp(max=length - 1)], -1)
     return source.int(), owner[::tile].int(), row_starts.int()
 
 
@@ -3137,7 +3137,7 @@ def _experts_weight_grad_output(a: Tensor, b: Tensor, factor: Tensor, row_starts
 
 def _expert_weights(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """(E, hidden, d) in that dtype, then as (E, d, hidden), and each expert's scale."""
-    scales = _amax_scale(weight)
+    scales = _amax_scale(weight) if dtype == _E4M3 else torch.ones(weight.shape[0], device=weight.device)
     weight = _stored_once(to_fp8(weight, scales[:, None, None], dtype))
     transposed = _transposed(weight.flatten(0, 1), tiled=True)  # (d, E hidden)
     return weight, transposed.unflatten(1, weight.shape[:2]).transpose(0, 1), scales
@@ -3164,7 +3164,8 @@ class _GroupedExperts(torch.autograd.Function):
             operators.transpose(x, source), up_transposed, down, hidden, hidden_transposed, amax,
             source, owner, row_starts, up_scales, down_scales, hidden_scale, pre_scale,
         )  # fmt: skip
-        return operators.experts_out(hidden, down_transposed, hidden_scale * down_scales, source, owner, len(x), True)
+        factors = hidden_scale * down_scales
+        return operators.experts_out(hidden, down_transposed, factors, source, owner, x.shape[0], True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -3178,7 +3179,7 @@ class _GroupedExperts(torch.autograd.Function):
 
         factors = 2 * hidden_scale.sqrt() * _MLP_GRAD_SCALE * down_scales
         pre, pre_transposed, pre_amax = operators.experts_hidden(grad, down, factors, source, owner, pre_scale, hidden)
-        x_grad = operators.experts_out(pre, up_transposed, pre_scale * up_scales, source, owner, len(grad), False)
+        x_grad = operators.experts_out(pre, up_transposed, pre_scale * up_scales, source, owner, grad.shape[0], False)
         up_grad = operators.experts_weight_grad(pre_transposed, x_transposed, pre_scale * _MLP_INPUT_SCALE, row_starts)
         return x_grad, None, up_grad, down_grad, amax.amax(), pre_amax.amax(), None
 
@@ -3221,7 +3222,7 @@ class DelayedScales:
 
 # The copy pointer, in the manner of FlashAttention: tiles of scores that are never stored, and only those within reach.
 
-_POINTER_LAUNCH = {"TILE": 64, "num_warps": 8, "num_stages": 2}
+_POINTER_LAUNCH = {"TILE": 64, "num_warps": 4, "num_stages": 2}
 
 
 @_triton_jit
@@ -3796,11 +3797,11 @@ class FastKernels(Kernels):
         return _fp8_qkv_with_rope_op(x, weight, view.cos_sin, view.scale, shift, sizes, self.triton_transpose)
 
     def experts(self, experts: Experts, x: Tensor, choice: Tensor) -> Tensor:
-        if self.triton_experts and torch.is_grad_enabled():
-            delayed_scales = self.fast_mlps.get(experts, ())
+        if self.triton_experts:
+            delayed_scales = self.fast_mlps.get(experts, ()) if torch.is_grad_enabled() else ()
             scales = delayed_scales or [torch.ones((), device=x.device) for _ in range(2)]
             return _grouped_experts_op(x, choice, experts.up, experts.down, *scales, bool(delayed_scales))
-        may_wait = x.is_cpu or not torch.is_grad_enabled()
+        may_wait = x.is_cpu or not experts.training
         if may_wait and "experts" not in self.changed:
             return sorted_experts(x, choice, experts.up, experts.down)
         return super().experts(experts, x, choice)

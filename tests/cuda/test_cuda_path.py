@@ -29,27 +29,28 @@ def meta_trainer(module, folder, backend="aot_eager", **settings):
     tokens[::700] = 50256
     write_shard(folder / "train.bin", tokens)
     config = module.make_config({"preset": ["full"], "data": str(folder), "repeat_data": True} | settings)
-    fast = dict.fromkeys(
-        ("fp8", "flash_attention", "triton_loss", "triton_mlp", "triton_transpose", "cuda_graphs"), True
-    )
-    fast["fp8_layers"] = config.fp8_layers
+    fast = dict.fromkeys(module.OPTION_NAMES, True) | {"flash_attention_3": False}
+    fast |= dict.fromkeys(("fp8_layers", "triton_qkv"), config.fp8_layers)
     kernels = module.FastKernels(META, torch.bfloat16, backend, config.recipe.fp8_head, **fast)
     with META:
         return module.Trainer(config, module.World(META, 3, 8, True), kernels, np.arange(config.padded_vocab) - 1)
 
 
 def model_graphs(module):
-    return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(module._traced_states.__code__))
+    return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(module._traced_features.__code__))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings", [{"depth": 6}, {"preset": ["full", "record92"], "ngram_rows": 8_000_000}], ids=["full", "record92"]
+    "settings",
+    [{"preset": ["full", "record88"], "loop_passes": 2, "depth": 6}, {"ngram_rows": 8_000_000}],
+    ids=["record88", "the default"],
 )
 def test_one_graph_of_the_whole_model_serves_every_stage(settings, tmp_path):
     trainer = meta_trainer(tg, tmp_path, **settings)
     # Other lengths, windows and scales; the untying; the last step.
-    losses = take_steps(trainer, [0, 1, 455, 911, 1110, 1111, 1175, trainer.config.steps - 1])
+    starts = tg.stage_starts(trainer.config)
+    losses = take_steps(trainer, [0, 1, *starts[1:], starts[-1] + 1, trainer.config.steps - 1])
     assert all(loss.shape == () for loss in losses)
     assert model_graphs(tg) == 1 and not counters["graph_break"]
     assert trainer.model.kernels.notes == []
@@ -58,7 +59,9 @@ def test_one_graph_of_the_whole_model_serves_every_stage(settings, tmp_path):
 @pytest.mark.slow
 def test_the_documented_edits_trace_and_drop_only_what_they_change(tmp_path):
     fork = load_fork(tmp_path, *DOCUMENTED.values(), OTHERS["auxiliary loss"])
-    trainer = meta_trainer(fork, tmp_path, depth=5, loop_layers="1", step_tokens=16_384)
+    trainer = meta_trainer(
+        fork, tmp_path, preset=["full", "record88"], depth=5, loop_passes=2, loop_layers="1", step_tokens=16_384
+    )
     assert any(block.conv is not None for block in trainer.model.blocks)
     take_steps(trainer, [0, 1, 1374], fork)
     assert model_graphs(fork) == 1 and not counters["graph_break"]

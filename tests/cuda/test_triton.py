@@ -1,6 +1,7 @@
 """Each Triton kernel against plain PyTorch in the interpreter, and compiled for an H100."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -30,17 +31,49 @@ def check_loss():
     ):
         logits, ids, weights = loss_inputs(5, vocab, width)
         logits = logits.to(dtype)
-        losses, grad = tg.triton_loss(logits, ids, weights, torch.float32, 0.5, cap)
-        twin = logits.float().clone()
-        twin_losses, factor = tg.plain_loss(twin, ids, weights, tg.FastKernels(CPU), cap)
-        torch.testing.assert_close(losses, twin_losses, atol=1e-4, rtol=0)
-        torch.testing.assert_close(0.5 * grad, twin * factor, atol=1e-6, rtol=1e-4)
+        plain = tg.Targets(ids, weights, None)
+        logits[4, -2] = 500  # a gate that takes nearly all
+        for targets in (plain, plain._replace(gate=-2, copy=torch.rand(5, 2) / 2)):
+            losses, grad, copy_grad = tg.triton_loss(logits, targets, torch.float32, 0.5, cap)
+            twin = logits.float().clone()
+            twin_losses, factor, twin_copy_grad = tg.plain_loss(twin, targets, tg.FastKernels(CPU), cap)
+            torch.testing.assert_close(losses, twin_losses, atol=1e-4, rtol=0)
+            torch.testing.assert_close(0.5 * grad, twin * factor, atol=1e-6, rtol=1e-4)
+            torch.testing.assert_close(copy_grad, twin_copy_grad, atol=1e-6, rtol=1e-4)
     assert trial_error("triton_loss") < 1e-5
 
 
 def check_transpose():
     x = torch.randn(144, 400).to(torch.float8_e5m2)  # whole tiles and parts, along both axes
-    assert torch.equal(tg._triton_transpose(x).float(), x.float().T)
+    assert torch.equal(tg._triton_transpose(x, None).float(), x.float().T)
+    source = torch.tensor([143, -1, 0, 5], dtype=torch.int32)
+    assert torch.equal(tg._triton_transpose(x, source).float(), x.float()[source].T * (source >= 0))
+
+
+def check_experts_and_pointer():
+    assert trial_error("triton_experts") < 1e-5
+    assert trial_error("triton_pointer") < 1e-5
+
+
+def check_rope():
+    """In float32 throughout, and with a head whose quarters are no power of 2."""
+    tg._rope_backward_outputs = lambda qkv: (torch.empty_like(qkv), qkv.new_empty(qkv.shape[::-1]))
+    position = torch.arange(70) % 30
+    first = (position == 0)[:, None]
+    cos_sin, scale = tg.rotary_cos_sin(position, torch.rand(6), paired=True), torch.tensor(0.3)
+    for qk_dim, v_dim, shift in ((24, 24, first), (24, 12, None), (12, 24, None), (12, 12, None)):
+        sizes = [4, qk_dim, v_dim]
+        qkv = torch.randn(70, 4 * (2 * qk_dim + v_dim), requires_grad=True)
+        q, k, v = (x.unflatten(1, (4, -1)) for x in qkv.split([4 * qk_dim, 4 * qk_dim, 4 * v_dim], 1))
+        q, k = tg.qk_norm_and_rope(q, k, cos_sin, scale)
+        k = k if shift is None else tg.shift_keys(k, first, tg.Kernels())
+        q, k = (tg._widened(x, v_dim) for x in (q, k))
+        torch.testing.assert_close(tg._triton_rope(qkv.detach(), cos_sin, scale, shift, sizes), (q, k))
+
+        grads = [torch.randn_like(x) for x in (q, k, v)]
+        grad, transposed = tg._triton_rope_backward(qkv.detach(), cos_sin, scale, shift, sizes, grads)
+        torch.testing.assert_close(tg._QKV_GRAD_SCALE * grad, torch.autograd.grad((q, k, v), qkv, grads)[0])
+        assert torch.equal(transposed, grad.T)
 
 
 def check_mlp():
@@ -72,7 +105,7 @@ def check_fp8_mlp():
 
 @pytest.mark.slow
 def test_the_kernels_equal_plain_pytorch_in_the_interpreter():
-    code = "import test_triton as t; t.check_loss(); t.check_transpose(); t.check_mlp(); t.check_fp8_mlp()"
+    code = "import test_triton as t; " + "; ".join(f"t.{name}()" for name in globals() if name.startswith("check_"))
     path = os.pathsep.join(map(str, (ROOT, ROOT / "tests", ROOT / "tests" / "cuda")))
     env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": path}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
@@ -93,26 +126,76 @@ def build(kernel, types, constants, options):
         file.write(built.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    assert "STACK:0 " in usage
+    assert "STACK:0 " in usage, usage
+    print(kernel.__name__, re.findall(r"REG:\d+", usage), built.metadata.shared)
     assert built.metadata.shared <= 232_448
     return built
 
 
-@pytest.mark.parametrize("vocab", [50304, 10240])
+@pytest.mark.parametrize(("vocab", "pointer"), [(50304, False), (50304, True), (10240, True)])
 @pytest.mark.parametrize(("logits", "grad"), [("bf16", "fp8e5"), ("bf16", "bf16"), ("fp32", "fp32")])
-def test_the_loss_compiles_without_spills(logits, grad, vocab):
+def test_the_loss_compiles_without_spills(logits, grad, vocab, pointer):
     types = {"logits": f"*{logits}", "ids": "*i64", "weights": "*fp32", "losses": "*fp32", "grad": f"*{grad}"}
-    launch, scale = dict(tg.LOSS_LAUNCH), tg.RECORD_88.fp8_head.grad_scale
-    constants = dict(V=vocab, K=4, CAP=23.0, SHIFT=5.0, WIDTH=7.5, SCALE=scale, BLOCK=launch.pop("BLOCK"))
-    ptx = build(tg.loss_kernel, types, constants, launch).asm["ptx"]
+    launch, scale = tg.loss_launch(vocab), tg.RECORD_88.fp8_head.grad_scale
+    constants = dict(V=vocab, K=4, GATE=vocab - 1, CAP=23.0, SHIFT=5.0, WIDTH=7.5, SCALE=scale)
+    (types if pointer else constants).update(dict.fromkeys(("copy", "copy_grad"), "*fp32" if pointer else None))
+    ptx = build(tg.loss_kernel, types, constants | {"BLOCK": launch.pop("BLOCK")}, launch).asm["ptx"]
     assert "ld.global.v4" in ptx and ("tanh.approx" in ptx) == (grad != "fp32")
 
 
-def test_the_transpose_compiles_to_wide_loads_and_stores():
-    launch = dict(tg._TRANSPOSE_LAUNCH)
-    types = {"x": "*u8", "out": "*u8", "height": "i32", "width": "i32"}
-    ptx = build(tg._transpose_kernel, types, {"TILE": launch.pop("TILE")}, launch).asm["ptx"]
+def build_with(kernel, launch, **arguments):
+    """Text is an argument's type, and anything else is its constant value."""
+    types = {name: value for name, value in arguments.items() if isinstance(value, str)}
+    constants = {name: value for name, value in (launch | arguments).items() if name in kernel.arg_names}
+    options = {name: value for name, value in launch.items() if name not in kernel.arg_names}
+    return build(kernel, types, {name: x for name, x in constants.items() if name not in types}, options).asm["ptx"]
+
+
+@pytest.mark.parametrize(("words", "source"), [("*u8", None), ("*u8", "*i32"), ("*bf16", "*i32")])
+def test_the_transpose_compiles_to_wide_loads_and_stores(words, source):
+    ptx = build_with(
+        tg._transpose_kernel, tg._TRANSPOSE_LAUNCH, x=words, out=words, source=source, height="i32", width="i32"
+    )
     assert "ld.global.v4" in ptx and "st.global.v4" in ptx
+
+
+@pytest.mark.parametrize(("qk_dim", "v_dim", "first"), [(128, 128, "*i1"), (64, 128, None), (64, 64, None)])
+def test_rope_compiles_without_spills(qk_dim, v_dim, first):
+    common = dict(qk="*bf16", cos_sin="*fp32", scale="*fp32", first=first, T="i32")
+    common |= dict(ROW=6 * (2 * qk_dim + v_dim), H=6, Q=32, D=qk_dim, OUT=v_dim)
+    assert "st.global.v4" in build_with(tg._rope_kernel, tg._ROPE_LAUNCH, **common, q_out="*bf16", k_out="*bf16")
+    common |= dict.fromkeys(("q_grad", "k_grad", "v_grad"), "*bf16") | dict(out="*fp8e4nv", out_transposed="*fp8e4nv")
+    ptx = build_with(tg._rope_backward_kernel, tg._ROPE_LAUNCH, **common, GRAD_SCALE=1 / 448)
+    assert "cvt.rn.satfinite" in ptx and "st.global.b8" not in ptx
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_experts_compile_without_spills(fp8, backward):
+    weights = "*fp8e4nv" if fp8 else "*bf16"
+    rows = "*fp8e5" if fp8 and backward else weights
+    launch = tg._EXPERT_LAUNCH | {"TILE": tg._EXPERT_TILE}
+    common = dict(a=rows, b=weights, factors="*fp32", source="*i32", owner="*i32", R="i32", FAST=not backward)
+    to_rows = dict(out=rows, out_transposed=rows, out_scale="*fp32", amax="*fp32", hidden=weights if backward else None)
+    to_tokens = dict(out="*bf16", out_transposed=None, out_scale=None, amax=None, hidden=None)
+    operands = dict(a=rows, b=weights) if backward else dict(a=weights, b="*fp8e5" if fp8 else weights)
+    for ptx in (
+        build_with(tg._experts_kernel, launch, **common, **to_rows, N=1024, K=768, B_EXPERT=1024 * 768, B_ROW=768),
+        build_with(tg._experts_kernel, launch, **common, **to_tokens, N=768, K=1024, B_EXPERT=1024, B_ROW=8192),
+        build_with(
+            tg._experts_weight_grad_kernel, launch, **operands,
+            out="*bf16", factor="*fp32", row_starts="*i32", R="i32", M=1024, N=768,
+        ),
+    ):  # fmt: skip
+        assert "wgmma" in ptx and "cp.async" in ptx and "st.global.b8" not in ptx
+
+
+def test_the_pointer_compiles_without_spills():
+    common = dict(q="*bf16", k="*bf16", tokens="*i32", next_tokens="*i32", earliest="*i32", log_totals="*fp32")
+    common |= dict(T="i32", D=128, SCALE=128**-0.5)
+    backward = dict(copied_grad="*fp32", delta="*fp32", seen_until="*i32", q_grad="*bf16", k_grad="*bf16")
+    assert "wgmma" in build_with(tg._pointer_kernel, tg._POINTER_LAUNCH, **common, sink_scores="*fp32", out="*fp32")
+    assert "wgmma" in build_with(tg._pointer_backward_kernel, tg._POINTER_LAUNCH, **common, **backward)
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,14 @@ import train_gpt as tg
 
 
 class Traceable(tg.FastKernels):
-    def attention(self, cu_seqlens, length, max_seqlen, window, scale):
+    def attention(self, cu_seqlens, length, max_seqlen, window):
         """Dense attention. Like FlashAttention, it can be traced for any length and window."""
         at = torch.arange(length)
         document, back = (at[:, None] >= cu_seqlens).sum(1), at[:, None] - at
         hidden = (document[:, None] != document) | (back < 0) | (back > window)
 
         def attend(q, k, v):
-            scores = scale * q.transpose(0, 1) @ k.permute(1, 2, 0)
+            scores = q.transpose(0, 1) @ k.permute(1, 2, 0)
             return (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v.transpose(0, 1)).transpose(0, 1)
 
         return attend
@@ -41,5 +41,5 @@ def test_the_tied_head_gets_its_gradient_as_embedding_and_as_sampled_head(data):
     assert "head" in expected
     torch._dynamo.reset()
     compiled = first_gradients(data, "aot_eager")
-    assert torch._dynamo.eval_frame._debug_get_cache_entry_list(tg._traced_states.__code__)
+    assert torch._dynamo.eval_frame._debug_get_cache_entry_list(tg._traced_features.__code__)
     torch.testing.assert_close(compiled, expected, rtol=1e-3, atol=1e-4)
