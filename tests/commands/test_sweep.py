@@ -1,13 +1,13 @@
 """Sweeps of variants, forks and grids, and the folder that they leave."""
 
-import os
 import shutil
 from pathlib import Path
 
 import pytest
 from checkpoint_support import random_checkpoint, small_tokenizer, text_checkpoint
 from experiment_support import example, put
-from support import ENV, ROOT, refusal, toy_flags, val_losses
+from support import ROOT, refusal, toy_flags, val_losses
+from sweep_support import QUICK, enter_scratch
 
 import train_gpt as tg
 from tools import score_sweep, sweep
@@ -35,15 +35,11 @@ if "--fail" in others:
 loss = 3 + 10 * args.muon_lr + args.cooldown_frac + args.seed / 100
 log.write_text(f"step:9/9 val_loss:{loss:.4f} train_time:{args.seed:.0f}ms step_avg:1ms\\n")
 """
-QUICK = ["--out", "s", "--seeds", "1", "--script", "stand_in.py"]
 
 
 @pytest.fixture(autouse=True)
 def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", dict(ENV))
-    monkeypatch.setattr(sweep, "plot", lambda *_: None)  # drawing takes longer than the rest
-    put(tmp_path / "stand_in.py", STAND_IN)
+    enter_scratch(tmp_path, monkeypatch, STAND_IN)
 
 
 @pytest.mark.slow

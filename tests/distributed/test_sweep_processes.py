@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 from process_support import start
-from support import ENV, command, refusal, run, toy_flags, val_losses
+from support import command, refusal, run, toy_flags, val_losses
+from sweep_support import QUICK, enter_scratch
 
 import train_gpt as tg
 from tools import sweep
@@ -34,15 +35,11 @@ if args.signal:
     sys.exit(143)
 log.write_text(f"step:9/9 val_loss:{os.environ.get('WORLD_SIZE', 1)}.0 train_time:1ms step_avg:1ms\\n")
 """
-QUICK = ["--out", "s", "--seeds", "1", "--script", "stand_in.py"]
 
 
 @pytest.fixture(autouse=True)
 def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", dict(ENV))
-    monkeypatch.setattr(sweep, "plot", lambda *_: None)  # drawing takes longer than the rest
-    Path("stand_in.py").write_text(STAND_IN)
+    enter_scratch(tmp_path, monkeypatch, STAND_IN)
 
 
 def test_nproc_gives_each_run_its_ranks():
