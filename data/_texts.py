@@ -17,6 +17,7 @@ from ._formats import DELIMITERS
 from ._source import BOM, HEAD_BYTES, Source
 
 TITLE_LINES = 10  # how far down a table's header may be
+PARQUET_ROWS = 4  # decoded at a time: few, since each may be a book
 NOT_BLANK = re.compile(f"[^\\s{BOM}]")
 END_OF_TEXT_LINE = re.compile(r"\n<\|endoftext\|> ?(?=\n)")  # as in TinyStories
 
@@ -292,7 +293,8 @@ def parquet_texts(source: Source, field: str) -> Iterator[str | None]:
             columns = [names[index] for index in _columns_named(field, names)[:1]]
             if not columns:
                 raise NoDocuments(f"{path}: no column {field!r} among {names[:10]}; choose one with --field")
-            cells = (cell for batch in file.iter_batches(64, columns=columns) for cell in batch[0].to_pylist())
+            batches = file.iter_batches(PARQUET_ROWS, columns=columns)
+            cells = (cell for batch in batches for cell in batch[0].to_pylist())
             for number, cell in enumerate(cells, 1):
                 text = None if _is_null(cell) else cell
                 require(isinstance(text, str | None), f"{path}, row {number}: the field {field!r} is not a string")

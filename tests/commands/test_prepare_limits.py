@@ -5,8 +5,10 @@ import json
 import signal
 import subprocess
 import time
+import tracemalloc
 from random import Random
 
+import pyarrow.parquet
 import pytest
 from preparing import documents_in, json_lines, notes, prepared, saved
 from support import ENV, command, refusal, write_shard
@@ -58,6 +60,17 @@ def test_blank_space_in_a_json_array(tmp_path, monkeypatch):
     monkeypatch.setattr(_limits, "DOCUMENT_CHARACTERS", 100_000)
     with pytest.raises(tg.UsageError, match="limit of 100,000 blanks"):
         documents_in(saved(tmp_path / "a.json", '["a",' + "\n" * 300_000 + '"b"]'))
+
+
+def test_few_long_parquet_cells_are_held_at_once(tmp_path, monkeypatch):
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a" * 500_000] * 64}), tmp_path / "a.parquet")
+    monkeypatch.setattr(_limits, "DOCUMENT_CHARACTERS", 499_999)
+    tracemalloc.start()
+    with pytest.raises(tg.UsageError, match="row 1: a document is longer"):
+        documents_in(tmp_path / "a.parquet")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 16 * 500_000
 
 
 def test_a_wrong_field_is_told_before_the_end(tmp_path, monkeypatch):
