@@ -142,7 +142,10 @@ def tokenizers_library() -> Any:
 
 
 def _tokenizer_text(path: Path) -> str:
-    return read_bounded(path, _limits.TOKENIZER_BYTES).decode("utf-8-sig", "replace")
+    try:
+        return read_bounded(path, _limits.TOKENIZER_BYTES).decode("utf-8-sig")
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text, as a Hugging Face {TOKENIZER_FILE} and its like are") from error
 
 
 def _is_gpt2(text: str) -> bool:
@@ -202,13 +205,21 @@ def _require_gpt2_files(folder: Path) -> None:
     def text_of(name: str) -> str:
         return _tokenizer_text(folder / name) if (folder / name).exists() else ""
 
+    def object_of(name: str) -> dict[str, Any]:
+        if not (folder / name).exists():
+            return {}
+        text = text_of(name)
+        found = json_object(text)
+        require(found or "".join(text.split()) == "{}", f"{folder / name} is damaged: it is no JSON object")
+        return found
+
     require((folder / "vocab.json").exists(), f"{folder} holds neither {TOKENIZER_FILE} nor GPT-2's vocab.json")
     merges = [line for line in text_of("merges.txt").splitlines() if line and not line.startswith("#version")]
     agrees = {
         "vocab.json": are_gpt2_tokens(json_object(text_of("vocab.json"))),
         "merges.txt": are_gpt2_merges(merges) or not (folder / "merges.txt").exists(),
-        "added_tokens.json": json_object(text_of("added_tokens.json")).keys() <= {END_OF_TEXT},
-        "tokenizer_config.json": not json_object(text_of("tokenizer_config.json")).get("add_prefix_space"),
+        "added_tokens.json": object_of("added_tokens.json").keys() <= {END_OF_TEXT},
+        "tokenizer_config.json": not object_of("tokenizer_config.json").get("add_prefix_space"),
     }
     for name, holds in agrees.items():
         require(holds, f"{folder / name} is not GPT-2's, or is damaged; another tokenizer needs its {TOKENIZER_FILE}")
@@ -240,8 +251,10 @@ def find_vocabulary(name: str | None, start: str | None = None) -> Vocabulary:
         size <= _limits.IDS, f"--tokenizer {name} has {size:,} ids, and a shard's 16-bit tokens hold {_limits.IDS:,}"
     )
 
-    record = read_record(path.parent)
-    if start is None and record and record["tokenizer"] == path.name:  # a shard folder's: keep its choice
-        start = str(record["document_start"])
+    if start is None:
+        has_shards = any(path.parent.glob("val_*.bin"))
+        record = sound_record(path.parent) if has_shards else read_record(path.parent)
+        if record and record["tokenizer"] == path.name:  # a shard folder's: keep its choice
+            start = str(record["document_start"])
     start_id = _own_start(tokenizer, name) if start is None else _given_start(tokenizer, start)
     return Vocabulary(size, start_id, tokenizer=tokenizer)

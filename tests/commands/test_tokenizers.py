@@ -230,6 +230,20 @@ def test_gpt2s_vocabulary_among_other_rules_is_refused(name, content, gpt2_folde
         _vocabulary.find_vocabulary(str(gpt2_folder))
 
 
+@pytest.mark.parametrize("name", ["added_tokens.json", "tokenizer_config.json"])
+def test_rules_that_cannot_be_read_are_not_taken_for_gpt2s(name, gpt2_folder):
+    saved(gpt2_folder / name, "\ufeff{\r\n}\r\n")
+    assert _vocabulary.find_vocabulary(str(gpt2_folder)).is_gpt2
+    for content, cause in (
+        ('{"add_prefix_space": tr', "damaged"),
+        ("", "damaged"),
+        ("{}".encode("utf-16"), "not UTF-8"),
+    ):
+        saved(gpt2_folder / name, content)
+        with pytest.raises(tg.UsageError, match=f"{name} is {cause}"):
+            _vocabulary.find_vocabulary(str(gpt2_folder))
+
+
 def test_shards_know_their_tokenizer_by_its_rules_alone(text, tmp_path, monkeypatch, capsys):
     first = prepared(tmp_path, text, "--train-tokenizer", 300, out="first")
     rules = json.loads((first / "tokenizer.json").read_text())

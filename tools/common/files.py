@@ -1,9 +1,12 @@
 """Reading text of any size or compression in bounded memory, and writing a file whole or not at all."""
 
+import codecs
+import io
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 from .cli import UsageError, cause_of, need
 
@@ -29,9 +32,15 @@ def _decoded_lines(path: Path) -> Iterator[str]:
     from xopen import xopen
 
     try:
-        with xopen(path, encoding="utf-8-sig", errors="replace", threads=0) as file:
-            while line := file.readline(_LONGEST_LINE):
-                yield line
+        with xopen(path, "rb", threads=0) as raw:
+            stream = io.BufferedReader(cast(io.RawIOBase, raw))
+            if stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's > writes
+                raise UsageError(f"{path} is UTF-16 text; save it as UTF-8")
+            with io.TextIOWrapper(stream, "utf-8-sig", "replace") as file:
+                while line := file.readline(_LONGEST_LINE):
+                    yield line
+    except UsageError:
+        raise
     except Exception as error:  # each decompressor has exceptions of its own
         cause = getattr(error, "strerror", None) or f"its compression is damaged or cut short ({error})"
         raise UsageError(f"cannot read {path}: {cause}") from error
@@ -42,7 +51,8 @@ def read_lines(path: Path) -> Iterator[str]:
     for line in _decoded_lines(path):
         size += len(line) + LINE_COST
         if size > _LONGEST_TEXT:
-            raise UsageError(f"{path} is too long to read; thin it out, as with grep val_loss")
+            limit = f"the limit is {_LONGEST_TEXT:,} characters, with {LINE_COST} added for each line"
+            raise UsageError(f"{path} is too long to read ({limit}); thin it out, as with grep val_loss")
         yield line
 
 

@@ -18,7 +18,10 @@ def load_script(path: Path | None) -> Any:
         raise tg.UsageError(f"--script {path}: give a .py file")
     fork: Any = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = fork
-    spec.loader.exec_module(fork)
+    try:
+        spec.loader.exec_module(fork)
+    except SyntaxError as error:
+        raise tg.UsageError(f"--script {path} is not valid Python in UTF-8: {error}") from error
     tg.require(hasattr(fork, "GPT") and hasattr(fork, "own_source"), f"--script {path} is no fork of train_gpt.py")
     tg.require(
         fork.CHECKPOINT_VERSION == tg.CHECKPOINT_VERSION,

@@ -42,7 +42,8 @@ def _read_metrics(path: Path, note: Callable[[str], None]) -> _Metrics:
             if line.strip() and line.endswith("\n"):  # half a last line is only a run that was killed, or is writing
                 damaged.append(number)
             if len(damaged) > _MOST_DAMAGED:
-                raise UsageError(f'{path} is not a run\'s metrics: its lines are not JSON objects with a "step"')
+                cause = f'over {_MOST_DAMAGED:,} of its lines are not JSON objects with a "step"'
+                raise UsageError(f"{path} is not a run's metrics: {cause}")
             continue
         step = int(row.pop("step"))
         for name, value in row.items():

@@ -59,7 +59,7 @@ def _read_readme(path: Path) -> str:
 def check_readme(path: Path) -> None:
     text = _read_readme(path)
     if text and "    python tools/sweep.py " not in text and not _COMMENT_LINE.search(text):
-        raise UsageError(f"{path} is not a sweep's, and would be overwritten; change --out")
+        raise UsageError(f"{path} is not a sweep's, or not UTF-8, and would be overwritten; change --out")
 
 
 def _merged(old: str, own: str) -> str:

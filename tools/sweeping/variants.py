@@ -194,7 +194,9 @@ class Fork:
         except FileNotFoundError:
             same = False
         except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise UsageError(f"{kept} is damaged; restore it, rename the variant or change --out") from error
+            raise UsageError(
+                f"{kept} is damaged or not UTF-8; restore it, rename the variant or change --out"
+            ) from error
         if not same:
             raise UsageError(f"{folder} was run with another script or other flags; rename the variant or change --out")
 
