@@ -1067,6 +1067,10 @@ class Kernels:
         """For a normalised x. The faster way has all its products in FP8, with --fp8-layers."""
         return F.linear(x, weight)
 
+    def linear_thin(self, x: Tensor, weight: Tensor) -> Tensor:
+        """For a few outputs, in float32. The faster way works them out within the norm that makes x."""
+        return F.linear(x.float(), weight.float())
+
     def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Attend:
         """Softmax attention, in which position i sees j when 0 <= i - j <= window and both are in one document.
 
@@ -1453,7 +1457,7 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = rms(x)
-        routing = F.linear(x, self.router.to(x.dtype)).float().softmax(1)  # (T, E)
+        routing = context.kernels.linear_thin(x, self.router.to(x.dtype)).softmax(1)  # (T, E)
         context.routing[self] = routing  # for balance_loss
         choice = self.choose(routing)
 
@@ -2424,6 +2428,25 @@ def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
     return TakeRows.apply(table, rows)
 
 
+def _stored_once(x: Tensor) -> Tensor:
+    """x. Inductor would write a copy for each kernel that it did not generate, unless it has to fix the strides."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
+
+
+class _StoredOnce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return _stored_once(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+_stored_once_op = _as_operator(_StoredOnce, "Tensor x")
+
+
 def _widened(x: Tensor, width: int) -> Tensor:
     """Attention kernels want q, k and v equally wide. Channels of zeros change no score."""
     return F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x
@@ -2476,6 +2499,7 @@ def flash_attention(cu_seqlens: Tensor, max_seqlen: int, window: int, version: i
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         v_dim = v.shape[-1]
         q, k, v = (_widened(x, round_up(max(q.shape[-1], v_dim), 8)) for x in (q, k, v))
+        v = _stored_once_op(v) if v.is_contiguous() else v
         y = kernel(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, window_size=(window, 0), **options)
         return y[..., :v_dim]
 
@@ -2647,12 +2671,6 @@ def _both_layouts(x: Tensor, scale: Tensor | float, tiled: bool, dtype: torch.dt
     return x, _transposed(x, tiled)
 
 
-def _stored_once(x: Tensor) -> Tensor:
-    """x. Inductor would write a copy for each kernel that it did not generate, unless it has to fix the strides."""
-    x = x.contiguous()
-    return x.as_strided(x.shape, x.stride())
-
-
 def _fp8_qkv(x: Tensor, weight: Tensor, tiled: bool) -> tuple[Tensor, Sequence[Tensor]]:
     """F.linear in FP8, and what its backward pass needs."""
     weight_scale = _amax_scale(weight)
@@ -2687,7 +2705,7 @@ _fp8_qkv_op = _as_operator(_Fp8QKV, "Tensor x, Tensor weight, bool tiled")
 
 
 # The rest of Attention.qkv in one kernel each way, where Inductor takes up to five. A program has some tokens of one
-# head, in pieces: the two quarters that RoPE turns against each other, and a wide head's unrotated half.
+# head, in pieces of Q channels: the two that RoPE turns against each other, and a wide head's other two.
 
 _ROPE_LAUNCH = {"TILE": 64, "num_warps": 8}
 
@@ -2706,13 +2724,20 @@ def _store_piece(rows: tl.tensor, value: tl.tensor, mask: tl.tensor, WIDTH: tl.c
 
 
 @_triton_jit
-def _normed_head(rows: tl.tensor, inside: tl.tensor, Q: tl.constexpr, D: tl.constexpr) -> tl.tensor:
-    """A head's three pieces after RMSNorm, and the factor that this took. Q is a quarter of a wide head."""
-    x1 = _load_piece(rows, inside, Q)
-    x2 = _load_piece(rows + Q, inside, Q)
-    unrotated = _load_piece(rows + 2 * Q, inside, 2 * Q) if D > 2 * Q else tl.zeros((1, 1), tl.float32)
-    factor = tl.rsqrt((tl.sum(x1 * x1 + x2 * x2, 1) + tl.sum(unrotated * unrotated, 1)) / D + 2.0**-23)[:, None]
-    return x1 * factor, x2 * factor, unrotated * factor, factor
+def _inverse_rms(head: tl.tensor, inside: tl.tensor, Q: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """(TILE, 1). The pieces are read again later, and are then in the cache."""
+    squares = 0.0
+    for offset in tl.static_range(0, WIDTH, Q):
+        piece = _load_piece(head + offset, inside, Q)
+        squares += piece * piece
+    return tl.rsqrt(tl.sum(squares, 1) / WIDTH + 2.0**-23)[:, None]
+
+
+@_triton_jit
+def _is_first(first: tl.tensor, start: tl.tensor, T: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """(TILE, 1): 1 where a micro-batch starts, and past the end."""
+    token = start + tl.arange(0, TILE)
+    return tl.load(first + token, token < T, 1).to(tl.int32)[:, None]
 
 
 @_triton_jit
@@ -2721,23 +2746,29 @@ def _rope_kernel(
     T: tl.tensor, ROW: tl.constexpr, H: tl.constexpr, Q: tl.constexpr, D: tl.constexpr, OUT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """qk: (T, 2 H D) in rows of ROW -> q and k, (T, H, OUT). Given `first`, the keys are shifted."""
+    """qk: (T, 2 H D) in rows of ROW -> q and k, (T, H, OUT), where D is 2 Q if they are narrow.
+
+    Given `first`, the keys are shifted.
+    """
     head = tl.program_id(0) % H
-    token = tl.program_id(0).to(tl.int64) // H * TILE + tl.arange(0, TILE)[:, None]
+    start = tl.program_id(0).to(tl.int64) // H * TILE
+    token = start + tl.arange(0, TILE)[:, None]
     inside = token < T
     cos = _load_piece(cos_sin + (4 * token + head % 2) * Q, inside, Q)
     sin = _load_piece(cos_sin + (4 * token + 2 + head % 2) * Q, inside, Q)
     for is_key in tl.static_range(2):
-        x1, x2, unrotated, _ = _normed_head(qk + token * ROW + (is_key * H + head) * D, inside, Q, D)
+        x = qk + token * ROW + (is_key * H + head) * D
         out = (k_out if is_key else q_out) + (token * H + head) * OUT
-        factor = 1.0 if is_key else tl.load(scale)
-        _store_piece(out, factor * (x1 * cos + x2 * sin), inside, Q, 1)
-        _store_piece(out + Q, factor * (x2 * cos - x1 * sin), inside, Q, 1)
+        factor = _inverse_rms(x, inside, Q, D) * (1.0 if is_key else tl.load(scale))
+        x1 = factor * _load_piece(x, inside, Q)
+        x2 = factor * _load_piece(x + Q, inside, Q)
+        _store_piece(out, x1 * cos + x2 * sin, inside, Q, 1)
+        _store_piece(out + Q, x2 * cos - x1 * sin, inside, Q, 1)
         if is_key and first is not None:
-            _store_piece(out + 2 * Q, unrotated, tl.load(first + token, inside, 0) != 0, 2 * Q, 1)
-            _store_piece(out + 2 * Q + H * OUT, unrotated, tl.load(first + token + 1, token + 1 < T, 1) == 0, 2 * Q, 1)
-        elif OUT > 2 * Q:  # for a narrow head these are the zeros that make it as wide as v
-            _store_piece(out + 2 * Q, factor * unrotated, inside, 2 * Q, 1)
+            x -= (1 - _is_first(first, start, T, TILE)) * ROW
+            factor = _inverse_rms(x, inside, Q, D)
+        for offset in tl.static_range(2 * Q, OUT, Q):  # a narrow head gets zeros, to be as wide as v
+            _store_piece(out + offset, factor * _load_piece(x + offset, inside & (offset < D), Q), inside, Q, 1)
 
 
 @_triton_jit
@@ -2758,7 +2789,8 @@ def _rope_backward_kernel(
 ) -> None:  # fmt: skip
     """The gradient of the whole product, (T, ROW), over GRAD_SCALE and in both layouts."""
     head = tl.program_id(0) % H
-    token = tl.program_id(0).to(tl.int64) // H * TILE + tl.arange(0, TILE)[:, None]
+    start = tl.program_id(0).to(tl.int64) // H * TILE
+    token = start + tl.arange(0, TILE)[:, None]
     inside = token < T
     cos = _load_piece(cos_sin + (4 * token + head % 2) * Q, inside, Q)
     sin = _load_piece(cos_sin + (4 * token + 2 + head % 2) * Q, inside, Q)
@@ -2768,21 +2800,25 @@ def _rope_backward_kernel(
         y2 = _load_piece(grad + Q, inside, Q)
         g1 = y1 * cos - y2 * sin
         g2 = y2 * cos + y1 * sin
-        if is_key and first is not None:
-            g3 = _load_piece(grad + 2 * Q, tl.load(first + token, inside, 0) != 0, 2 * Q)
-            g3 += _load_piece(grad + 2 * Q + H * OUT, tl.load(first + token + 1, token + 1 < T, 1) == 0, 2 * Q)
-        else:
-            g3 = _load_piece(grad + 2 * Q, inside, 2 * Q) if D > 2 * Q else tl.zeros((1, 1), tl.float32)
-
-        # Back through RMSNorm: take out the part along the normed head.
         column = (is_key * H + head) * D
-        x1, x2, x3, factor = _normed_head(qk + token * ROW + column, inside, Q, D)
-        along = ((tl.sum(g1 * x1 + g2 * x2, 1) + tl.sum(g3 * x3, 1)) / D)[:, None]
+        x = qk + token * ROW + column
+        along = g1 * _load_piece(x, inside, Q) + g2 * _load_piece(x + Q, inside, Q)
+        grads = g1, g2
+        for offset in tl.static_range(2 * Q, D, Q):
+            g = _load_piece(grad + offset, inside, Q)
+            if is_key and first is not None:  # from this token's key if it is the first, and from the next one's if not
+                g *= _is_first(first, start, T, TILE)
+                g += _load_piece(grad + offset + H * OUT, token + 1 < T, Q) * (1 - _is_first(first, start + 1, T, TILE))
+            along += g * _load_piece(x + offset, inside, Q)
+            grads += (g,)
+
+        # Back through RMSNorm: take out the part along the head itself.
+        factor = _inverse_rms(x, inside, Q, D)
+        along = tl.sum(along, 1)[:, None] * factor * factor / D
         factor *= (1.0 if is_key else tl.load(scale)) / GRAD_SCALE
-        _store_fp8_piece(out, out_transposed, factor * (g1 - along * x1), token, column, T, ROW, Q)
-        _store_fp8_piece(out, out_transposed, factor * (g2 - along * x2), token, column + Q, T, ROW, Q)
-        if D > 2 * Q:
-            _store_fp8_piece(out, out_transposed, factor * (g3 - along * x3), token, column + 2 * Q, T, ROW, 2 * Q)
+        for i in tl.static_range(D // Q):
+            piece = factor * (grads[i] - along * _load_piece(x + i * Q, inside, Q))
+            _store_fp8_piece(out, out_transposed, piece, token, column + i * Q, T, ROW, Q)
 
     V: tl.constexpr = ROW // H - 2 * D
     values = _load_piece(v_grad + (token * H + head) * V, inside, V)
@@ -3060,9 +3096,16 @@ def _experts_kernel(
 
 @_triton_jit
 def _experts_weight_grad_kernel(
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, factor: tl.tensor, row_starts: tl.tensor, R: tl.tensor,
-    M: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    factor: tl.tensor,
+    row_starts: tl.tensor,
+    R: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     """One tile of out[e] = factor * a @ b.T, summed over expert e's rows, with a: (M, R) and b: (N, R)."""
     expert = tl.program_id(2)
     row = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
@@ -3763,7 +3806,10 @@ class FastKernels(Kernels):
         """Gradients are summed for each distinct row first, so a frequent token loses none to rounding."""
         if "lookup" in self.changed:
             return super().lookup(table, rows)
-        return F.embedding(rows.inverse, _take_rows(table, rows.distinct))
+        distinct = _take_rows(table, rows.distinct)
+        if torch.compiler.is_compiling():  # each kernel that needs them then reads the table, and no copy is stored
+            return distinct.float()[rows.inverse].to(table.dtype)
+        return F.embedding(rows.inverse, distinct)
 
     def _suits_fp8(self, name: str, weight: Tensor) -> bool:
         sizes_suit = weight.shape[0] % 16 == 0 and weight.shape[1] % 16 == 0
@@ -3778,6 +3824,11 @@ class FastKernels(Kernels):
         if self.fp8_layers and self._suits_fp8("linear_qkv", weight):
             return _fp8_qkv_op(x, weight, self.triton_transpose)
         return super().linear_qkv(x, weight)
+
+    def linear_thin(self, x: Tensor, weight: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and len(weight) <= 8 and "linear_thin" not in self.changed:
+            return torch.stack([(x.float() * row).sum(1) for row in weight.float()], 1)
+        return super().linear_thin(x, weight)
 
     def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Attend:
         if "attention" in self.changed:
@@ -4097,6 +4148,7 @@ def _changed_definitions() -> set[str]:
             "lookup": _same_calls(lambda: plain.lookup(x, rows), lambda: F.embedding(rows[0][rows[1]], x), known),
             "linear": _same_calls(lambda: plain.linear(x, weight), lambda: F.linear(x, weight), known),
             "linear_qkv": _same_calls(lambda: plain.linear_qkv(x, weight), lambda: F.linear(x, weight), known),
+            "linear_thin": _same_calls(lambda: plain.linear_thin(x, x), lambda: F.linear(x.float(), x.float()), known),
         }
         faster = _PlainWays(plain.device, plain.dtype)
         for name, exercise in dict(
@@ -4884,6 +4936,10 @@ class Bank:
             elif parameter.grad is not view:
                 parameter.grad = view.copy_(parameter.grad)
 
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """For work on some rows: compiled for any number of them, on a GPU."""
+        return function(*args) if self.weight.is_cpu else self.kernels.run(function, *args)
+
     def _spread(self, values: Sequence[float]) -> np.ndarray:
         """One value for each member, spread over this rank's units."""
         spread = values if len(values) == 1 else np.pad(np.repeat(values, self.counts), (0, self.own.stop))[self.own]
@@ -5002,11 +5058,48 @@ class MatrixBank(Bank):
 class Route(NamedTuple):
     """How one cycle's rows of a sharded table travel. Every rank works it out from the data, so no counts are sent."""
 
-    served: Rows  # the rows of this rank's shard that the ranks want, rank by rank
+    served: Rows  # the rows of this rank's shard that the ranks want, rank by rank. No rank wants one twice
     sent: list[int]
     received: list[int]
     wanted: Any = None  # the distinct rows that this rank reads, by owner: their places in the shards, end to end
     tokens: Any = None  # a Route for the tables that have a row for each token id
+
+
+def _sources(rows: Tensor, count: int, sent: list[int]) -> Tensor:
+    """(count, ranks): where each rank's gradient for each row has arrived, or -1. `rows` are those of the arrivals."""
+    sources = torch.full((len(sent), count), -1, dtype=torch.int32, device=rows.device)
+    places = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+    senders = torch.bucketize(places, _upload(np.cumsum(sent, dtype=np.int32), rows.device), right=True)
+    return sources.index_put_((senders, rows), places).T.contiguous()
+
+
+def _sum_rows(arrived: Tensor, sources: Tensor) -> Tensor:
+    """Each row gathers its own terms. That takes no atomic additions, and so no zeros to add to."""
+    terms = (torch.where(place >= 0, arrived[place[:, 0].clamp(min=0)].float(), 0) for place in sources.split(1, 1))
+    return functools.reduce(torch.add, terms)
+
+
+def _sum_rows_into(out: Tensor, arrived: Tensor, sources: Tensor) -> None:
+    out.copy_(_sum_rows(arrived, sources) if len(arrived) else torch.zeros_like(out))
+
+
+def _put_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
+    table.index_put_((rows,), values)
+
+
+def _updated_rows(
+    step: Callable[..., None], table: Tensor, rows: Tensor, arrived: Tensor, sources: Tensor, arguments: Sequence[Any]
+) -> Tensor:
+    """New values for some rows of a table. `arguments` are the rule's, but for the weights and their gradient."""
+    p, config, now = arguments
+    weight = table[rows]
+    step(p._replace(weight=weight, master=weight, grad=_sum_rows(arrived, sources)), config, now)
+    return weight
+
+
+def _measured_rows(table: Tensor, rows: Tensor, arrived: Tensor, sources: Tensor, new: Tensor) -> Sequence[Tensor]:
+    """For each row, the norm of its gradient and that of its change."""
+    return [x.float().norm(dim=1, keepdim=True) for x in (_sum_rows(arrived, sources), table[rows] - new)]
 
 
 class _SparseBank(Bank):
@@ -5032,7 +5125,7 @@ class _SparseBank(Bank):
 
         def finish() -> None:
             wait([transfer])
-            self.weights.data.index_copy_(0, route.wanted, rows)
+            self.run(_put_rows, self.weights.data, route.wanted, rows)
 
         return finish
 
@@ -5046,7 +5139,7 @@ class _SparseBank(Bank):
     def update(self, plan: Plan, measure: bool = False) -> Sequence[Tensor]:
         if self.route is not None:
             rows = self.route.served.distinct[self.route.served.inverse]
-            self.grad.copy_(self.zeros(*self.unit).index_add_(0, rows, self.arrived.float()))
+            self.run(_sum_rows_into, self.grad, self.arrived, _sources(rows, len(self.grad), self.route.sent))
             del self.arrived
         self.stale = True
         return super().update(plan, measure)
@@ -5054,10 +5147,6 @@ class _SparseBank(Bank):
     def gather(self) -> Any:
         self.stale = False
         return super().gather()
-
-
-def _sum_rows(values: Tensor, inverse: Tensor, like: Tensor) -> Tensor:
-    return torch.zeros_like(like, dtype=torch.float32).index_add_(0, inverse, values.float())
 
 
 def dealt(rows: Any, ranks: int, shard: int) -> Any:
@@ -5097,26 +5186,31 @@ class RowBank(Bank):
             self._buffer.requires_grad_().grad = torch.zeros_like(self._buffer)
         return self._buffer
 
-    def fetch(self, route: Route) -> Tensor:
-        """The rows that this rank's micro-batches read. Their gradients add up in its `.grad`."""
+    def fetch(self, route: Route) -> tuple[Tensor, Any]:
+        """Start to fetch the rows that this rank's micro-batches read. Returns them, and something to wait for.
+
+        Their gradients add up in that tensor's `.grad`.
+        """
         training = torch.is_grad_enabled()
         if training and self.mid_cycle:
             require(
                 route is self.route, "the steps of one cycle of the n-gram table must come from one Loader.training"
             )
-            return self.rows_in_use
+            return self.rows_in_use, None
 
         count = sum(route.received)
         kept = self._buffer_for(count) if training and self.kernels.cuda_graphs else None
         served = self.weight.index_select(0, route.served.distinct[route.served.inverse])
         out = None if kept is None else kept.data[:count]
         rows, transfer = self.world.start_exchange(served, route.sent, route.received, out)
-        wait([transfer])
         if not training:  # a validation may come in the middle of a cycle, and leaves that as it is
-            return rows
+            return rows, transfer
+        self._begin_cycle(route, rows.detach().requires_grad_() if kept is None else kept)
+        return self.rows_in_use, transfer
 
+    def _begin_cycle(self, route: Route, rows: Tensor) -> None:
         self.route = route
-        self.rows_in_use = rows.requires_grad_() if kept is None else kept
+        self.rows_in_use = rows
         if self.rows_in_use.grad is None:
             self.rows_in_use.grad = torch.zeros_like(rows)
         else:
@@ -5125,7 +5219,6 @@ class RowBank(Bank):
             carried, values = self.carried.pop(0)
             slots = torch.searchsorted(route.wanted, dealt(carried.to(rows.device), self.world.size, len(self.weight)))
             self.rows_grad().index_add_(0, slots, values.to(rows))
-        return self.rows_in_use
 
     def rows_grad(self) -> Tensor:
         assert self.rows_in_use.grad is not None
@@ -5140,17 +5233,17 @@ class RowBank(Bank):
         return transfer
 
     def update(self, plan: Plan, measure: bool = False) -> Sequence[Tensor]:
-        run = (lambda function, *args: function(*args)) if self.weight.is_cpu else self.kernels.run
         rows, inverse = self.route.served
-        weight = self.weight.index_select(0, rows)
+        sources = _sources(inverse, len(rows), self.route.sent)
         state = {key: tensor.index_select(0, rows) for key, tensor in self.state.items()}
-        grad = run(_sum_rows, self.grads, inverse, weight)
-        before = weight.clone() if measure else None
-        run(self.rule.step, *self._rule_arguments(plan, self._numbers(plan), weight, weight, grad, state))
-        self.weight.index_copy_(0, rows, weight)
+        unused: Any = None
+        arguments = self._rule_arguments(plan, self._numbers(plan), unused, unused, unused, state)
+        weight = self.run(_updated_rows, self.rule.step, self.weight, rows, self.grads, sources, arguments)
+        measured = self.run(_measured_rows, self.weight, rows, self.grads, sources, weight) if measure else ()
+        self.run(_put_rows, self.weight, rows, weight)
         for key, tensor in self.state.items():
             tensor.index_copy_(0, rows, state[key])
-        return () if before is None else (grad, before.sub_(weight))
+        return measured
 
     def gather(self) -> None:
         pass
@@ -5248,8 +5341,11 @@ class Optimizer:
             kind(members, unit, tag is not None, config, kernels, world)
             for (kind, unit, tag, *_), members in layouts.items()
         ]
-        # Muon goes first: its arithmetic then hides the tables' long transfers.
-        self.banks: list[Bank] = sorted(banks, key=lambda bank: bank.every)
+        # Muon goes first: its arithmetic then hides the tables' long transfers. Nothing hides the first transfer or the
+        # last, so its banks rise in size and then fall again.
+        by_size = sorted((bank for bank in banks if bank.every == 1), key=lambda bank: bank.weight.numel())
+        others = sorted((bank for bank in banks if bank.every > 1), key=lambda bank: bank.every)
+        self.banks: list[Bank] = [*by_size[0::2], *reversed(by_size[1::2]), *others]
         self.head = next(bank for bank in banks if "head" in bank.parameters)
         self.embed = next(bank for bank in banks if "embed" in bank.parameters)
         require(self.head.rule == self.embed.rule, "head and embed start tied, so their groups need one optimizer")
@@ -5277,9 +5373,10 @@ class Optimizer:
         for bank in self.banks:
             bank.reclaim_grads()
         arrivals = [bank.fetch(work.route and work.route.tokens) for bank in self.sparse]
-        ngram_rows = self.rows.fetch(work.route) if self.rows and work.route else None
-        for finish in filter(None, arrivals):
+        ngram_rows, transfer = self.rows.fetch(work.route) if self.rows and work.route else (None, None)
+        for finish in filter(None, arrivals):  # while the n-gram rows are on their way
             finish()
+        wait([transfer])
         return ngram_rows
 
     @torch.no_grad()
@@ -5551,8 +5648,11 @@ def _find_tokenizer(data: str, named: str | None, checkpoint: Path | None) -> tu
         with _reading_tokenizer(str(record_path)):
             record = json.loads(record_path.read_bytes())
             own = record["tokenizer"] != "gpt2"
-            texts[f"the shards in {data}"] = Path(data, "tokenizer.json").read_text("utf-8-sig") if own else None
             settings = {name: int(record[name]) for name in ("vocab_size", "document_start") if own}
+        own_path = Path(data, "tokenizer.json")
+        with _reading_tokenizer(str(own_path)):
+            require(own_path.is_file() or not own, "there is no such file")
+            texts[f"the shards in {data}"] = _tokenizer_text(str(own_path)) if own else None
     if checkpoint:
         text = read_checkpoint(checkpoint).get("tokenizer")
         if text or saved_config(checkpoint).gpt2_vocab:  # otherwise its tokenizer is not known
@@ -5563,7 +5663,7 @@ def _find_tokenizer(data: str, named: str | None, checkpoint: Path | None) -> tu
 
     for origin, text in texts.items():
         with _reading_tokenizer(f"the tokenizer of {origin}"):
-            texts[origin] = other_than_gpt2(text) if text else None
+            texts[origin] = None if text is None else other_than_gpt2(text)
     for (one, its), (other, others) in itertools.pairwise(texts.items()):
         with _reading_tokenizer(f"the tokenizers of {one} and {other}"):
             same = same_tokenizer(its, others) if its and others else its == others
@@ -5703,6 +5803,7 @@ def start_pair_mask(config: Config, device: torch.device) -> Callable[[], Tensor
         child = None
     if child == 0:
         try:
+            os.closerange(3, 2**16)  # the run's lock and its sockets must end with the run
             fill_pair_mask(mask, tokenizer)
             os._exit(0)
         finally:
@@ -6018,7 +6119,7 @@ class Loader:
         distinct, inverse = _distinct_and_inverse(indices)
         if usual:
             distinct = np.resize(distinct, _capacity(len(distinct), usual))
-        return Rows(self.upload(distinct), self.upload(inverse))
+        return Rows(self.upload(distinct.astype(np.int32)), self.upload(inverse.astype(np.int32)))
 
     def targets(self, micros: Sequence[MicroBatch], plan: Plan | None) -> Targets:
         """The next token or, given a plan, the training targets: the next few tokens and the next one's prefix."""
@@ -6069,7 +6170,7 @@ class Loader:
         ends = np.cumsum([len(rows) for rows in reads])
         served = [_distinct(part, len(distinct)) for part in np.split(inverse, ends[:-1])]  # indices into `distinct`
         route = Route(
-            served=Rows(self.upload(distinct), self.upload(np.concatenate(served))),
+            served=Rows(self.upload(distinct), self.upload(np.concatenate(served, dtype=np.int32))),
             sent=[len(rows) for rows in served],
             received=np.diff(np.searchsorted(wanted, shard * np.arange(self.world.size + 1))).tolist(),
             wanted=self.upload(wanted),
@@ -6140,7 +6241,7 @@ class Loader:
             cu_seqlens=self.upload(documents.astype(np.int32)),
             max_seqlen=longest,
             hash_rows=self.rows(slots, slots.size if padded else None),
-            hash_signs=self.upload(np.concatenate([sign_rows for _, sign_rows in hashes])),
+            hash_signs=self.upload(np.concatenate([sign_rows for _, sign_rows in hashes], dtype=np.int32)),
             frequencies=frequencies(plan.frequencies, "wide"),
             targets=[self.targets(sharing, plan if training else None) for sharing in softmaxes],
             narrow_frequencies=frequencies(plan.narrow_frequencies, "narrow"),
@@ -6807,7 +6908,7 @@ def check_data(config: Config) -> tuple[dict[str, list[int]], list[str]]:
     packer = Packer(config, paths, Position())
     packed = 0
     with contextlib.suppress(OutOfData):
-        for step in range(config.steps):
+        for step in tqdm(range(config.steps), "checking the data", unit=" steps", delay=3, leave=False, disable=None):
             plan = plan_step(config, step)
             if config.whole_steps:
                 packer.take_step(plan)
@@ -6960,7 +7061,9 @@ class Log:
             try:
                 settings, identity = {**json.loads(header["Settings"])}, header.get("Run")
             except (KeyError, TypeError, ValueError, RecursionError):
-                raise UsageError(f"{self.path} is not this trainer's log; choose another --run-id") from None
+                raise UsageError(
+                    f"{self.path} is not this trainer's log, or not UTF-8; choose another --run-id"
+                ) from None
         else:
             taken = _newest_good(run_folder(self.config), warn=False)
             settings, identity = read_checkpoint(taken)["settings"], _identity_of_run(taken)
@@ -7265,6 +7368,7 @@ class Metrics:
 
         # Any other row stays, even a damaged one. Only a last one that a kill has cut short goes.
         rows = self.path.read_bytes().splitlines() if self.path.is_file() and self.first_step else []
+        require(not rows or rows[0][:2] not in (b"\xff\xfe", b"\xfe\xff"), f"{self.path} is UTF-16; save it as UTF-8")
         if rows and not rows[-1].rstrip().endswith(b"}"):
             rows.pop()
         if self.path.is_file():

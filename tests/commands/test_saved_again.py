@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from checkpoint_support import small_tokenizer, write_text_shard
 from experiment_support import log_text, put
-from support import refusal
+from support import refusal, toy_flags
 from sweep_support import enter_scratch
 
 import train_gpt as tg
@@ -15,6 +15,7 @@ from data._vocabulary import find_vocabulary
 from tools import compare, score_sweep, sweep
 from tools.common.files import read_lines
 from tools.common.scripts import load_script
+from tools.inference.text import OwnTokenizer, stream_text
 
 
 @pytest.fixture(autouse=True)
@@ -69,3 +70,26 @@ def test_a_shard_folders_tokenizer():
         put(folder / "tokenizer.json", text.encode(encoding, "replace"))
         with pytest.raises(tg.UsageError, match="tokenizer.json is not UTF-8"):
             find_vocabulary("shards")
+
+
+@pytest.mark.parametrize("content", [b"", None, "{}".encode("utf-16")], ids=["empty", "missing", "UTF-16"])
+def test_a_shard_folders_broken_tokenizer_is_not_taken_for_gpt2s(content):
+    put(Path("d/vocabulary.json"), json.dumps(dict(tokenizer="own", vocab_size=300, document_start=0)).encode())
+    if content is not None:
+        put(Path("d/tokenizer.json"), content)
+    with pytest.raises(tg.UsageError, match="tokenizer.json|the tokenizer of the shards in d"):
+        tg.resolve({"data": "d", "device": "cpu"})
+
+
+def test_resuming_leaves_metrics_in_utf_16_alone(data, monkeypatch, capsys):
+    assert tg.run(toy_flags(data=data, run_id="r", steps=4, depth=3, checkpoint_every=2)) == 0
+    metrics = Path("logs/r/metrics.jsonl")
+    metrics.write_bytes(saved := metrics.read_text().encode("utf-16"))
+    assert "is UTF-16" in refusal(tg.main, monkeypatch, capsys, "--resume", "logs/r/step_000002.pt")
+    assert metrics.read_bytes() == saved
+
+
+def test_bytes_that_never_make_a_character_are_not_held_back_for_ever():
+    tokenizer = small_tokenizer()
+    pieces = stream_text(OwnTokenizer(tokenizer.to_str()), [], [tokenizer.token_to_id("å")] * 160)
+    assert [len(piece) for piece in pieces] == [16] * 10 + [0]

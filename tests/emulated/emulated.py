@@ -11,7 +11,7 @@ from support import ENV, ROOT
 
 EMULATOR = ROOT / "tests" / "emulator"
 LOOP = "--loop-passes 2"
-MAIN_MODEL = f"--preset record92 --depth 3 {LOOP}"  # the tests that compile share it, and so its cached graph
+MAIN_MODEL = f"--preset pr393 --depth 3 {LOOP}"  # the tests that compile share it, and so its cached graph
 
 
 def machine(*options):

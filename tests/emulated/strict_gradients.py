@@ -14,7 +14,7 @@ from tools.node.device_checks import compare_gradients
 
 
 class Traceable(tg.FastKernels):
-    def attention(self, cu_seqlens, length, max_seqlen, window, scale):
+    def attention(self, cu_seqlens, length, max_seqlen, window):
         """It can be traced for any length and window, as FlashAttention can."""
         position = torch.arange(length, device=cu_seqlens.device)
         document = (position[:, None] >= cu_seqlens).sum(1)
@@ -22,7 +22,7 @@ class Traceable(tg.FastKernels):
         visible = (distance >= 0) & (distance <= window) & (document[:, None] == document)
 
         def attend(q, k, v):
-            scores = torch.einsum("thd,shd->hts", q, k) * scale
+            scores = torch.einsum("thd,shd->hts", q, k)
             return torch.einsum("hts,shd->thd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
 
         return attend
@@ -30,7 +30,8 @@ class Traceable(tg.FastKernels):
 
 def select(config, device):
     chosen = tg.select_kernels(config, device)
-    return Traceable(device, backend=chosen.backend, triton_loss=True, flash_attention=True, cuda_graphs=True)
+    fast = ("triton_loss", "triton_experts", "triton_pointer", "flash_attention", "cuda_graphs")
+    return Traceable(device, backend=chosen.backend, **dict.fromkeys(fast, True))
 
 
 config = tg.make_config(vars(tg.settings_parser("").parse_args([*sys.argv[1:], "--precision", "fp32"])))

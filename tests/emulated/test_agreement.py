@@ -8,18 +8,21 @@ from emulated import EMULATOR, LOOP, MAIN_MODEL, emulate, run_check
 from forks import DOCUMENTED, write_fork
 from support import write_shard
 
+import train_gpt as tg
+
 UNCOMPILED = "--depth 3 --no-compile"
 SHORT = "--depth 2 --no-compile --steps 5"
-EVERY_FAST_PATH = "FlashAttention-3", "FP8 in the layers", "the Triton MLP", "the Triton transpose", "CUDA graphs"
 
 
 def test_the_main_model_compiled(tmp_path):
     """One test, because each step finds the compiled code of the one before."""
     printed = run_check(f"{MAIN_MODEL} --steps 8")
     assert "precision=fp8 attention=flash loss=triton compile=inductor" in printed
-    assert all(f"using {path}" in printed for path in EVERY_FAST_PATH)
+    assert all(f"using {name}" in printed for name in list(tg.OPTION_NAMES.values())[4:])
+    assert "using FlashAttention-3" in printed
     assert "split keys" not in printed
     assert "; 0 graphs traced anew, 0 graph breaks" in run_check(f"{MAIN_MODEL} --steps 8", "--exact")
+    run_check(f"{MAIN_MODEL} --steps 8", "--ranks", 2)
 
 
 def test_the_emulator_itself():
@@ -27,16 +30,16 @@ def test_the_emulator_itself():
 
 
 def test_record88_with_the_loop_compiled():
-    assert "_relu_squared_kernel" in run_check("--depth 2 --steps 6", "--attention", "FA2")
+    assert "_relu_squared_kernel" in run_check(f"--preset record88 {LOOP} --depth 2 --steps 6", "--attention", "FA2")
 
 
 CASES = {
     "record88, bf16, 2 ranks": (f"--preset record88 {UNCOMPILED} --precision bf16 --steps 8", "--ranks 2"),
     "record88, recurrent, exact": (f"--preset record88 --preset recurrent {SHORT} --loop-min-passes 8", "--exact"),
-    "record92, recurrent": (f"--preset record92 --preset recurrent {SHORT} --loop-min-passes 7", ""),
-    "record92, fp32": (f"--preset record92 {UNCOMPILED} --precision fp32 {LOOP} --steps 8", ""),
-    "record92, bf16, FA2, 3 ranks": (
-        f"--preset record92 {SHORT} --precision bf16 --micro-batches 4 --step-tokens 256",
+    "pr393, recurrent": (f"--preset recurrent {UNCOMPILED} --steps 5 --loop-min-passes 7", ""),
+    "pr393, fp32": (f"--preset pr393 {UNCOMPILED} --precision fp32 {LOOP} --steps 8", ""),
+    "pr393, bf16, FA2, 3 ranks": (
+        f"--preset pr393 {UNCOMPILED} --steps 5 --precision bf16 --micro-batches 4 --step-tokens 256",
         "--ranks 3 --attention FA2",
     ),
     "record92, 8 ranks": (f"--preset record92 {SHORT} --micro-batches 8 --step-tokens 256", "--ranks 8"),
@@ -52,7 +55,11 @@ def test_a_run_agrees(name):
 def test_the_documented_forks_agree_and_drop_only_what_they_change(tmp_path):
     write_fork(tmp_path, *DOCUMENTED.values())
     printed = run_check(
-        "--depth 5 --loop-layers 1 --steps 6 --no-compile", "--script", "fork.py", checkout=tmp_path, status=1
+        f"--preset record88 {LOOP} --depth 5 --loop-layers 1 --steps 6 --no-compile",
+        "--script",
+        "fork.py",
+        checkout=tmp_path,
+        status=1,
     )
     assert re.findall(r"FAILED: ([^(\n]*)", printed) == [
         "not using the Triton MLP in 5 of 5 layers ",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from emulate import finish
-from emulated import LOOP, MAIN_MODEL, emulate, machine, small_flags
+from emulated import MAIN_MODEL, emulate, machine, small_flags
 from support import ROOT, run, val_losses
 
 from tools.node import gpu_check
@@ -103,12 +103,12 @@ def test_gpu_check_leaves_its_figures_and_no_process(number, tmp_path):
         assert finish(processes) == 128 + number
     time.sleep(0.5)
     assert started and not any(map(is_running, started))
-    assert json.loads((tmp_path / "record92.json").read_text())["stages"][0]["ms_per_step"] > 0
+    assert json.loads((tmp_path / "pr393.json").read_text())["stages"][0]["ms_per_step"] > 0
     assert "Stopped before its end" in (tmp_path / "README.md").read_text()
 
 
 def test_the_benchmark_on_two_ranks_and_beside_its_baseline():
     flags = [*gpu_check.SMALL.split(), "--no-compile", "--depth", 2, "--pairs", 1, "--steps", 4]
     assert "speedup_over_baseline" in emulate("tools/bench.py", *flags, "--preset", "record88", "--baseline")
-    on_two = emulate("tools/bench.py", *flags, *LOOP.split(), options=("--ranks", 2))
+    on_two = emulate("tools/bench.py", *flags, "--ngram-rows", 8192, options=("--ranks", 2))
     assert "2 x Emulated H100" in on_two and "not using" not in on_two

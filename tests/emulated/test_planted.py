@@ -24,6 +24,11 @@ BUGS = {
         (RECORD88, "--exact"),
         "FAILED: train_loss differs",
     ),
+    "no wait for the n-gram rows": (
+        ("            finish()\n        wait([transfer])\n", "            finish()\n"),
+        (RECORD92, "--ranks", 2),
+        "FAILED: grad_norm/",
+    ),
     "the loss read before its copy's event": (
         ("            arrival.synchronize()\n", "            pass\n"),
         (RECORD88,),

@@ -94,11 +94,12 @@ def measure(
     right = np.zeros((len(passes), len(difficulties)))
     passes_used = np.zeros_like(right)
     for column, difficulty in enumerate(difficulties):
-        random = Random(f"score {seed} {difficulty}")  # a stream that no seed of the shards shares
-        drawn = [task.instance(random, difficulty) for _ in range(instances)]
         for row, count in enumerate(passes):
+            random = Random(f"score {seed} {difficulty}")  # a stream that no seed of the shards shares
             for start in range(0, instances, _INSTANCES_PER_FORWARD):
-                right[row, column] += _count_right(trained, task, drawn[start : start + _INSTANCES_PER_FORWARD], count)
+                size = min(_INSTANCES_PER_FORWARD, instances - start)
+                drawn = [task.instance(random, difficulty) for _ in range(size)]
+                right[row, column] += _count_right(trained, task, drawn, count)
             passes_used[row, column] = trained.mean_passes_used()
     scores = (right / instances).tolist()
     settled = passes_used.tolist() if trained.loop_until is not None else None

@@ -13,6 +13,8 @@ import train_gpt as tg
 
 from ..common import cli
 
+_MOST_WAITING = 16  # tokens. A character has at most four bytes, so by then it will never be whole
+
 
 def need_packages(*packages: str) -> None:
     try:
@@ -124,7 +126,8 @@ def stream_text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[in
     for token in tokens:
         waiting.append(token)
         piece = added()
-        if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):  # a character may span several tokens
+        is_whole = piece and not piece.endswith("\N{REPLACEMENT CHARACTER}")  # a character may span several tokens
+        if is_whole or len(waiting) == _MOST_WAITING:
             yield piece
             shown = waiting
             waiting = []

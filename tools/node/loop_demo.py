@@ -22,14 +22,14 @@ from ..inference.trained import Trained
 from ..runs.logs import read_log
 
 _SMALL_MODEL = (
-    "--preset tiny --preset record88 --device cpu --no-compile --depth 2 --loop-layers 0 --no-bigram --mlp-dim 32 "
+    "--preset tiny --preset record88 --device cpu --no-compile --depth 2 --no-bigram --mlp-dim 32 "
     "--rope-base 8 --attention-scale 0.3 --step-tokens 256 --micro-batches 1 --cooldown-frac 0.8 "
     "--lr-mul attention=1.5 head=4 --val-tokens 2048 --val-every 200"
 )
 # The looped model sees only 7 tokens back in each pass, so it has to go hop by hop. Such windows would keep the
 # unlooped one from ever reaching a root, so it gets the usual ones. It also gets more steps, to make up the time.
 _MODELS = {
-    "looped": "--preset recurrent --windows 14 1 --steps 800",
+    "looped": "--preset recurrent --loop-layers 0 --windows 14 1 --steps 800",
     "unlooped": "--loop-passes 1 --loop-gate none --steps 1500",
 }
 _TRAINED_HOPS = range(1, 6)
