@@ -1067,10 +1067,6 @@ class Kernels:
         """For a normalised x. The faster way has all its products in FP8, with --fp8-layers."""
         return F.linear(x, weight)
 
-    def linear_thin(self, x: Tensor, weight: Tensor) -> Tensor:
-        """For a few outputs, in float32. The faster way works them out within the norm that makes x."""
-        return F.linear(x.float(), weight.float())
-
     def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Attend:
         """Softmax attention, in which position i sees j when 0 <= i - j <= window and both are in one document.
 
@@ -1457,7 +1453,7 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = rms(x)
-        routing = context.kernels.linear_thin(x, self.router.to(x.dtype)).softmax(1)  # (T, E)
+        routing = F.linear(x, self.router.to(x.dtype)).float().softmax(1)  # (T, E)
         context.routing[self] = routing  # for balance_loss
         choice = self.choose(routing)
 
@@ -2321,10 +2317,10 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
     with monitor.catching_signals(), log.progress(progress.step) as advance_bar, _without_gc_pauses(), metrics:
         if progress.step == 0:
             validate()
-        if progress.step == config.steps:
-            validate(pair_mask=start_pair_mask(config, trainer.world.device)())
         clock.start()
         finish_pair_mask = start_pair_mask(config, trainer.world.device)  # built beside the steps, and on the clock
+        if progress.step == config.steps:  # resumed from its last checkpoint
+            validate(pair_mask=finish_pair_mask())
         if progress.step == 0:  # the records build this table on the clock, so warm-up's copy does not count
             trainer.loader.prefixes = prefix_table(config)
         for plan, work, data_position in trainer.loader.training(plans, position):
@@ -3825,11 +3821,6 @@ class FastKernels(Kernels):
             return _fp8_qkv_op(x, weight, self.triton_transpose)
         return super().linear_qkv(x, weight)
 
-    def linear_thin(self, x: Tensor, weight: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() and len(weight) <= 8 and "linear_thin" not in self.changed:
-            return torch.stack([(x.float() * row).sum(1) for row in weight.float()], 1)
-        return super().linear_thin(x, weight)
-
     def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Attend:
         if "attention" in self.changed:
             return super().attention(cu_seqlens, length, max_seqlen, window)
@@ -4148,7 +4139,6 @@ def _changed_definitions() -> set[str]:
             "lookup": _same_calls(lambda: plain.lookup(x, rows), lambda: F.embedding(rows[0][rows[1]], x), known),
             "linear": _same_calls(lambda: plain.linear(x, weight), lambda: F.linear(x, weight), known),
             "linear_qkv": _same_calls(lambda: plain.linear_qkv(x, weight), lambda: F.linear(x, weight), known),
-            "linear_thin": _same_calls(lambda: plain.linear_thin(x, x), lambda: F.linear(x.float(), x.float()), known),
         }
         faster = _PlainWays(plain.device, plain.dtype)
         for name, exercise in dict(
@@ -5067,10 +5057,10 @@ class Route(NamedTuple):
 
 def _sources(rows: Tensor, count: int, sent: list[int]) -> Tensor:
     """(count, ranks): where each rank's gradient for each row has arrived, or -1. `rows` are those of the arrivals."""
-    sources = torch.full((len(sent), count), -1, dtype=torch.int32, device=rows.device)
+    sources = torch.full((count * len(sent),), -1, dtype=torch.int32, device=rows.device)
     places = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
     senders = torch.bucketize(places, _upload(np.cumsum(sent, dtype=np.int32), rows.device), right=True)
-    return sources.index_put_((senders, rows), places).T.contiguous()
+    return sources.scatter_(0, torch.add(senders, rows, alpha=len(sent)), places).view(count, len(sent))
 
 
 def _sum_rows(arrived: Tensor, sources: Tensor) -> Tensor:
@@ -5438,7 +5428,7 @@ class Optimizer:
             # A sharded table is too large to copy, and relies on the rate of zero.
             with bank.restoring(weights=not isinstance(bank, RowBank)):
                 wait([bank.reduce()])
-                bank.update(plan._replace(step=bank.every - 1, lr=0.0))
+                bank.update(plan._replace(step=bank.every - 1, lr=0.0), measure=True)
             wait([bank.gather()])
             bank.clear_grads()
         for bank in self.sparse:
@@ -8130,7 +8120,7 @@ def settings_parser(description: str) -> Parser:
         if name not in ("layers", "set"):  # all in one list, each with its flag, so that the last typed counts
             how |= {"dest": "set", "type": f"{flag(name)} {{}}".format}
         actions.append(group.add_argument(flag(name), help=text, **how))
-    bare = _preset_config("full", None)
+    bare = preset_config("full", None)
     for title, items in settings_by_title().items():
         group = parser.add_argument_group(title)
         for item in items:
@@ -8181,7 +8171,7 @@ def _laid_over(config: Config, changes: dict[str, Any]) -> Config:
     return replace(config, recipe=recipe, **settings)
 
 
-def _preset_config(size: str, name: str | None) -> Config:
+def preset_config(size: str, name: str | None) -> Config:
     """A size and a recipe, or the default one."""
     recipe = RECIPES[name or next(iter(RECIPES))]
     config = Config(recipe=recipe, size=size, fit_table=name is None)
@@ -8241,7 +8231,7 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
     name = next((name for name in reversed(presets) if name in RECIPES), None)
 
     if saved is None:
-        config = _preset_config(size or ("full" if wants_gpu(flags.get("device", "auto")) else "tiny"), name)
+        config = preset_config(size or ("full" if wants_gpu(flags.get("device", "auto")) else "tiny"), name)
         config = replace(config, fit_table=config.fit_table and "ngram_rows" not in flags)
     else:
         config = _over_a_checkpoint(saved, size, name)

@@ -26,8 +26,8 @@ def _row(item: Field[Any], hint: Any) -> list[str]:
     meaning = item.metadata.get("doc", "").replace("*", r"\*")
     if typing.get_origin(hint) is Literal:
         meaning += f" ({', '.join(typing.get_args(hint))})"
-    others = [_shown(settings[item.name]) if item.name in settings else "" for settings in list(tg.SIZES.values())[1:]]
-    return [f"`{tg.flag(item.name)}`", meaning, _shown(item.default), *others]
+    full, *others = (_shown(getattr(tg.preset_config(size, None), item.name)) for size in tg.SIZES)
+    return [f"`{tg.flag(item.name)}`", meaning, full, *("" if value == full else value for value in others)]
 
 
 def _tables() -> str:
