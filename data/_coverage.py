@@ -2,13 +2,13 @@
 
 import json
 import unicodedata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from train_gpt import require
 
+from ._hub import Place
 from ._vocabulary import encoding_of
 
 MOST_LOST = 0.2  # of the characters other than blanks
@@ -26,7 +26,7 @@ def unknown_id(tokenizer: Any) -> int | None:
 class Coverage:
     """Of one input. It counts characters, since one unknown token may stand for a whole sentence."""
 
-    def __init__(self, given: Path, tokenizer: Any, unknown: int | None) -> None:
+    def __init__(self, given: Place, tokenizer: Any, unknown: int | None) -> None:
         self.given = given
         self.tokenizer = tokenizer
         self.unknown = unknown

@@ -2,19 +2,22 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from train_gpt import UsageError, require
 
 from . import _limits
 from ._formats import ENDINGS, format_of
+from ._hub import HubPath, Place, files_of
 from ._output import OWN_SHARD_NAME, RECORD_NAMES, has_shard_header, record_files
 
 UNKNOWN_TYPE = "unknown file type; give it by name to read it as text"
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 
-Skipped = Callable[[Path, str], None]  # is told each path that is left out, and why
+Skipped = Callable[[Place, str], None]  # is told each path that is left out, and why
+_Kind = TypeVar("_Kind", Path, HubPath)
 
 
 def _walk(top: Path, skipped: Skipped) -> Iterator[Path]:
@@ -44,7 +47,7 @@ def _walk(top: Path, skipped: Skipped) -> Iterator[Path]:
     return below(top, ())
 
 
-def _is_wanted(path: Path, format: str | None) -> bool:
+def _is_wanted(path: Place, format: str | None) -> bool:
     """With --format, the files whose names say that format or none. Otherwise, the known endings."""
     named = ENDINGS.get(format_of(path))
     if format is None:
@@ -54,16 +57,21 @@ def _is_wanted(path: Path, format: str | None) -> bool:
     return named in (None, kin.get(format, format))
 
 
-def _files_in(folder: Path, skipped: Skipped, format: str | None) -> list[Path]:
+def _wanted(found: Iterable[_Kind], folder: Place, skipped: Skipped, format: str | None) -> list[_Kind]:
     files = []
-    for path in _walk(folder, skipped):
-        if path.name in RECORD_NAMES and path in record_files(path.parent):
-            continue
+    for path in found:
         if _is_wanted(path, format):
             files.append(path)
         else:
             skipped(path, f"its ending is not that of --format {format}" if format else UNKNOWN_TYPE)
     require(files, f"{folder} holds no file that ends in {', '.join(sorted(ENDINGS))}; --format reads any other")
+    return files
+
+
+def _files_in(folder: Path, skipped: Skipped, format: str | None) -> list[Path]:
+    found = _walk(folder, skipped)
+    found = (path for path in found if not (path.name in RECORD_NAMES and path in record_files(path.parent)))
+    files = _wanted(found, folder, skipped, format)
 
     # Beside other input, our own shards are an earlier result: reading them would double the corpus.
     earlier = {path for path in files if OWN_SHARD_NAME.fullmatch(path.name) and has_shard_header(path)}
@@ -75,16 +83,49 @@ def _files_in(folder: Path, skipped: Skipped, format: str | None) -> list[Path]:
     return files
 
 
-def _without(files: list[Path], unwanted: set[Path], why: str, skipped: Skipped) -> list[Path]:
+def _files_on_hub(given: HubPath, skipped: Skipped, format: str | None) -> list[HubPath]:
+    """As in a folder, but there a README is always the data set's card."""
+    files = files_of(given)
+    if files == [given]:
+        return files
+    with_shards = {file.path.parent for file in files if OWN_SHARD_NAME.fullmatch(file.name)}
+    files = [file for file in files if not (file.name in RECORD_NAMES and file.path.parent in with_shards)]
+    cards = {file for file in files if ABOUT_THE_DATA.fullmatch(file.name)}
+    return _wanted(_without(files, cards, "it describes the data set", skipped), given, skipped, format)
+
+
+def _without(files: list[_Kind], unwanted: set[_Kind], why: str, skipped: Skipped) -> list[_Kind]:
     for path in sorted(unwanted):
         skipped(path, f"{why}; give it by name to read it")
     return [path for path in files if path not in unwanted]
 
 
-def find_files(inputs: list[Path], skipped: Skipped, format: str | None = None) -> list[Path]:
+def identity(path: Place) -> Place:
+    """The same for all the names of one file."""
+    return path if isinstance(path, HubPath) else Path(os.path.realpath(path))
+
+
+def input_of(path: Place, inputs: Container[Place]) -> Place:
+    """The one through which the file was found."""
+    if isinstance(path, HubPath):
+        return path.given or path
+    return next((place for place in (path, *path.parents) if place in inputs), path)
+
+
+def find_files(inputs: list[Place], note: Callable[[str], None], format: str | None = None) -> list[Place]:
     """Each file once. One that is given by name may have any ending."""
-    files = []
+
+    def skipped(path: Place, why: str) -> None:
+        note(f"skipping {path}: {why}")
+
+    files: list[Place] = []
     for given in inputs:
-        require(given.exists(), f"{given} does not exist")
-        files += _files_in(given, skipped, format) if given.is_dir() else [given]
-    return list({os.path.realpath(path): path for path in files}.values())
+        if isinstance(given, HubPath):
+            found = _files_on_hub(given, skipped, format)
+            size = sum(file.size for file in found)
+            note(f"{given}: {len(found)} file(s), {size / 1e6:,.1f} MB, at revision {found[0].commit}")
+            files += found
+        else:
+            require(given.exists(), f"{given} does not exist")
+            files += _files_in(given, skipped, format) if given.is_dir() else [given]
+    return list({identity(path): path for path in files}.values())

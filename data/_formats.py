@@ -4,12 +4,12 @@ import csv
 import io
 import itertools
 import re
-from pathlib import Path
 
 import numpy as np
 
 from train_gpt import UsageError, require, shard_header
 
+from ._hub import Place
 from ._source import BOM, COMPRESSED, Source
 
 FORMATS = {  # what --format takes, and what the command calls it
@@ -60,7 +60,7 @@ JSON_OVER_LINES = re.compile(r"\[|\{[ \t]*[\r\n]")  # an array, or an indented o
 COLUMN_NAME = re.compile(r"([\w.:#-]+( [\w.:#-]+){0,3})?")  # unlike prose, it has no space after the comma
 
 
-def format_of(path: Path) -> str:
+def format_of(path: Place) -> str:
     """The ending, but for that of a compression."""
     suffixes = [suffix.lower() for suffix in path.suffixes]
     if suffixes and suffixes[-1] in COMPRESSED:

@@ -1,7 +1,5 @@
 """How large, how many and how deep the things are that the data commands take."""
 
-from pathlib import Path
-
 import train_gpt
 from train_gpt import UsageError
 
@@ -14,6 +12,8 @@ FOLDER_DEPTH = 100
 SHARDS = 10_000
 SHARD_TOKENS = 2**31 - 1  # the header's count is an int32
 HELD_OUT_DOCUMENTS = 10_000_000  # their hashes stay in memory
+WEIGHTS = 1e-6, 1e15  # the least and the most, so that a share or a count of tokens will do
+EPOCHS = 1000  # of a source in a mix
 SEPARATOR_CHARACTERS = 1000
 RECORD_BYTES = 1_000_000  # of vocabulary.json and task.json
 TOKENIZER_BYTES = train_gpt.TOKENIZER_BYTES
@@ -33,7 +33,7 @@ def too_long() -> str:
 class Blanks:
     """Stops a file that is next to nothing but blanks, of which a small compressed one can hold billions."""
 
-    def __init__(self, path: Path, what: str) -> None:
+    def __init__(self, path: object, what: str) -> None:
         self.path = path
         self.what = what
         self.excess = 0

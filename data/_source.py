@@ -7,12 +7,12 @@ import io
 import lzma
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 from train_gpt import UsageError
 
 from . import _limits
+from ._hub import Place
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}  # need no install
 COMPRESSED = {*OPENERS, ".zst", ".zstd"}
@@ -24,7 +24,7 @@ UNDECODED = re.compile("[\0\ud800-\udfff]")  # a NUL, or what "surrogateescape" 
 class Source:
     """Read either `stream` or the text, not both."""
 
-    def __init__(self, path: Path, stream: IO[bytes], head: bytes, is_plain_file: bool, encoding: str) -> None:
+    def __init__(self, path: Place, stream: IO[bytes], head: bytes, is_plain_file: bool, encoding: str) -> None:
         self.path = path
         self.stream = stream
         self.head = head  # the stream's first bytes, to tell its format by
@@ -71,7 +71,7 @@ class Source:
 class _Rewound(io.RawIOBase):
     """A stream whose head has been read, from its start again: a pipe cannot seek."""
 
-    def __init__(self, path: Path, stream: IO[bytes], is_compressed: bool) -> None:
+    def __init__(self, path: Place, stream: IO[bytes], is_compressed: bool) -> None:
         self.path = path
         self.stream = stream
         self.trouble = "the compressed file is damaged" if is_compressed else "cannot be read"
@@ -81,6 +81,8 @@ class _Rewound(io.RawIOBase):
     def _read(self, size: int) -> bytes:
         try:
             return self.stream.read(size)
+        except UsageError:  # from the hub
+            raise
         except Exception as error:  # each decompressor has its own
             raise UsageError(f"{self.path}: {self.trouble} ({error})") from error
 
@@ -106,7 +108,7 @@ def _decompressed(file: IO[bytes], ending: str) -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def open_source(path: Path, encoding: str) -> Iterator[Source]:
+def open_source(path: Place, encoding: str) -> Iterator[Source]:
     with path.open("rb") as file, _decompressed(file, path.suffix.lower()) as stream:
         is_compressed = stream is not file
         rewound = _Rewound(path, stream, is_compressed)

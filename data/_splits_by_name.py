@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ._formats import ENDINGS
+from ._hub import HubPath, Place
 from ._source import COMPRESSED
 
 SPLIT_WORDS = {
@@ -21,9 +22,9 @@ JOINED = re.compile(rf"\b({'|'.join(SPLIT_WORDS)})(set|data|\d+)\b")  # as in te
 
 
 class Splits(NamedTuple):
-    train: list[Path]
-    val: list[Path]
-    test: list[Path]
+    train: list[Place]
+    val: list[Place]
+    test: list[Place]
 
 
 class _Name(NamedTuple):
@@ -59,10 +60,16 @@ def _labels(siblings: Iterable[Path], is_near: Callable[[Path], bool]) -> dict[P
     return labels
 
 
-def own_splits(files: Sequence[Path], inputs: Sequence[Path]) -> Splits:
+def _absolute(path: Place) -> Path:
+    if isinstance(path, HubPath):
+        return Path("/hf:", path.repository, path.fixed)
+    return Path(os.path.abspath(path))  # not resolved: the hub's cache links names to hashes
+
+
+def own_splits(files: Sequence[Place], inputs: Sequence[Place]) -> Splits:
     """`files` are those found in `inputs`. Only the part of their paths in which they differ counts."""
-    places = [Path(os.path.abspath(path)) for path in files]  # not resolved: the hub's cache links names to hashes
-    given = {Path(os.path.abspath(path)) for path in inputs}
+    places = [_absolute(path) for path in files]
+    given = {_absolute(path) for path in inputs}
     holding_given_files = {place.parent for place in places if place in given}
 
     def is_near(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """The documents in files of ready-made tokens: headerless ones, shards and NumPy arrays."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +15,7 @@ PIECE_TOKENS = 1 << 22
 
 
 def _shard_count(source: Source) -> int:
-    if source.is_plain_file:
+    if source.is_plain_file and isinstance(source.path, Path):
         open_shard(source.path)  # says at once, and in more detail, what is wrong
     header = source.stream.read(SHARD_HEADER_BYTES)
     is_shard = len(header) == SHARD_HEADER_BYTES and header[:8] == shard_header(0)[:8]

@@ -1,9 +1,12 @@
 """Reading documents from the files people have: text, JSON, CSV, Parquet and token files."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +15,13 @@ from train_gpt import UsageError, require
 
 from . import _limits
 from ._coverage import Coverage, unknown_id
+from ._folders import input_of
 from ._formats import ENDINGS, FORMATS, TABLE_FORMATS, TOKEN_FORMATS, detect_format, format_of
+from ._hub import HubPath, Place, copy_beside
 from ._source import Source, open_source
 from ._texts import NoDocuments, json_lines_texts, json_texts, parquet_texts, plain_texts, table_texts
 from ._tokens import token_documents
-from ._vocabulary import END_OF_TEXT, Vocabulary, sound_record
+from ._vocabulary import END_OF_TEXT, RECORD_FILE, TOKENIZER_FILE, Vocabulary, sound_record
 from .demo import demo_documents
 
 # About one in a hundred of GPT-2's tokens in a text is above this id. So a thousand with none are another tokenizer's.
@@ -26,11 +31,22 @@ TELLING_TOKENS = 1000
 Document = str | np.ndarray  # text, or tokens that are ready
 
 
+@contextlib.contextmanager
+def _record_folder(shard: Place) -> Iterator[Path]:
+    """The shard's folder, or one with a copy of the record that it has on the hub."""
+    if isinstance(shard, HubPath):
+        with tempfile.TemporaryDirectory() as folder:
+            copy_beside(shard, [RECORD_FILE, TOKENIZER_FILE], _limits.TOKENIZER_BYTES, Path(folder))
+            yield Path(folder)
+    else:
+        yield shard.parent
+
+
 @dataclasses.dataclass
 class _Tally:
     """What one input, a file or a folder, held."""
 
-    given: Path
+    given: Place
     formats: set[str] = dataclasses.field(default_factory=set)
     documents: int = 0
     empty: int = 0
@@ -58,23 +74,28 @@ class Reader:
     def _unknown_id(self) -> int | None:
         return unknown_id(self.vocabulary.tokenizer) if self.vocabulary else None
 
-    def _new_tally(self, given: Path) -> _Tally:
+    def _new_tally(self, given: Place) -> _Tally:
         if self.vocabulary is None or self.vocabulary.is_gpt2:  # these have a token for every byte
             return _Tally(given)
         return _Tally(given, coverage=Coverage(given, self.vocabulary.tokenizer, self._unknown_id))
 
-    def read_all(self, files: Sequence[Path], inputs: Sequence[Path], what: str = "document(s)") -> Iterator[Document]:
+    def read_all(
+        self,
+        files: Sequence[Place],
+        inputs: Collection[Place],
+        what: str = "document(s)",
+        until: Callable[[], bool] = lambda: False,
+    ) -> Iterator[Document]:
         """`files` are among those found in `inputs`. A folder's files are reported together."""
-        named = set(inputs)
-        tallies: dict[Path, _Tally] = {}
-        for path in files:
-            given = next((place for place in (path, *path.parents) if place in named), path)
+        tallies: dict[Place, _Tally] = {}
+        for path in itertools.takewhile(lambda _: not until(), files):
+            given = input_of(path, inputs)
             if given not in tallies:
                 tallies[given] = self._new_tally(given)
             try:
-                yield from self._read(path, tallies[given])
+                yield from self._read(path, tallies[given], until)
             except NoDocuments as error:
-                if path in named:
+                if path in inputs:
                     raise
                 self.skipped_a_file = True
                 self.note(f"skipping {error}")
@@ -90,7 +111,7 @@ class Reader:
             yield text
         self._report(tally, "document(s)")
 
-    def _read(self, path: Path, tally: _Tally) -> Iterator[Document]:
+    def _read(self, path: Place, tally: _Tally, until: Callable[[], bool]) -> Iterator[Document]:
         with open_source(path, self.encoding) as source:
             format = detect_format(source, self.field, self.format)
             read = self._tokens if format in TOKEN_FORMATS else self._texts
@@ -100,6 +121,8 @@ class Reader:
                     self._announce(path, format, tally.given)
                 tally.documents += 1
                 yield document
+                if until():
+                    return
 
     def _raw_texts(self, source: Source, format: str) -> Iterator[str | None]:
         if format == "text":
@@ -121,29 +144,35 @@ class Reader:
                 blanks.count(not text)
                 if not text:
                     empty += 1
+                    tally.empty += 1
                     continue
                 tally.separators += text.count(END_OF_TEXT)
                 if tally.coverage:
                     tally.coverage.add(text)
                 yield text
         except UsageError as error:
+            tally.empty -= empty  # the file may be skipped
             is_guess = not self.format and ENDINGS.get(format_of(source.path), "text") == "text"
             if is_guess and format not in ("text", "parquet"):
                 raise UsageError(f"{error} (it looks like {FORMATS[format]}; if not, pass --format text)") from error
             raise
-        tally.empty += empty
+
+    @staticmethod
+    def _is_recorded(shard: Place, vocabulary: Vocabulary) -> bool:
+        with _record_folder(shard) as folder:
+            has_record = sound_record(folder) is not None
+            require(
+                not has_record or vocabulary.is_recorded_in(folder),
+                f"{shard} was made with another tokenizer, which its folder's vocabulary.json names; "
+                "pass that as --tokenizer, or prepare the text again",
+            )
+        return has_record
 
     def _tokens(self, source: Source, format: str, tally: _Tally) -> Iterator[np.ndarray]:
         path = source.path
         if self.vocabulary is None:
             raise UsageError(f"{path} holds tokens, and --train-tokenizer needs text")
-        is_recorded = format == "shard" and sound_record(path.parent) is not None
-        if is_recorded:
-            require(
-                self.vocabulary.is_recorded_in(path.parent),
-                f"{path} was made with another tokenizer, which its folder's vocabulary.json names; "
-                "pass that as --tokenizer, or prepare the text again",
-            )
+        is_recorded = format == "shard" and self._is_recorded(path, self.vocabulary)
         for document in token_documents(source, format, self.vocabulary):
             if not is_recorded:
                 self.read_unrecorded_tokens = True
@@ -152,7 +181,7 @@ class Reader:
                     tally.highest_id = max(tally.highest_id, int(document.max()))
             yield document
 
-    def _announce(self, path: Path, format: str, given: Path) -> None:
+    def _announce(self, path: Place, format: str, given: Place) -> None:
         what = path if path == given else f"{path}, and its like in {given},"
         has_fields = format != "text" and format not in TOKEN_FORMATS
         self.note(f"reading {what} as {FORMATS[format]}" + (f", field {self.field!r}" if has_fields else ""))

@@ -56,7 +56,7 @@ def test_a_tiny_share_holds_something_out_without_waiting_for_the_end(form, tmp_
     distinct = notes(100) if form == "text" else [np.array([50256, i, i], np.uint16) for i in range(100)]
     documents = iter(distinct * 2)
     val = _split.Spool(tmp_path / "val")
-    training = _split.HoldOut(val).split(documents, 1e-12)
+    training = _split.Split(_split.HoldOut(), val, 1e-12).training(documents)
     assert documents.__length_hint__() == 200 - 51
     assert val.count == 1 and val.total >= 2
     assert sum(map(len, training)) == 2 * (sum(map(len, distinct)) - val.total)  # its later copy is gone too
@@ -79,9 +79,8 @@ def test_a_text_and_its_ready_made_tokens_stay_on_one_side(tmp_path):
 
     tokens = np.array(tokens_in(first, "train") + tokens_in(first, "val"), "<u2")
     both = prepared(tmp_path, saved(tmp_path / "a.bin", tokens.tobytes()), path, out="both")
-    assert (
-        tokens_in(both, "val") == tokens_in(first, "val") and tokens_in(both, "train") == tokens_in(first, "train") * 2
-    )
+    assert tokens_in(both, "val") == tokens_in(first, "val")
+    assert sorted(tokens_in(both, "train")) == sorted(tokens_in(first, "train") * 2)
 
 
 @pytest.mark.parametrize("by_name", [False, True], ids=["folder", "files"])

@@ -1,0 +1,182 @@
+"""A data set on the hub as an input. Its files are read in blocks, so only what is used is fetched."""
+
+import contextlib
+import dataclasses
+import fnmatch
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+from huggingface_hub import HfApi, constants, hf_hub_url
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+
+from train_gpt import UsageError, require
+
+from . import _limits
+
+ADDRESS = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/+(.*))?")
+WILDCARD = re.compile(r"[*?\[]")
+BLOCK_BYTES = 1 << 23
+TRY_AGAIN = (408, 429, 500, 502, 503, 504)
+CAUSES = {  # the first that fits
+    GatedRepoError: "the data set is gated; accept its terms on the hub, and run: hf auth login",
+    RepositoryNotFoundError: "the hub has no such data set; if it is private, run: hf auth login",
+    RevisionNotFoundError: "the data set has no such revision",
+    EntryNotFoundError: "the data set has no such file or folder",
+}
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class HubPath:
+    """An input on the hub, or one of the files that it stands for. It has as much of a Path as the readers use."""
+
+    repository: str
+    revision: str  # as it was typed, if it was
+    path: PurePosixPath
+    # Only a file has these.
+    given: "HubPath | None" = dataclasses.field(default=None, compare=False)
+    commit: str = dataclasses.field(default="", compare=False)
+    size: int = dataclasses.field(default=0, compare=False)
+
+    def __str__(self) -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return "/".join(["hf://datasets", self.repository + revision, *self.path.parts])
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def suffix(self) -> str:
+        return self.path.suffix
+
+    @property
+    def suffixes(self) -> list[str]:
+        return self.path.suffixes
+
+    @property
+    def fixed(self) -> PurePosixPath:
+        """The path, up to its first wildcard."""
+        if self.commit:
+            return self.path
+        return PurePosixPath(*itertools.takewhile(lambda part: not WILDCARD.search(part), self.path.parts))
+
+    def is_file(self) -> bool:
+        return bool(self.commit)
+
+    def open(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(_Blocks(self), BLOCK_BYTES)
+
+
+Place = Path | HubPath
+
+
+def parse_address(text: str) -> HubPath:
+    found = ADDRESS.fullmatch(text)
+    if not found or ".." in text.split("/"):
+        raise UsageError(f"{text}: a data set on the hub is written hf://datasets/OWNER/NAME[@REVISION][/PATH]")
+    return HubPath(found[1], found[2] or "", PurePosixPath(found[3] or ""))
+
+
+@contextlib.contextmanager
+def _asking_for(place: HubPath) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client's errors share no base class
+        said = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = next((cause for kind, cause in CAUSES.items() if isinstance(error, kind)), said)
+        raise UsageError(f"cannot fetch {place}: {cause}") from error
+
+
+class _Blocks(io.RawIOBase):
+    """Not the client's HfFileSystem, which takes a whole file for the part that it asked for, if a mirror sends one."""
+
+    def __init__(self, file: HubPath) -> None:
+        self.file = file
+        self.at = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self.at, io.SEEK_END: self.file.size}[whence]
+        return self.at
+
+    def readinto(self, buffer: Any) -> int:
+        file = self.file
+        size = min(len(buffer), file.size - self.at)
+        if size <= 0:
+            return 0
+        with _asking_for(file):
+            url = hf_hub_url(file.repository, str(file.path), repo_type="dataset", revision=file.commit)
+            headers = {"Range": f"bytes={self.at}-{self.at + size - 1}", "Accept-Encoding": "identity"}
+            response = http_backoff(
+                "GET",
+                url,
+                headers=build_hf_headers() | headers,
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+                retry_on_status_codes=TRY_AGAIN,
+            )
+            hf_raise_for_status(response)
+            sent = len(response.content)
+            require(sent == size, f"the server sent {sent:,} bytes for a range of {size:,}")
+        buffer[:size] = response.content
+        self.at += size
+        return size
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Is this the path that the pattern names, or one below it? ** stands for any folders."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return any(_matches(parts[skip:], pattern[1:]) for skip in range(len(parts)))
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def files_of(given: HubPath) -> list[HubPath]:
+    """The file itself, or else those that are not hidden, in name order. All are of one commit."""
+    api = HfApi()
+    top = str(given.fixed) if given.fixed.parts else None
+    with _asking_for(given):
+        revision = unquote(given.revision) or None
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        commit = api.dataset_info(given.repository, revision=revision, timeout=timeout, expand=["sha"]).sha
+        if not commit:
+            raise UsageError("the server names no commit")
+        where: dict[str, Any] = {"repo_type": "dataset", "revision": commit}
+        entries = api.get_paths_info(given.repository, [top], **where) if top else []
+        if not any(isinstance(entry, RepoFile) for entry in entries):
+            tree = api.list_repo_tree(given.repository, top, recursive=True, **where)
+            entries = list(itertools.islice(tree, _limits.FILES + 1))
+    require(len(entries) <= _limits.FILES, f"{given} holds more than the limit of {_limits.FILES:,} files; name a part")
+
+    files = []
+    for entry in entries:
+        path = PurePosixPath(entry.path)
+        is_hidden = any(part.startswith(".") for part in path.parts[len(given.fixed.parts) :])
+        if isinstance(entry, RepoFile) and not is_hidden and _matches(path.parts, given.path.parts):
+            files.append(dataclasses.replace(given, path=path, given=given, commit=commit, size=entry.size))
+    require(files, f"{given} stands for no file")
+    return sorted(files)
+
+
+def copy_beside(file: HubPath, names: Sequence[str], limit: int, folder: Path) -> None:
+    """Those of these small files that lie beside `file`, into `folder`. Of a longer one, a byte beyond `limit`."""
+    paths = [str(file.path.with_name(name)) for name in names]
+    with _asking_for(file):
+        entries = HfApi().get_paths_info(file.repository, paths, repo_type="dataset", revision=file.commit)
+    for entry in entries:
+        if isinstance(entry, RepoFile):
+            found = dataclasses.replace(file, path=PurePosixPath(entry.path), size=entry.size)
+            with found.open("rb") as stream:
+                (folder / found.name).write_bytes(stream.read(limit + 1))
