@@ -8149,8 +8149,9 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
     if (config.loop_passes, config.loop_gate) == (1, "none") and flags.get("loop_passes", 1) > 1:
         config = replace(config, loop_gate="add")  # passes bring the gate, unless a flag says otherwise
     without_flags, config = config, _laid_over(config, flags)
-    if saved and saved.fit_table and config.fit_table:  # it was fitted once, and the same flags must give it again
-        config = replace(config, ngram_rows=saved.ngram_rows)
+    if saved and saved.fit_table and flags.get("fit_table", "ngram_rows" not in flags):
+        # It was fitted once, and the same flags must give it again.
+        config = replace(config, ngram_rows=min(saved.ngram_rows, flags.get("ngram_rows", saved.ngram_rows)))
     resumed_with_cut = saved and saved.long_documents == "cut" and not new_run
     if "long_documents" not in flags and not resumed_with_cut and not _is_fineweb(config.data):
         config = replace(config, long_documents="split")
