@@ -8404,6 +8404,8 @@ def _log_warnings(trainer: Trainer, log: Log, checkpoint: Path | None) -> None:
         start = Path(config.init_from)
         if warning := unfinished(read_checkpoint(start), start):
             log.line(warning)
+    if config.recipe.pair_mask and not config.gpt2_vocab:
+        log.line("pair mask: left off, since the tokenizer is not GPT-2's")
     if world.size > config.micro_batches:
         log.line(f"warning: {world.size - config.micro_batches} ranks get no micro-batch, and only share the weights")
     if config.sampled_softmax and config.micro_batches != Config.micro_batches:
