@@ -2317,10 +2317,10 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
     with monitor.catching_signals(), log.progress(progress.step) as advance_bar, _without_gc_pauses(), metrics:
         if progress.step == 0:
             validate()
-        if progress.step == config.steps:
-            validate(pair_mask=start_pair_mask(config, trainer.world.device)())
         clock.start()
         finish_pair_mask = start_pair_mask(config, trainer.world.device)  # built beside the steps, and on the clock
+        if progress.step == config.steps:
+            validate(pair_mask=finish_pair_mask())
         if progress.step == 0:  # the records build this table on the clock, so warm-up's copy does not count
             trainer.loader.prefixes = prefix_table(config)
         for plan, work, data_position in trainer.loader.training(plans, position):
