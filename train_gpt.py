@@ -1711,8 +1711,9 @@ class GPT(nn.Module):
             for i, layer in enumerate(self.layers):
                 if layer.mixed:
                     served.setdefault("pre" if i <= self.early else "mid", {})[i] = layer
-            self.layer_mixers: Any = nn.ModuleDict({name: LayerMixer(config, served[name]) for name in served})
-            self.mix_gain = constant(0.1) if served else None
+            mixers = {name: LayerMixer(config, served[name]) for name in served}
+            self.layer_mixers: Any = nn.ModuleDict({name: mixer for name, mixer in mixers.items() if mixer.widths})
+            self.mix_gain = constant(0.1) if self.layer_mixers else None
             self.pointer = Pointer(config) if config.recipe.pointer else None
         move_and_cast(self)  # to the kernels' device and dtype
 
