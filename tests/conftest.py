@@ -13,8 +13,8 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def text_run(tmp_path_factory):
-    """The folder of a short run with GPT-2's vocabulary, so with the prefix loss, and with the loop on."""
+    """The folder of a short run with GPT-2's vocabulary, so with the prefix loss. The pair mask would take seconds."""
     folder = tmp_path_factory.mktemp("text")
     flags = toy_flags(vocab_size=50257, data=write_data(folder / "data", 50257), steps=6, val_every=0, val_tokens=600)
-    run("train_gpt.py", *flags, "--out", folder, "--run-id", "text")
+    run("train_gpt.py", *flags, "--set", "pair_mask=false", "--out", folder, "--run-id", "text")
     return folder / "text"

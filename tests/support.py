@@ -24,17 +24,25 @@ TOY = dict(
     vocab_size=VOCAB, heads=2, head_dim=8, bigram_dim=8, sign_rows=16, steps=12,
     step_tokens=256, window_unit=2, val_tokens=1000, val_micro_tokens=256, val_every=4, device="cpu", precision="fp32",
 )  # fmt: skip
+LOOPED_88 = dict(preset=["record88"], loop_passes=2)
 
 
 def toy_settings(**settings):
     """TOY, with small tables of the kind that these settings have."""
     named = f"{settings.get('preset')} {settings.get('set')}"
-    table = {"ngram_rows": 1000} if "record92" in named or "table=ngram" in named else {"bigram_rows": 251}
+    recipes = [name for name in re.findall(r"(?<![=\w])\w+", named) if name in tg.RECIPES]
+    bigram = "table=bigram" in named or (recipes[-1:] == ["record88"] and "table=ngram" not in named)
+    table = {"bigram_rows": 251} if bigram else {"ngram_rows": 1000}
     return TOY | table | {"compile": False} | settings
 
 
 def toy_config(**settings):
     return tg.make_config(toy_settings(**settings))
+
+
+def config_88(**settings):
+    """Record 88 with the loop: the model with the fewest other parts, and no n-gram rows to fetch."""
+    return toy_config(**LOOPED_88 | settings)
 
 
 def config_of(line):
@@ -48,6 +56,8 @@ def toy_flags(**settings):
     for name, value in toy_settings(**settings).items():
         if isinstance(value, bool):
             flags.append(tg.flag(name if value else f"no_{name}"))
+        elif isinstance(value, list):
+            flags += [word for item in value for word in (tg.flag(name), item)]
         else:
             flags += [tg.flag(name), *map(str, value if isinstance(value, tuple) else [value])]
     return flags
@@ -139,6 +149,19 @@ def final_states(trainer, tokens):
     plan = tg.plan_step(trainer.config, trainer.config.steps)
     batch, ngram_rows = inputs_of(trainer, tokens, plan)
     return trainer.model(batch, plan, trainer.model.tables(plan, ngram_rows))
+
+
+@torch.no_grad()
+def losses_of_every_id(model, states, batch):
+    """(T, V): the validation loss that each position would have, were each id its next token."""
+    (targets,), columns = batch.targets, []
+    for token in range(model.config.padded_vocab):
+        reach = batch.reach._replace(next_tokens=torch.full_like(batch.reach.next_tokens, token))
+        supposed = targets._replace(
+            ids=torch.full_like(targets.ids, token), copy=model.pointer(states, reach, model.kernels)
+        )
+        columns.append(model.val_losses(states, supposed))
+    return torch.stack(columns, 1)
 
 
 def take_steps(trainer, steps, module=tg):

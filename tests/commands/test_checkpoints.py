@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from support import learnable_tokens, refusal, run, toy_flags, val_losses, write_shard
+from support import LOOPED_88, learnable_tokens, refusal, run, toy_flags, val_losses, write_shard
 
 import train_gpt as tg
 from tools.runs.logs import read_log
@@ -18,16 +18,18 @@ def weights_of(path):
     return tg.read_checkpoint(tg.find_checkpoint(path))["weights"]
 
 
-RECURRENT = dict(preset="recurrent", depth=2, loop_min_passes=2, loop_gate="gru", wd_mul="up=3", muon_lr=0.05)
+RECURRENT = dict(
+    preset=["record88", "recurrent"], depth=2, loop_min_passes=2, loop_gate="gru", wd_mul="up=3", muon_lr=0.05
+)
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         pytest.param(RECURRENT, id="recurrent"),
-        pytest.param(RECORD92 | dict(loop_passes=2, loop_start=0.5), id="record92 with the loop"),
+        pytest.param(dict(candidates=(32, 48, 96), depth=3, loop_start=0.5), id="the default"),
         pytest.param(dict(long_documents="cut", depth=3, precision="bf16"), id="bfloat16", marks=pytest.mark.slow),
-        pytest.param(dict(set="table=ngram", depth=2), id="Muon and an n-gram table", marks=pytest.mark.slow),
+        pytest.param(LOOPED_88 | dict(set="table=ngram", depth=2), id="Muon and n-grams", marks=pytest.mark.slow),
         pytest.param(RECORD92 | dict(precision="fp8", long_documents="cut"), id="FP8", marks=pytest.mark.slow),
     ],
 )
@@ -44,7 +46,7 @@ def test_resuming_is_exact_from_every_step(settings, data, tmp_path):
             torch.testing.assert_close(weights_of(tmp_path / f"from{step}"), weights_of(tmp_path / "x"), atol=0, rtol=0)
 
 
-NEW_HASH = """'hashes.1={"row_factors": [3, 5, 7], "sign_factors": [1, 3, 5]}'"""
+NEW_HASH = """'hashes.2={"row_factors": [3, 5, 7], "sign_factors": [1, 3, 5]}'"""
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ NEW_HASH = """'hashes.1={"row_factors": [3, 5, 7], "sign_factors": [1, 3, 5]}'""
 )
 def test_the_same_command_resumes(line, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    recipe = {"preset": "record92"} if "record92" in line else {}
+    recipe = {"preset": [name for name in tg.RECIPES if name in line]}
     flags = toy_flags(data=data, out=".", run_id="x", depth=3, steps=4, checkpoint_every=2, val_tokens=200, **recipe)
     flags += shlex.split(line)
     assert tg.run(flags) == 0
@@ -95,7 +97,7 @@ def test_conflicts_and_damage_are_named(stopped, tmp_path, monkeypatch, capsys):
         return refusal(tg.main, monkeypatch, capsys, "--resume", stopped, *flags)
 
     assert "--steps 20 conflicts with" in refused("--steps", 20)
-    assert "--loop-passes 1 conflicts with" in refused("--preset", "record88")
+    assert "--loop-passes 1 conflicts with" in refused("--preset", "pr393")
     assert "the recipe's stages.1.lr 1.6 conflicts with" in refused("--set", "stages.1.lr=1.6")
     write_shard(tmp_path / "data" / "toy_train_1.bin", learnable_tokens(9, 6000))
     assert "has changed since" in refused() and refused().endswith("toy_train_1.bin")

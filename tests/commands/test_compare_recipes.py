@@ -48,12 +48,12 @@ def test_a_cell_that_differs_is_named(capsys):
 
 
 def test_how_a_cell_was_set_does_not_matter(capsys):
-    assert mixed(capsys, logs_of("", "--lr-mul head=8.0", "--set groups.head.lr_mul=8 stages.1.lr=1.52")) == []
+    assert mixed(capsys, logs_of("", "--lr-mul head=5.0", "--set groups.head.lr_mul=5 stages.1.lr=1.52")) == []
 
 
 def test_an_added_row_is_noticed(capsys):
     row = json.dumps({"row_factors": [3, 5, 7], "sign_factors": [1, 3, 5]})
-    assert mixed(capsys, logs_of("", f"--set 'hashes.1={row}'")) == ["recipe.hashes.rows 1 or 2"]
+    assert mixed(capsys, logs_of("", f"--set 'hashes.2={row}'")) == ["recipe.hashes.rows 2 or 3"]
 
 
 def test_two_recipes_differ_by_their_name_and_not_by_their_cells(capsys):

@@ -18,7 +18,7 @@ from checkpoint_support import (
     write_items,
 )
 from forks import after, load_fork
-from support import ENV, ROOT, learnable_tokens, refusal
+from support import ENV, ROOT, inputs_of, learnable_tokens, losses_of_every_id, refusal, val_losses
 
 import train_gpt as tg
 from tools import export
@@ -58,9 +58,13 @@ cli_evaluate()
 @torch.no_grad()
 def trainers_logits(run, module=tg, **changes):
     plan = module.plan_step(run.config, run.config.steps)._replace(**changes)
-    work = run.loader.work([module.unpacked(run.config, TOKENS)], plan)
-    tables = run.model.tables(plan, run.optimizer.fetch_rows(work))
-    return run.model.logits(run.model(work.batches[0], plan, tables))
+    batch, ngram_rows = inputs_of(run, TOKENS, plan)
+    states = run.model(batch, plan, run.model.tables(plan, ngram_rows))
+    if not run.model.pointer:
+        return run.model.logits(states)
+    logits = -losses_of_every_id(run.model, states, batch)
+    logits[:, run.config.vocab_size] = -1e4  # the gate
+    return logits
 
 
 def exported(path, out, *flags):
@@ -89,7 +93,7 @@ def from_pretrained(transformers):
 def looped(tmp_path_factory):
     """An exported folder, and the Trainer behind it."""
     folder = tmp_path_factory.mktemp("looped")
-    path, run = random_checkpoint(folder, depth=3, loop_layers="1", set=["table=ngram"])
+    path, run = random_checkpoint(folder, depth=3, loop_layers="1", set=["val_pointer_block=4"])
     return exported(path, folder / "model"), run
 
 
@@ -251,7 +255,9 @@ def test_bfloat16_and_shards_keep_the_trainers_weights(tmp_path, from_pretrained
     assert {parameter.dtype for parameter in expected.parameters()} == {torch.bfloat16, torch.float32}
 
 
-def test_gpt2s_tokenizer_is_exported_and_padding_is_never_generated(text_run, tmp_path, transformers, from_pretrained):
+def test_gpt2s_tokenizer_and_classes_are_exported_and_padding_is_never_generated(
+    text_run, tmp_path, transformers, from_pretrained, monkeypatch
+):
     folder = exported(text_run, tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
     text = " Héllo , it's  <|endoftext|>\n\n大きさ 1234"
@@ -261,6 +267,12 @@ def test_gpt2s_tokenizer_is_exported_and_padding_is_never_generated(text_run, tm
     assert str(text_run.parent) not in (folder / "config.json").read_text()
 
     model = from_pretrained(folder)
+    monkeypatch.setattr(sys.modules[type(model.gpt).__module__], "load_tokenizer", pytest.fail)
+    tokens = torch.tensor(tg.open_shard(text_run.parent / "data" / "toy_val_0.bin")[:601].astype(int))
+    runs = [tokens[None, start : start + 257] for start in range(0, 600, 256)]  # as the run's validation cut them
+    nats = sum(model(run, labels=run).loss.item() * (run.shape[1] - 1) for run in runs)
+    assert nats / 600 == pytest.approx(val_losses(text_run.with_suffix(".txt"))[6], abs=1e-4)
+
     scores = model.generate(torch.tensor([ids]), max_new_tokens=1, output_scores=True, return_dict_in_generate=True)
     assert scores.scores[0][0].isfinite().nonzero()[:, 0].tolist() == list(range(50257))
 

@@ -65,13 +65,15 @@ def test_the_first_validation_is_the_checkpoints_last(settings, step, data, tmp_
 
 def test_a_preset_leaves_the_model_alone_and_a_flag_that_changes_it_is_refused(text_run, tmp_path, monkeypatch, capsys):
     config, _, _ = tg.resolve({"init_from": str(text_run), "preset": ["small"]})
-    assert (config.dim, config.bigram_rows, config.step_tokens) == (16, 251, 32_768)
+    assert (config.dim, config.ngram_rows, config.step_tokens) == (16, 1000, 32_768)
     flags = "--init-from", text_run, "--out", tmp_path, "--heads", 4
     assert "is from another model" in refusal(tg.main, monkeypatch, capsys, *flags)
 
 
-@pytest.mark.parametrize("passes", [1, 3])
-@pytest.mark.parametrize(("old", "new"), [("record92", "record88"), ("record88", "record92")])
+@pytest.mark.parametrize(
+    ("old", "new", "passes"),
+    [("record92", "record88", 1), ("record88", "record92", 3), ("pr393", "record88", 3), ("record88", "pr393", 1)],
+)
 def test_another_recipe_brings_its_own_schedule_to_the_same_model(old, new, passes, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="old", depth=3, steps=6, preset=old, loop_passes=passes)
     assert tg.run(flags) == 0
@@ -83,8 +85,9 @@ def test_another_recipe_brings_its_own_schedule_to_the_same_model(old, new, pass
 
     before, after = (tg.saved_config(tmp_path / name / "step_000006.pt") for name in ("old", "new"))
     assert (after.recipe.name, after.recipe.stages) == (new, tg.RECIPES[new].stages)
-    assert (after.cooldown_frac, after.sampled_softmax) == {"record88": (0.6, False), "record92": (0.8, True)}[new]
-    assert (after.recipe.layers, after.recipe.table) == (before.recipe.layers, before.recipe.table)
+    assert (after.cooldown_frac, after.sampled_softmax) == ((0.6, False) if new == "record88" else (0.8, True))
+    for cell in ("layers", "table", "pointer", "token_classes"):
+        assert getattr(after.recipe, cell) == getattr(before.recipe, cell)
     assert (after.loop_passes, after.loop_gate) == (passes, "add" if passes > 1 else "none")
 
     # The same command goes on after step 3.
@@ -95,7 +98,7 @@ def test_another_recipe_brings_its_own_schedule_to_the_same_model(old, new, pass
 
 
 def test_a_table_of_another_size_is_refused(data, tmp_path, monkeypatch, capsys):
-    flags = toy_flags(data=data, out=tmp_path, run_id="0", depth=2, steps=4, set="table=ngram")
+    flags = toy_flags(data=data, out=tmp_path, run_id="0", depth=2, steps=4)
     assert tg.run(flags) == 0
     flags = "--init-from", tmp_path / "0", "--out", tmp_path, "--ngram-rows", 2000  # each hash would find another row
     assert "is from another model (ngram.table)" in refusal(tg.main, monkeypatch, capsys, *flags)

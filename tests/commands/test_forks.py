@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from forks import DOCUMENTED, EDITS, LAST_ROW, LINEAR_GROUPS, NEW_LINEAR, OTHERS, after, last_row, load_fork, write_fork
-from support import refusal, run, toy_flags, val_losses
+from support import LOOPED_88, refusal, run, toy_flags, val_losses
 
 import train_gpt as tg
 from tools import evaluate, export, sample
@@ -14,7 +14,8 @@ from tools.inference.kv_cache import Decoder, cache_problem
 from tools.inference.trained import Trained, checkpoint_parser
 
 RECIPES = {
-    "default": {},
+    "default": dict(candidates=(48, 64, 96)),
+    "pr391": dict(preset="pr391", candidates=(48, 64, 96)),
     "record88": dict(preset="record88"),
     "record92": dict(preset="record92", candidates=(48, 64, 96)),
 }
@@ -53,12 +54,15 @@ def test_the_page_works_through_six_edits():
     assert len(DOCUMENTED) == 6 and {"Grouped-query attention", "Another hash"} < set(DOCUMENTED)
 
 
-CASES = [(name, recipe) for name in DOCUMENTED for recipe in RECIPES] + [(name, "default") for name in OTHERS]
+CASES = [(name, recipe) for name in DOCUMENTED for recipe in RECIPES] + [(name, "record88") for name in OTHERS]
 
 
 @pytest.mark.parametrize(
     ("name", "recipe"),
-    [pytest.param(*case, marks=[pytest.mark.slow] * (case[0] in OTHERS or case[1] == "default")) for case in CASES],
+    [
+        pytest.param(*case, marks=[pytest.mark.slow] * (case[0] in OTHERS or case[1] in ("pr391", "record92")))
+        for case in CASES
+    ],
 )
 def test_an_edit_trains_and_changes_the_loss(name, recipe, data, stock, tmp_path):
     fork = load_fork(tmp_path, EDITS[name])
@@ -118,7 +122,7 @@ def test_edited_stages_reach_the_tools_with_no_script(data, tmp_path, capsys):
 
 def test_the_new_layer_keeps_the_kv_cache(data, tmp_path):
     edits = DOCUMENTED["A new layer"], DOCUMENTED["Grouped-query attention"], DOCUMENTED["Another hash"]
-    train(load_fork(tmp_path, *edits), data, tmp_path, **RECIPES["record92"])
+    train(load_fork(tmp_path, *edits), data, tmp_path, **RECIPES["default"])
     trained = Trained(checkpoint_parser("").parse_args([str(tmp_path / "x"), "--script", str(tmp_path / "fork.py")]))
     assert cache_problem(Decoder(trained.model, trained.inputs)) is None
 
@@ -135,8 +139,9 @@ def test_the_new_layer_keeps_the_kv_cache(data, tmp_path):
 )
 def test_edits_train_compiled_as_they_do_eager(names, data, tmp_path):
     fork = load_fork(tmp_path, *(EDITS[name] for name in names))
-    eager, _ = train(fork, data, tmp_path, "eager")
-    compiled, log = train(fork, data, tmp_path, "compiled", compile=True)
+    recipe = LOOPED_88  # whose tables most of those edit
+    eager, _ = train(fork, data, tmp_path, "eager", **recipe)
+    compiled, log = train(fork, data, tmp_path, "compiled", compile=True, **recipe)
     assert "compile=inductor" in log
     assert compiled == pytest.approx(eager, abs=2e-3)
 
@@ -175,14 +180,14 @@ REFUSED = [
 
 @pytest.mark.parametrize(("edit", "words"), REFUSED, ids=[words[:20] for _, words in REFUSED])
 def test_an_edit_that_cannot_work_gets_one_line(edit, words, data, tmp_path, monkeypatch, capsys):
-    flags = toy_flags(data=data, out=tmp_path / "logs")
+    flags = toy_flags(data=data, out=tmp_path / "logs", preset="record88")
     assert words in refusal(load_fork(tmp_path, edit).main, monkeypatch, capsys, *flags)
     assert not (tmp_path / "logs").exists()
 
 
 def test_warm_up_names_what_is_cut_off_from_the_loss(data, tmp_path):
     edit = [("bare_x0 = rms(e)\n", "bare_x0 = rms(e.detach())\n")]
-    _, log = train(load_fork(tmp_path, edit), data, tmp_path, set="table=ngram", depth=2)
+    _, log = train(load_fork(tmp_path, edit), data, tmp_path, depth=2)
     assert "cut off from the loss, and will not learn: embed, smear.gate, smear.scale\n" in log
 
 

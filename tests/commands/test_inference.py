@@ -13,7 +13,17 @@ from checkpoint_support import (
     random_checkpoint,
     with_entries,
 )
-from support import final_states, learnable_tokens, opened_trainer, refusal, run, toy_config, val_losses, write_shard
+from support import (
+    config_88,
+    final_states,
+    learnable_tokens,
+    opened_trainer,
+    refusal,
+    run,
+    toy_config,
+    val_losses,
+    write_shard,
+)
 
 import train_gpt as tg
 from tools import evaluate, sample
@@ -27,7 +37,7 @@ def saved(trainer):
 
 @pytest.mark.parametrize("settings", [{}, dict(set=["table=ngram"], loop_gate="token", loop_carry="restart")])
 def test_the_samplers_distribution_is_the_trainers_at_every_position(settings, tmp_path):
-    trainer = opened_trainer(toy_config(out=str(tmp_path), run_id="x", **settings))
+    trainer = opened_trainer(config_88(out=str(tmp_path), run_id="x", **settings))
     tokens, trained = learnable_tokens(1, 50), load(saved(trainer))
     expected = tg.softcap(final_states(trainer, tokens) @ trainer.model.head.T, 23).log_softmax(1)
     got = torch.stack([trained.next_logits(tokens[:n].tolist()) for n in range(1, 50)]).log_softmax(1)

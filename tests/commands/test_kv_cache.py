@@ -6,7 +6,7 @@ import pytest
 import torch
 from checkpoint_support import load, random_checkpoint
 from forks import load_fork
-from support import VOCAB, learnable_tokens
+from support import LOOPED_88, VOCAB, learnable_tokens
 
 import train_gpt as tg
 from tools import sample
@@ -16,6 +16,7 @@ START = VOCAB - 1
 TEXT = [token % START for token in learnable_tokens(1, 26).tolist()]
 TEXT[3] = TEXT[18] = TEXT[19] = START
 WINDOWS = dict(windows=(3, 9))  # the text's second document outgrows both
+BLOCKS = ["val_pointer_block=2"]  # of 4 tokens, so that the pointer loses sight of that document's start
 
 
 def hash_of(tokens):
@@ -26,9 +27,7 @@ def hash_of(tokens):
 
 def largest_error(trained, prompt_length):
     """Between the sampler's logits and the plain forward pass's, over the text after the prompt."""
-    with torch.no_grad():
-        states = trained.states(*trained.inputs([[*TEXT, 0]]), wanted=slice(prompt_length - 1, None))
-        expected = trained.model.logits(states)
+    expected = trained.logits(*trained.inputs([[*TEXT, 0]]), positions=list(range(prompt_length - 1, len(TEXT))))
     tokens = TEXT[:prompt_length]
     got = []
     for following, logits in zip([*TEXT[prompt_length:], 0], sample._growing_logits(trained, tokens), strict=False):
@@ -49,7 +48,9 @@ def forbid_plain_passes(trained, monkeypatch):
         (dict(preset=["record88"], **WINDOWS), 1),
         (dict(preset=["record92"]), 6),
         (dict(preset=["recurrent"], depth=4, loop_layers="1-2", **WINDOWS), 14),
-        (dict(set=["table=ngram"], **WINDOWS), 2),
+        (LOOPED_88 | dict(set=["table=ngram"], **WINDOWS), 2),
+        (dict(set=BLOCKS, **WINDOWS), 1),
+        (dict(set=BLOCKS, depth=3), 13),
         (dict(preset=["record88"], loop_passes=3, loop_layers="2-5", set=hash_of(4), **WINDOWS), 1),
         (dict(preset=["record92"], loop_passes=3, loop_layers="2-5", set=hash_of(4), **WINDOWS), 1),
         (dict(depth=2, set=hash_of(tg.LONGEST_HASH)), 2),
@@ -78,11 +79,12 @@ def passes_vary(trained):
     return most_so_far[4] < most_so_far[-1] and (used < most_so_far)[5:].any()
 
 
-@pytest.mark.parametrize("preset", ["record88", "record92"])
+@pytest.mark.parametrize("preset", ["record88", "pr393"])
 def test_the_cache_follows_loop_until(preset, tmp_path, monkeypatch):
-    """The span holds paired heads, a key offset, which crosses documents, and record 92's input to a LayerMixer."""
+    """The span holds paired heads, a key offset, which crosses documents, and pr393's input to a LayerMixer."""
     loop = dict(loop_layers="2-3", loop_passes=2, loop_carry="restart", loop_gate_init=1.0)
-    path, _ = random_checkpoint(tmp_path, spread=0.4, preset=[preset], set=hash_of(4), **loop, **WINDOWS)
+    cells = hash_of(4) + BLOCKS * (preset == "pr393")
+    path, _ = random_checkpoint(tmp_path, spread=0.4, preset=[preset], set=cells, **loop, **WINDOWS)
     trained = load(path, "--loop-until", "0.1")
     while not passes_vary(trained):
         trained.loop_until *= 0.8
@@ -101,13 +103,14 @@ def test_the_cache_is_used_in_bfloat16(tmp_path, monkeypatch):
 
 
 def test_a_token_costs_the_same_however_long_the_text(tmp_path):
-    trained = load(random_checkpoint(tmp_path, depth=2, **WINDOWS)[0])
+    trained = load(random_checkpoint(tmp_path, depth=2, set=BLOCKS, **WINDOWS)[0])
     decoder = Decoder(trained.model, trained.inputs)
     past = decoder.advance(TEXT * 4, None)
     lengths = []
     trained.model.blocks[0].register_forward_hook(lambda block, args, x: lengths.append(len(x)))
     past = decoder.advance([*TEXT * 4, 1], past)
     assert set(lengths) == {1} and max(len(entry) for entry in past.entries) <= 9 + 1
+    assert len(past.pointer_keys) <= 2 * 4
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_the_log_has_the_records_form(text_run):
 
 @pytest.mark.slow
 def test_compiled_equals_eager_and_nothing_compiles_after_warm_up(data, tmp_path, monkeypatch):
-    settings = RECORD92 | dict(data=data, out=tmp_path, loop_passes=2, loop_start=0.5, micro_batches=6, fuse=4)
+    settings = dict(data=data, out=tmp_path, candidates=(32, 48, 96), depth=3, loop_start=0.5, micro_batches=6, fuse=4)
     settings |= dict(loop_min_passes=1, loop_backprop=1)
     assert tg.run(toy_flags(run_id="eager", **settings)) == 0
     train = tg.train
@@ -57,9 +57,9 @@ def test_compiled_equals_eager_and_nothing_compiles_after_warm_up(data, tmp_path
     assert val_losses(tmp_path / "compiled.txt") == pytest.approx(val_losses(tmp_path / "eager.txt"), abs=1e-3)
 
 
-@pytest.mark.parametrize("preset", ["record88", "record92"])
+@pytest.mark.parametrize("preset", ["record88", "pr393"])
 def test_warm_up_leaves_no_trace(preset, data):
-    sampled = {"candidates": (32, 48, 96)} if preset == "record92" else {}
+    sampled = {"candidates": (32, 48, 96)} if preset == "pr393" else {}
     config = toy_config(data=str(data), preset=[preset], loop_passes=2, **sampled)
     cold, warm = trainer_of(config), trainer_of(config)
     tg.warm_up(warm)
@@ -88,7 +88,7 @@ def test_averaging_moves_toward_the_averages_and_keeps_the_norms(data, tmp_path)
 
 
 def test_the_ngram_table_changes_only_the_rows_that_were_read(data, tmp_path):
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, set="table=ngram", ngram_rows=100_000)
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, ngram_rows=100_000)
     assert tg.run(flags) == 0
     path = tmp_path / "x" / "step_000012.pt"
     config, checkpoint = tg.saved_config(path), tg.read_checkpoint(path)

@@ -8,10 +8,8 @@ from support import ENV
 
 import train_gpt as tg
 
-# A sharded table, a sampled softmax, averaged weights, and a loop that begins half way.
-EVERYTHING = dict(
-    preset="record92", candidates=(32, 48, 96), loop_passes=2, loop_start=0.5, depth=3, repeat_data=True
-)  # fmt: skip
+# A sharded table, a sampled softmax, the pointer, experts, averaged weights, and a loop that begins half way.
+EVERYTHING = dict(candidates=(32, 48, 96), loop_start=0.5, depth=3, repeat_data=True)
 
 
 def weights_of(path):

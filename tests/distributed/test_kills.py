@@ -87,7 +87,7 @@ def test_torchrun_restarts_carry_on_by_themselves(data, unbroken, tmp_path):
     torch.testing.assert_close(weights_of(tmp_path / "x"), weights_of(unbroken(2)), atol=0, rtol=0)
 
 
-RECORD92 = dict(preset="record92", candidates=(32, 48, 96), depth=3, steps=16, checkpoint_every=3, repeat_data=True)
+SHORT = dict(candidates=(32, 48, 96), depth=3, steps=16, checkpoint_every=3, repeat_data=True)
 
 # The trainer, which is killed at the n-th call of one function: the first line of `kills` says which.
 KILLED = """
@@ -125,7 +125,7 @@ def test_a_run_that_is_killed_anywhere_ends_as_an_undisturbed_one(ranks, data, t
 
     def attempt(run_id, kill=""):
         kills.write_text(kill)
-        flags = toy_flags(data=data, out=tmp_path, run_id=run_id, resume="auto", val_tokens=512, **RECORD92)
+        flags = toy_flags(data=data, out=tmp_path, run_id=run_id, resume="auto", val_tokens=512, **SHORT)
         line = command(script, kills, *flags, ranks=ranks)
         return subprocess.run(line, env=ENV | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True, timeout=300)
 

@@ -5,15 +5,16 @@ import json
 import pytest
 import torch
 from process_support import weights_of
-from support import ROOT, run, toy_config, toy_flags, val_losses
+from support import LOOPED_88, ROOT, config_88, run, toy_flags, val_losses
 
 import train_gpt as tg
 from tools.runs.logs import read_log
 
 RECURRENT = dict(
-    preset="recurrent", loop_passes=4, loop_min_passes=1, loop_gate="gru", loop_norm="rms", long_documents="cut"
+    preset=["record88", "recurrent"], loop_passes=4, loop_min_passes=1, loop_gate="gru", loop_norm="rms",
+    long_documents="cut",
 )  # fmt: skip
-NGRAM = dict(set="table=ngram")
+NGRAM = LOOPED_88 | dict(set="table=ngram")
 LOOPED_92 = dict(preset="record92", candidates=(32, 48, 96), loop_passes=2)
 
 
@@ -27,42 +28,43 @@ def test_world_sizes_agree(settings, sizes, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, repeat_data=True, **settings)
     assert tg.run([*flags, "--run-id", "alone"]) == 0
     expected = val_losses(tmp_path / "alone.txt")
-    assert tg.untie_step(toy_config()) < 8 and expected[12] < expected[8] < expected[0] - 0.1
+    assert tg.untie_step(config_88()) < 8 and expected[12] < expected[8] < expected[0] - 0.1
     for ranks in sizes:
         run("train_gpt.py", *flags, "--run-id", ranks, ranks=ranks)
         assert val_losses(tmp_path / f"{ranks}.txt") == pytest.approx(expected, abs=1e-3)
 
 
-# Record 92's tables are updated after steps 2, 4, 8, 12 and 16, and the averages cover the last 8.
-RECORD92 = dict(
-    preset="record92", candidates=(32, 48, 96), steps=18, slow_tables_from=4, long_average_steps=8, val_every=5,
-    short_average_steps=8, long_documents="cut", repeat_data=True, checkpoint_every=7, ngram_rows=1006,
+# The tables are updated after steps 2, 4, 8, 12 and 16, and the averages cover the last 8. Neither 2 nor 3 ranks
+# divide the n-gram table's rows.
+DEFAULT = dict(
+    candidates=(32, 48, 96), steps=18, slow_tables_from=4, long_average_steps=8, val_every=5,
+    short_average_steps=8, long_documents="cut", repeat_data=True, checkpoint_every=7, ngram_rows=1007,
 )  # fmt: skip
 
 
 @pytest.fixture(scope="module")
 def on_two_ranks(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("two")
-    run("train_gpt.py", *toy_flags(data=data, out=out, run_id="two", **RECORD92), ranks=2)
+    run("train_gpt.py", *toy_flags(data=data, out=out, run_id="two", **DEFAULT), ranks=2)
     return out / "two"
 
 
 @pytest.fixture(scope="module")
 def on_three_ranks(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("three")
-    run("train_gpt.py", *toy_flags(data=data, out=out, run_id="three", **RECORD92), ranks=3)
+    run("train_gpt.py", *toy_flags(data=data, out=out, run_id="three", **DEFAULT), ranks=3)
     return out / "three"
 
 
 @pytest.fixture(scope="module")
 def alone(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("one")
-    assert tg.run(toy_flags(data=data, out=out, run_id="one", **RECORD92)) == 0
+    assert tg.run(toy_flags(data=data, out=out, run_id="one", **DEFAULT)) == 0
     return out / "one"
 
 
 @pytest.mark.parametrize("fixture", ["on_two_ranks", pytest.param("on_three_ranks", marks=pytest.mark.slow)])
-def test_record92s_world_sizes_agree_and_resume_each_others_checkpoints(fixture, alone, request, tmp_path):
+def test_the_defaults_world_sizes_agree_and_resume_each_others_checkpoints(fixture, alone, request, tmp_path):
     on_several = request.getfixturevalue(fixture)
     expected = val_losses(alone.with_suffix(".txt"))
     assert expected[18] < expected[10] < expected[0] - 0.1
@@ -77,11 +79,11 @@ def test_record92s_world_sizes_agree_and_resume_each_others_checkpoints(fixture,
         assert tg.relative_error([weights_of(tmp_path / f"from{step}")["ngram.table"]], [table]) < 0.01
 
     # The table is in the file, but not in what torch.save was given.
-    assert "ngram.table" not in torch.load(saved, weights_only=True)["weights"] and table.shape == (1006, 8)
+    assert "ngram.table" not in torch.load(saved, weights_only=True)["weights"] and table.shape == (1007, 8)
 
 
 @pytest.mark.slow
-def test_record92_resumes_exactly_on_as_many_ranks(on_two_ranks, tmp_path):
+def test_the_default_resumes_exactly_on_as_many_ranks(on_two_ranks, tmp_path):
     run("train_gpt.py", "--resume", on_two_ranks / "step_000014.pt", "--out", tmp_path, "--run-id", "again", ranks=2)
     torch.testing.assert_close(weights_of(tmp_path / "again"), weights_of(on_two_ranks), atol=0, rtol=0)
 

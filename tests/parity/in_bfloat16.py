@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,19 +10,53 @@ import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-from reference_case import FILES, Case, probe
+from reference_case import FILES, Case, echoed_stream, forward_plan, probe
 
 import train_gpt as tg
 from tools.node.device_checks import fastest
 
 
-def reference_errors(spec, kernels):
-    """The losses' relative error, and the largest of a gradient's norm and of its projection, over that norm."""
+def losses_of_record_88(spec, kernels):
+    """The case after a backward pass, and its training losses."""
     case = Case(spec, kernels, prefix_loss=False)
     plan, micro, _, _ = case.forward_inputs()
     case.trainer.loader.prefixes[micro.targets] = spec["expect"]["prefix_targets"]  # in place of the tokenizer's
     (batch,) = case.trainer.loader.work([micro], plan, training=True).batches
-    loss_error = tg.relative_error([case.losses(batch, plan)], [torch.tensor(spec["expect"]["train_loss"])])
+    return case, case.losses(batch, plan)
+
+
+def losses_of_pr393(spec, kernels):
+    """The same. Each token goes to the file's expert, since rounding may tip a close choice."""
+    case = Case(spec, kernels)
+    config, model = case.config, case.model
+    model.head.data[config.vocab_size] *= spec["gate_row_scale"]
+    for layer, digits in spec["expect"]["experts"].items():
+        choice = torch.tensor([int(digit) for digit in digits], device=kernels.device)
+        model.blocks[int(layer)].experts.choose = lambda routing, choice=choice: choice
+
+    plan, tokens = forward_plan(case), echoed_stream(spec)
+    micro = tg.unpacked(config, tokens)
+    with tempfile.TemporaryDirectory() as folder:
+        shard = Path(folder, "train.bin")
+        shard.write_bytes(tg.shard_header(len(tokens)) + tokens.astype("<u2").tobytes())
+        packer = tg.Packer(config, [shard], tg.Position())
+        micro = micro._replace(candidates=packer.candidates(micro.targets, spec["candidates"], spec["micro_batch"]))
+
+    work = case.trainer.loader.work([micro], plan, training=True)
+    (batch,), ngram_rows = work.batches, case.trainer.optimizer.fetch_rows(work)
+    states, copy, routing = model.features(batch, plan, model.tables(plan, ngram_rows))
+    losses = kernels.train_losses(model, states, batch.targets[0]._replace(copy=copy))
+    losses = losses + config.recipe.balance_weight * tg.balance_loss(routing).sum()
+    losses.sum().backward()
+    table = case.parameters["ngram.table"]
+    table.grad = torch.zeros_like(table).index_copy(0, work.route.wanted, ngram_rows.grad)
+    return case, losses.detach()
+
+
+def reference_errors(spec, kernels):
+    """The losses' relative error, and the largest of a gradient's norm and of its projection, over that norm."""
+    case, losses = (losses_of_pr393 if "recipe" in spec else losses_of_record_88)(spec, kernels)
+    loss_error = tg.relative_error([losses], [torch.tensor(spec["expect"]["train_loss"])])
     errors = [
         np.abs(probe(case.seed, name, case.array(name, case.parameters[name].grad)) - expected) / expected[0]
         for name, expected in spec["expect"]["grad"].items()
@@ -35,6 +70,7 @@ def reference_errors(spec, kernels):
 BFLOAT16_ERRORS = {
     "forward_a": [0.006, 0.081, 0.342],
     "forward_b": [0.007, 0.050, 0.284],
+    "forward_next_a": [0.003, 0.029, 0.138],
     "loop_a": [0.003, 0.026, 0.107],
     "loop_b": [0.012, 0.203, 0.612],
     "loop_c": [0.003, 0.030, 0.098],

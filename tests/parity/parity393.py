@@ -6,21 +6,10 @@ import numpy as np
 import parity92
 import pytest
 import torch
-from reference_case import CPU, Case, config_of, rng, stream
+from reference_case import CPU, Case, config_of, echoed_stream, forward_plan, stream
 from support import write_shard
 
 import train_gpt as tg
-
-
-def echoed_stream(spec):
-    """With repeats, so that there is something to copy."""
-    tokens = stream(spec["seed"], "batch", spec["tokens"] + 1, spec["mean_doc"])
-    chance = rng(spec["seed"], "echo").random_sample((2, len(tokens)))
-    for i in np.flatnonzero(chance[0] < 0.5):
-        j = max(0, i - int(spec["echo"] ** chance[1, i]))
-        if 50256 not in (tokens[i], tokens[j]):
-            tokens[i] = tokens[j]
-    return tokens
 
 
 def check_forward(spec, monkeypatch, tmp_path, plain=False):
@@ -29,7 +18,7 @@ def check_forward(spec, monkeypatch, tmp_path, plain=False):
     model.head.data[50257] *= spec["gate_row_scale"]
     if plain:
         model = model.with_kernels(tg.Kernels(CPU))
-    plan = parity92.forward_plan(case)
+    plan = forward_plan(case)
     tokens = echoed_stream(spec)
     micro = tg.unpacked(config, tokens)
     assert micro.inputs[: len(expect["first_tokens"])].tolist() == expect["first_tokens"]

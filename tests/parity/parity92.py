@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from reference_case import CPU, Case, config_of, draw, reference_name, rng, stream
+from reference_case import CPU, Case, config_of, draw, forward_plan, reference_name, rng, stream
 from support import write_shard
 
 import train_gpt as tg
@@ -53,19 +53,6 @@ def assert_hashes(config, tokens, expect):
 def table_steps(config, name):
     group = tg.group_of(name, config.recipe.groups)
     return [step for step in range(config.steps) if tg.is_due(group, tg.plan_step(config, step))]
-
-
-def forward_plan(case):
-    """The trainer's own plan, at the end of stages that have the file's windows."""
-    spec, unit = case.spec, case.config.window_unit
-    stages = [
-        replace(tg.STAGES_92[0], short_window=short / unit, long_window=long / unit, duration=1)
-        for short, long in spec["window_history"] + spec["window_history"][-1:]
-    ]
-    plan = tg.plan_step(config_of(spec, stages), case.config.steps - 1)
-    windows = {name: round(tokens) for name, tokens in plan.window_tokens.items()}
-    weights = {name: spec[name] for name in ("future_weights", "prefix_weight")}
-    return plan._replace(window_tokens=windows, tied=False, **weights)
 
 
 def check_forward(spec, monkeypatch, tmp_path, plain=False):

@@ -36,6 +36,17 @@ def stream(seed, name, n, mean_doc):
     return t
 
 
+def echoed_stream(spec):
+    """With repeats, so that there is something to copy."""
+    tokens = stream(spec["seed"], "batch", spec["tokens"] + 1, spec["mean_doc"])
+    chance = rng(spec["seed"], "echo").random_sample((2, len(tokens)))
+    for i in np.flatnonzero(chance[0] < 0.5):
+        j = max(0, i - int(spec["echo"] ** chance[1, i]))
+        if 50256 not in (tokens[i], tokens[j]):
+            tokens[i] = tokens[j]
+    return tokens
+
+
 def reference_name(name):
     name = re.sub(r"^blocks\.\d+\.skip", "skip", name)
     name = re.sub(r"^layer_mixers\.(\w+)", r"\1_mix", name)
@@ -76,6 +87,19 @@ def config_of(spec, stages=None, **settings):
         given["candidates"] = tuple(np.broadcast_to(spec["candidates"], 3).tolist())
     config = tg.Config(**given | settings)
     return replace(config, recipe=replace(config.recipe, stages=tuple(stages or config.recipe.stages)))
+
+
+def forward_plan(case):
+    """The trainer's own plan, at the end of stages that have the file's windows."""
+    spec, unit = case.spec, case.config.window_unit
+    stages = [
+        replace(tg.STAGES_92[0], short_window=short / unit, long_window=long / unit, duration=1)
+        for short, long in spec["window_history"] + spec["window_history"][-1:]
+    ]
+    plan = tg.plan_step(config_of(spec, stages), case.config.steps - 1)
+    windows = {name: round(tokens) for name, tokens in plan.window_tokens.items()}
+    weights = {name: spec[name] for name in ("future_weights", "prefix_weight")}
+    return plan._replace(window_tokens=windows, tied=False, **weights)
 
 
 class Case:

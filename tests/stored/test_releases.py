@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from forks import OTHERS, load_fork
-from support import refusal, run, toy_flags, val_losses
+from support import LOOPED_88, refusal, run, toy_flags, val_losses
 
 import train_gpt as tg
 from tools import compare, evaluate, export, sample, sweep, upgrade
@@ -149,7 +149,8 @@ def unzipped(name, folder):
 @pytest.mark.parametrize("presets", [presets for presets in FIRST["presets"] if "fast" not in presets])
 @pytest.mark.slow
 def test_each_preset_gives_the_losses_of_the_first_release(presets, data, tmp_path):
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", repeat_data=True)
+    recipe = {"preset": "record88"} if "record88" in presets else LOOPED_88  # which a size alone meant then
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", repeat_data=True, **recipe)
     flags += ["--long-documents", "cut"] if "full" in presets else []  # that release's default, on any data
     assert tg.run([*(word for name in presets.split() for word in ("--preset", name)), *flags]) == 0
     losses = {str(step): loss for step, loss in val_losses(tmp_path / "x.txt").items()}

@@ -5,7 +5,18 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import CPU, VOCAB, learnable_tokens, refusal, run, toy_config, toy_flags, val_losses, write_shard
+from support import (
+    CPU,
+    VOCAB,
+    config_88,
+    learnable_tokens,
+    refusal,
+    run,
+    toy_config,
+    toy_flags,
+    val_losses,
+    write_shard,
+)
 
 import train_gpt as tg
 
@@ -35,7 +46,7 @@ def documented_packing(shards, count, longest):
 @pytest.mark.parametrize("seed", range(8))
 def test_cut_gives_the_documented_tokens_in_order_at_any_world_size(seed, tmp_path):
     shards, ranks = random_shards(tmp_path, seed), seed + 1
-    config = toy_config(data=str(tmp_path), long_documents="cut", fuse=1)
+    config = config_88(data=str(tmp_path), long_documents="cut", fuse=1)
     plans, got = [tg.plan_step(config, 0)] * 8, {}
     for rank in range(ranks):
         loader = tg.Loader(config, tg.World(CPU, rank, ranks), np.full(VOCAB, -1))
@@ -50,7 +61,7 @@ def test_cut_gives_the_documented_tokens_in_order_at_any_world_size(seed, tmp_pa
 
 @pytest.mark.parametrize("seed", range(8))
 def test_split_trains_on_every_token_once_with_its_true_target(seed, tmp_path):
-    shards, config = random_shards(tmp_path, seed), toy_config(data=str(tmp_path), seed=seed)
+    shards, config = random_shards(tmp_path, seed), config_88(data=str(tmp_path), seed=seed)
     packer = tg.Packer(config, tg.find_shards(config, "train"), tg.Position())
     plan, seen = tg.plan_step(config, 0), Counter()
     left = sum(len(shard) - 1 for shard in shards)
@@ -121,9 +132,9 @@ def test_no_shards_is_one_line_from_the_real_command(tmp_path):
 def test_too_little_data_says_how_much_is_missing(tmp_path, monkeypatch, capsys):
     for name in ("train.bin", "val.bin"):
         write_shard(tmp_path / name, GOOD[:1001])
-    message = refusal(tg.main, monkeypatch, capsys, *toy_flags(data=tmp_path))
+    message = refusal(tg.main, monkeypatch, capsys, *toy_flags(data=tmp_path, preset="record88"))
     assert "needs 6400 tokens and 5400 are missing" in message and "--repeat-data" in message
-    mistaken = toy_flags(data=tmp_path, steps=999_999, extension_steps=0)  # too many steps to walk through
+    mistaken = toy_flags(data=tmp_path, preset="record88", steps=999_999, extension_steps=0)  # too many to walk through
     assert "needs 511999488 tokens" in refusal(tg.main, monkeypatch, capsys, *mistaken)
     write_shard(tmp_path / "train.bin", [START, 1, 2])
     flags = toy_flags(data=tmp_path, repeat_data=True, long_documents="cut")
@@ -133,7 +144,7 @@ def test_too_little_data_says_how_much_is_missing(tmp_path, monkeypatch, capsys)
 def test_a_short_book_trains_with_split_and_is_refused_with_cut(tmp_path, monkeypatch, capsys):
     write_shard(tmp_path / "train.bin", GOOD[GOOD != START][:1601])
     write_shard(tmp_path / "val.bin", GOOD[:258])
-    flags = toy_flags(data=tmp_path, out=tmp_path, run_id="book", repeat_data=True, depth=2)
+    flags = toy_flags(data=tmp_path, out=tmp_path, run_id="book", repeat_data=True, depth=2, preset="record88")
     assert "no document starts" in refusal(tg.main, monkeypatch, capsys, *flags, "--long-documents", "cut")
     assert tg.run(flags) == 0
     log = (tmp_path / "book.txt").read_text()
@@ -145,6 +156,6 @@ def test_a_short_book_trains_with_split_and_is_refused_with_cut(tmp_path, monkey
 def test_the_dropped_share_is_reported(tmp_path):
     for name in ("train.bin", "val.bin"):
         write_shard(tmp_path / name, ([START] + [1] * 999) * 400)
-    _, lines = tg.check_data(toy_config(data=str(tmp_path), long_documents="cut", steps=4))
+    _, lines = tg.check_data(config_88(data=str(tmp_path), long_documents="cut", steps=4))
     documents = 8 * (3 + 3 + 4 + 4)  # to fill 33, 65, 97 and 97 tokens, with at most 14, 32, 32 and 32 of each
     assert f"{1 - 2304 / (1000 * documents):.1%} of the tokens read are dropped" in lines[0]

@@ -25,8 +25,9 @@ def states_and_gradients(module, trainer, kernels):
     leaves = dict(model.named_parameters()) | {"ngram_rows": ngram_rows}
     results = {name: x.grad.clone() for name, x in leaves.items() if x is not None and x.grad is not None}
     with torch.no_grad():
-        states = model(batch, plan, model.tables(plan, ngram_rows))
-        next_tokens = module.Targets(batch.targets[0].ids[:, :1], torch.ones(len(states), 1), None)
+        states, copy, _ = model.features(batch, plan, model.tables(plan, ngram_rows))
+        (targets,) = batch.targets
+        next_tokens = targets._replace(ids=targets.ids[:, :1], weights=torch.ones(len(states), 1), copy=copy)
         return results | {"loss": loss, "states": states, "val_losses": kernels.val_losses(model, states, next_tokens)}
 
 
@@ -42,7 +43,7 @@ def test_the_fast_kernels_equal_their_definitions(recipe):
     assert trainer.kernels.notes == [] and trainer.kernels.fused_train_loss and trainer.kernels.fused_val_loss
     expected = states_and_gradients(tg, trainer, tg.Kernels())
     assert [name for name, value in expected.items() if not value.any()] == ["embed"]  # still tied
-    assert "loop.gate" in expected and ("ngram_rows" in expected) == (recipe == "record92")
+    assert "loop.gate" in expected and ("ngram_rows" in expected) == (recipe != "record88")
     assert_same(states_and_gradients(tg, trainer, trainer.kernels), expected)
 
 
@@ -55,7 +56,7 @@ KERNEL_EDITS = {
     ),
     "linear": after(LINEAR, "        x = x.tanh()\n"),
     "linear_qkv": after(LINEAR_QKV, "        x = x.tanh()\n"),
-    "attention": ("visible, scale=scale)", "visible, scale=3 * scale)"),
+    "attention": ("visible, scale=1.0)", "visible, scale=3.0)"),
     "mlp": ("return mlp(x, self)", "return mlp(x, self).tanh()"),
 }
 
@@ -63,7 +64,7 @@ KERNEL_EDITS = {
 @pytest.mark.parametrize("name", KERNEL_EDITS)
 def test_an_edited_definition_takes_effect_and_is_noted(name, tmp_path):
     fork = load_fork(tmp_path, [KERNEL_EDITS[name]])
-    for recipe in tg.RECIPES:
+    for recipe in ("pr393", "record88", "record92"):
         stock, config = opened_trainer(looped_config(tg, recipe, depth=3)), looped_config(fork, recipe, depth=3)
         trainer = opened_trainer(config, module=fork)
         expected = states_and_gradients(fork, trainer, fork.Kernels())

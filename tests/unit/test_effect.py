@@ -20,8 +20,10 @@ IGNORED = {
         "--narrow-attention-scale 0.2", "--ngram-rows 500", "--mix-groups 2", "--slow-average-from 2",
         "--slow-tables-from 2", "--sampled-softmax", "--candidates 48 64 80", "--average-weights",
         "--long-average-steps 5", "--short-average-steps 40", "--short-average-rate 0.5", *LOOP_FLAGS,
+        "--expert-dim 8", "--pointer-dim 4",
     ],
-    "record92": ["--bigram-rows 500", *LOOP_FLAGS],
+    "record92": ["--bigram-rows 500", "--expert-dim 8", "--pointer-dim 4", *LOOP_FLAGS],
+    "pr391": ["--expert-dim 8"],
 }  # fmt: skip
 
 
@@ -50,7 +52,7 @@ OTHER_FLAGS = [
 def outcome(data, recipe, flags=""):
     """The losses of a short run's steps, and of its last validation."""
     common = toy_flags(preset=recipe, data=data, depth=5, steps=8, val_tokens=256)
-    common += ["--candidates", "32", "64", "96", "--long-average-steps", "8"] if recipe == "record92" else []
+    common += ["--candidates", "32", "64", "96", "--long-average-steps", "8"] if recipe != "record88" else []
     given = vars(tg.training_parser().parse_args(common)) | vars(tg.training_parser().parse_args(flags.split()))
     trainer = trainer_of(tg.make_config(given))
     losses = take_steps(trainer, range(trainer.config.steps))
@@ -58,7 +60,7 @@ def outcome(data, recipe, flags=""):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", tg.RECIPES)
+@pytest.mark.parametrize("recipe", ["record88", "pr393"])  # the two between them have no setting of their own
 def test_every_setting_changes_the_losses_or_is_refused(recipe, data):
     tried = list(dict.fromkeys([*IGNORED["record88"], *IGNORED["record92"], *OTHER_FLAGS]))
     fixed = {item.name for item in fields(tg.Config) if not item.metadata.get("free", True)}
@@ -66,7 +68,7 @@ def test_every_setting_changes_the_losses_or_is_refused(recipe, data):
 
     stock, silent = outcome(data, recipe), []
     for flags in tried:
-        if recipe == "record92" and flags in ("--sampled-softmax", "--average-weights", "--wide-output"):
+        if recipe != "record88" and flags in ("--sampled-softmax", "--average-weights", "--wide-output"):
             flags = flags.replace("--", "--no-")
         try:
             if outcome(data, recipe, flags) == stock:
@@ -91,11 +93,11 @@ def test_every_setting_changes_the_losses_or_is_refused(recipe, data):
         ("--preset record92 --no-average-weights", "--set blends.head.norm=joint", "averaged weights"),
         ("--preset record92 --no-average-weights", "--set groups.up.blend=null", "averaged weights"),
         ("--no-smear", "--wd-mul smear_gate=1", "a parameter in that group"),
-        ("--no-bigram", "--set table=ngram", "the bigram hash"),
+        ("--no-bigram", "--set table=bigram", "the bigram hash"),
         ("--no-bigram", "--set hashes.0.wraps=true", "the bigram hash"),
         ("--depth 2", "--set layers.4.xsa=false", "that row, which --depth 2 leaves out"),
         ("--preset record88", "--set layers.6.x0=false", "attention in that layer"),
-        ("--momentum-warmup 5", "--set step_counts.momentum_warmup=9", "--momentum-warmup unset"),
+        ("--slow-tables-from 4", "--set step_counts.slow_tables_from=9", "--slow-tables-from unset"),
         ("--no-prefix-loss", "--set stages.0.prefix_weight=[1,1]", "the prefix loss"),
         ("--no-mtp", "--set stages.0.future_weights.1=[1,1]", "multi-token prediction"),
         ("--windows 8 64", "--set stages.0.long_window=9", "--windows unset"),
@@ -104,6 +106,18 @@ def test_every_setting_changes_the_losses_or_is_refused(recipe, data):
         ("--untied", "--set untie_stage=1", "tied weights"),
         ("--mlp-dim 64", "--mlp-ratio 2", "--mlp-dim unset"),
         ("--long-documents split", "--whole-steps", "--long-documents cut"),
+        ("--preset record92", "--set experts=4", "a layer with experts"),
+        ("--preset pr391", "--set balance_weight=1", "a layer with experts"),
+        ("--set experts=0", "--expert-dim 8", "a layer with experts"),
+        ("--set experts=0", "--set layers.0.experts=true", "the recipe's experts above 0"),
+        ("--set pointer=false", "--set pointer_block=4", "the copy pointer"),
+        ("--set pointer=false", "--set val_pointer_block=4", "the copy pointer"),
+        ("--set pointer=false", "--lr-mul pointer=3", "a parameter in that group"),
+        ("--preset record88", "--set anvil_rounds=4", "ANVIL"),
+        ("--preset record88", "--fit-table", "an n-gram table"),
+        ("--no-bigram", "--set token_classes=false", "the bigram hash"),
+        ("--preset record92 --vocab-size 128", "--set token_classes=true", "GPT-2's tokenizer"),
+        ("--preset record92 --vocab-size 128", "--set pair_mask=true", "GPT-2's tokenizer"),
         ("--precision bf16", "--fp8-layers", "FP8"),
         ("--precision bf16", "--set fp8_head.limit=3", "FP8"),
     ],
@@ -117,8 +131,9 @@ def test_an_edit_with_no_effect_says_what_it_needs(earlier, flags, need):
 @pytest.mark.parametrize(
     ("recipe", "tuning", "switch"),
     [
-        ("", "--bigram-rows 500", "--no-bigram"),
-        ("", "--lr-mul bigram=3", "--no-bigram"),
+        ("--preset record88", "--bigram-rows 500", "--no-bigram"),
+        ("", "--ngram-rows 500", "--no-bigram"),
+        ("--preset record88", "--lr-mul bigram=3", "--no-bigram"),
         ("", "--lr-mul smear_gate=3", "--no-smear"),
         ("", "--loop-start 0.5", "--loop-passes 1"),
         ("", "--loop-gate-init 0.5", "--loop-gate none"),
@@ -135,7 +150,7 @@ def test_only_a_later_flag_may_switch_a_tuned_mechanism_off(recipe, tuning, swit
 
 def test_a_later_switch_does_not_excuse_a_flag_that_had_no_effect_anyway():
     with pytest.raises(tg.UsageError, match="--ngram-rows has no effect here"):
-        config_of("--ngram-rows 500 --no-bigram")
+        config_of("--preset record88 --ngram-rows 500 --no-bigram")
 
 
 @pytest.mark.parametrize("flags", ["--adam-lr 0.0081", "--steps 1195"])
@@ -155,7 +170,7 @@ def test_weights_that_reach_the_clip_get_a_warning(fp8, clip, weight, warned):
     trainer.model.head.data[:32] = weight
     log, lines = tg.Log(config, trainer.world), []
     log.line = lambda text, routine=False: lines.append(text)
-    tg.log_validation(log, trainer, tg.Progress(), tg.validation_plan(config, 0), 1.0)
+    tg.log_validation(log, trainer, tg.Progress(), tg.validation_plan(config, 0), {"val_loss": 1.0})
     warning = "warning: FP8 clips 25% of the LM head's weights at 1.6; --set fp8_head.clip=false lets them grow"
     assert [line for line in lines if "warning" in line] == [warning] * warned
 
@@ -196,7 +211,7 @@ MORE_HASHES = {
 
 @pytest.mark.parametrize("more", MORE_HASHES)
 @pytest.mark.parametrize("table", ["bigram", "ngram"])
-@pytest.mark.parametrize("recipe", tg.RECIPES)
+@pytest.mark.parametrize("recipe", ["record88", "pr393"])
 def test_longer_and_further_hashes_pick_other_rows_and_train_them(recipe, table, more, data):
     before, config = (hashed_config(data, recipe, table, hashes) for hashes in (HASHES, MORE_HASHES[more]))
     tokens = np.arange(10, 20)

@@ -44,7 +44,7 @@ def test_a_spoiled_shard_is_refused_or_gets_another_fingerprint(tmp_path):
 
 @pytest.mark.slow
 def test_a_spoiled_checkpoint_is_refused_or_holds_the_same(data, tmp_path):
-    assert tg.run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4, set="table=ngram")) == 0
+    assert tg.run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4)) == 0
     good = tg.find_checkpoint(tmp_path / "x")
     raw, expected, refused = good.read_bytes(), tg.read_checkpoint(good), 0
     directory = range(raw.index(b"PK\x01\x02", len(raw) - 30_000), len(raw))

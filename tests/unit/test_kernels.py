@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from forks import DOCUMENTED, after, load_fork
-from support import CPU, batch_of, learnable_tokens, loss_inputs, opened_trainer, toy_config
+from support import CPU, config_88, inputs_of, learnable_tokens, loss_inputs, opened_trainer, toy_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train_gpt as tg
@@ -26,7 +26,7 @@ def test_attention_equals_dense_attention(kernels, length, window):
     torch.manual_seed(length)
     q, k, v = (torch.randn(length, 2, 8, requires_grad=True) for _ in range(3))
     cu_seqlens = torch.tensor(sorted({0, length // 7, length // 7 + 1, length}), dtype=torch.int32)
-    got = kernels.attention(cu_seqlens, length, int(cu_seqlens.diff().max()), window, 0.3)(q, k, v)
+    got = kernels.attention(cu_seqlens, length, int(cu_seqlens.diff().max()), window)(0.3 * q, k, v)
     at = torch.arange(length)
     document, back = (at[:, None] >= cu_seqlens).sum(1), at[:, None] - at
     seen = (document[:, None] == document) & (back >= 0) & (back <= window)
@@ -47,8 +47,9 @@ def test_plain_loss_equals_autograd(polynomial, monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: polynomial)
     logits, ids, weights = loss_inputs(9, 1000, 4)
     expected = textbook_loss(logits, ids, weights)
-    torch.testing.assert_close(tg.validation_loss(logits, ids, weights, 23), expected[0], atol=1e-4, rtol=0)
-    losses, factor = tg.plain_loss(logits, ids, weights, tg.FastKernels(CPU), 23)
+    arguments = logits, tg.Targets(ids, weights, None), tg.FastKernels(CPU), 23
+    torch.testing.assert_close(tg.validation_loss(*arguments), expected[0], atol=1e-4, rtol=0)
+    losses, factor, _ = tg.plain_loss(*arguments)
     torch.testing.assert_close((losses, logits * factor), expected, atol=1e-4, rtol=0)
 
 
@@ -66,7 +67,7 @@ def loss_and_gradients(config, kernels, candidates=None):
 
 @pytest.mark.parametrize(("fp8", "loss_bound", "grad_bound"), [(False, 0.001, 0.04), (True, 0.003, 0.15)])
 def test_low_precision_stays_near_float32(fp8, loss_bound, grad_bound):
-    config = toy_config(head_dim=16, depth=4, vocab_size=1024)
+    config = config_88(head_dim=16, depth=4, vocab_size=1024)
     exact_losses, exact = loss_and_gradients(config, tg.FastKernels(CPU))
     losses, grads = loss_and_gradients(config, tg.FastKernels(CPU, torch.bfloat16, fp8=fp8))
     assert 0 < relative_error(losses, exact_losses) < loss_bound
@@ -80,13 +81,13 @@ def test_fp8_casts_saturate():
 
 
 def test_sampling_the_whole_vocabulary_is_the_full_softmax():
-    config = toy_config(depth=3)
+    config = config_88(depth=3)
     shuffled = np.random.RandomState(0).permutation(config.padded_vocab)
     torch.testing.assert_close(*(loss_and_gradients(config, None, c) for c in (shuffled, None)), atol=1e-4, rtol=1e-4)
 
 
 def test_a_sampled_loss_runs_over_the_candidates_and_drops_prefixes_outside_them():
-    config, tokens = toy_config(depth=3), np.array([7, 40, 19, 40, 90])
+    config, tokens = config_88(depth=3), np.array([7, 40, 19, 40, 90])
     trainer, plan = opened_trainer(config), tg.plan_step(config, 0)._replace(future_weights=(1,), prefix_weight=0.5)
     candidates = np.array([3, 19, 40, 90])  # the prefix of 40 is 19; those of 19 and 90 are absent
     batch = trainer.loader.work([tg.unpacked(config, tokens)._replace(candidates=candidates)], plan, True).batches[0]
@@ -98,8 +99,8 @@ def test_a_sampled_loss_runs_over_the_candidates_and_drops_prefixes_outside_them
 def stand_in_for_flash(monkeypatch, extra_window=0):
     blocked = tg.blocked_attention
 
-    def flash(cu_seqlens, max_seqlen, window, scale, version):
-        return blocked(cu_seqlens, int(cu_seqlens[-1]), max_seqlen, window + extra_window, scale)
+    def flash(cu_seqlens, max_seqlen, window, version):
+        return blocked(cu_seqlens, int(cu_seqlens[-1]), max_seqlen, window + extra_window)
 
     monkeypatch.setattr(tg, "flash_attention", flash)
 
@@ -133,10 +134,10 @@ def test_when_the_plain_kernel_fails_the_cpu_judges_the_fast_one(monkeypatch):
 @pytest.mark.parametrize(
     ("version", "takes_splits", "called", "options"),
     [
-        (2, True, "varlen_attn", {"scale": 0.1}),
-        (2, False, "varlen_attn", {"scale": 0.1}),
-        (3, True, "varlen_attn", {"scale": 0.1, "num_splits": 1}),
-        (3, False, "flash_attn_varlen_func", {"softmax_scale": 0.1, "num_splits": 1}),
+        (2, True, "varlen_attn", {"scale": 1.0}),
+        (2, False, "varlen_attn", {"scale": 1.0}),
+        (3, True, "varlen_attn", {"scale": 1.0, "num_splits": 1}),
+        (3, False, "flash_attn_varlen_func", {"softmax_scale": 1.0, "num_splits": 1}),
     ],
 )
 def test_flash_attention_3_never_splits_its_keys(version, takes_splits, called, options, monkeypatch):
@@ -146,7 +147,7 @@ def test_flash_attention_3_never_splits_its_keys(version, takes_splits, called, 
     monkeypatch.setitem(sys.modules, "flash_attn_interface", library)
     monkeypatch.setattr(tg, "_VARLEN_TAKES_SPLITS", takes_splits)
     kernels = tg.FastKernels(CPU, flash_attention=True, flash_attention_3=version == 3)
-    kernels.attention(torch.tensor([0, 6], dtype=torch.int32), 6, 6, 4, 0.1)(*torch.randn(3, 6, 2, 8))
+    kernels.attention(torch.tensor([0, 6], dtype=torch.int32), 6, 6, 4)(*torch.randn(3, 6, 2, 8))
     ((name, arguments, named),) = library.method_calls
     assert (name, arguments[5:], named) == (called, (6, 6), options | {"window_size": (4, 0)})
 
@@ -190,8 +191,9 @@ def test_the_recipe_alone_says_whether_the_fp8_head_is_clipped(settings, clipped
     config = tg.make_config({"preset": ["full"], "precision": "fp8", "compile": False} | settings)
     kernels = tg.FastKernels(CPU, torch.bfloat16, fp8=True, fp8_head=config.recipe.fp8_head)
     head, _, scale = tg._head_to_fp8(torch.tensor([[4.8, -0.8]]), kernels.fp8_head, tiled=False)
-    assert (head.float() * scale).tolist() == [pytest.approx([1.6 if clipped else 4.8, -0.8], rel=0.04)]
-    assert ("clipped at 1.6" in kernels.summary()) == clipped
+    limit = 1.6 if config.recipe.name == "record88" else 2
+    assert (head.float() * scale).tolist() == [pytest.approx([limit if clipped else 4.8, -0.8], rel=0.04)]
+    assert (f"clipped at {limit}" in kernels.summary()) == clipped
 
 
 @pytest.mark.parametrize(("recipe", "kept"), [("record88", False), ("record92", True)])
@@ -201,7 +203,7 @@ def test_record_92_keeps_smaller_logit_gradients_in_fp8(recipe, kept):
     head = torch.zeros(16, 16).bfloat16()
     weights = torch.full((16, 1), 1e-8)  # the target's logit then has a gradient of 15/16 * 0.687 times this
     targets = tg.Targets(torch.zeros(16, 1, dtype=torch.int64), weights, None)
-    _, _, head_grad = tg.select_kernels(config, CPU).learn(torch.ones(16, 16).bfloat16(), head, targets, cap=23)
+    *_, head_grad = tg.select_kernels(config, CPU).learn(torch.ones(16, 16).bfloat16(), head, targets, cap=23)
     assert head_grad[0, 0].item() == pytest.approx(-16 * 6.44e-9 if kept else 0, rel=0.15, abs=0)
 
 
@@ -225,7 +227,7 @@ MLP_EDITS = {
 @pytest.mark.parametrize("edit", MLP_EDITS)
 def test_only_the_stock_mlp_is_fused(edit, tmp_path):
     fork = load_fork(tmp_path, MLP_EDITS[edit])
-    assert fork._is_stock_mlp(fork.MLP(toy_config())) == (edit == "none")
+    assert fork._is_stock_mlp(fork.MLP(config_88())) == (edit == "none")
 
 
 class LargestTensor(TorchDispatchMode):
@@ -240,8 +242,9 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.slow
 def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary():
-    trainer = opened_trainer(toy_config(depth=2, vocab_size=50257))
-    plan, tokens = tg.plan_step(trainer.config, 11), np.arange(8193)
+    trainer = opened_trainer(toy_config(depth=3, vocab_size=50257))
+    plan = tg.plan_step(trainer.config, 11)
+    batch, ngram_rows = inputs_of(trainer, np.arange(8193), plan, training=True)
     with LargestTensor() as seen:
-        trainer.model.loss(batch_of(trainer, tokens, plan, training=True), plan).backward()
+        trainer.model.loss(batch, plan, ngram_rows).backward()
     assert seen.largest < 8192 * 8192

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import VOCAB, batch_of, final_states, learnable_tokens, opened_trainer, toy_config
+from support import VOCAB, batch_of, config_88, final_states, learnable_tokens, opened_trainer, toy_config
 
 import train_gpt as tg
 from tools.inference.settling import settling_model
@@ -28,8 +28,8 @@ def gradients(trainer):
     return {name: parameter.grad for name, parameter in trainer.model.named_parameters()}
 
 
-def closed(**settings):
-    trainer = opened_trainer(toy_config(**settings))
+def closed(config):
+    trainer = opened_trainer(config)
     if trainer.model.loop:
         trainer.model.loop.load_state_dict(tg.GPT(trainer.config).loop.state_dict())
     return trainer
@@ -47,16 +47,17 @@ def test_recurrent_stacks_on_any_size_and_recipe_in_any_order(others):
     assert replace(last, **loop, recipe=base.recipe) == base
 
 
-@pytest.mark.parametrize("recipe", ["record88", "record92"])
+@pytest.mark.parametrize("recipe", ["record88", "record92", "pr393"])
 @pytest.mark.parametrize("settings", [{}, {"loop_gate": "gru"}, {"loop_norm": "rms"}], ids=str)
 def test_recurrent_starts_out_as_the_unlooped_model(recipe, settings):
-    assert torch.equal(states(closed(preset=[recipe, "recurrent"], **settings)), states(closed(preset=[recipe])))
+    looped, plain = toy_config(preset=[recipe, "recurrent"], **settings), toy_config(preset=[recipe])
+    assert torch.equal(states(closed(looped)), states(closed(plain)))
 
 
 def test_the_gru_gate_leaves_the_other_weights_and_learns_from_the_start():
-    plain, with_gru = (dict(tg.GPT(toy_config(loop_gate=gate)).named_parameters()) for gate in ("add", "gru"))
+    plain, with_gru = (dict(tg.GPT(config_88(loop_gate=gate)).named_parameters()) for gate in ("add", "gru"))
     assert all(torch.equal(parameter, with_gru[name]) for name, parameter in plain.items())
-    trainer = closed(loop_gate="gru")
+    trainer = closed(config_88(loop_gate="gru"))
     grads = gradients(trainer)
     assert grads["loop.gru_up"].all() and not grads["loop.gru_down"].any()
     trainer.model.loop.gru_up.data.normal_()
@@ -64,20 +65,20 @@ def test_the_gru_gate_leaves_the_other_weights_and_learns_from_the_start():
 
 
 def test_the_gru_gate_is_the_formula():
-    loop, (q, c) = opened_trainer(toy_config(loop_gate="gru", depth=2)).model.loop, torch.randn(2, 5, 16)
+    loop, (q, c) = opened_trainer(config_88(loop_gate="gru", depth=2)).model.loop, torch.randn(2, 5, 16)
     gate = torch.tanh(loop.gate + torch.cat((q, c), 1) @ (loop.gru_up @ loop.gru_down).T)
     torch.testing.assert_close(loop(q, c), q + gate * c)
 
 
 def test_the_rms_control_keeps_the_mean_and_an_open_gate_starts_open():
-    loop, state = tg.GPT(toy_config(loop_norm="rms", loop_gate_init=0.5)).loop, torch.randn(5, 16) + 3
+    loop, state = tg.GPT(config_88(loop_norm="rms", loop_gate_init=0.5)).loop, torch.randn(5, 16) + 3
     torch.testing.assert_close(loop.candidate(state), state / state.square().mean(1, keepdim=True).sqrt())
     torch.testing.assert_close(loop(0 * state, state), np.tanh(0.5) * state)
 
 
 def test_the_passes_are_a_seeded_function_of_the_step():
     def passes(seed):
-        config = toy_config(steps=300, loop_passes=5, loop_min_passes=3, loop_start=0.1, seed=seed)
+        config = config_88(steps=300, loop_passes=5, loop_min_passes=3, loop_start=0.1, seed=seed)
         return [tg.plan_step(config, step).loop_passes for step in range(301)]
 
     drawn = passes(1)
@@ -89,7 +90,7 @@ def test_the_passes_are_a_seeded_function_of_the_step():
 @pytest.mark.parametrize("carry", ["restart", "continue"])
 def test_truncation_keeps_the_values_and_reaches_every_parameter(carry):
     settings = dict(loop_passes=4, loop_carry=carry, loop_layers="1-2")  # a span with value embeddings
-    whole, enough, cut = (opened_trainer(toy_config(loop_backprop=k, **settings)) for k in (None, 4, 2))
+    whole, enough, cut = (opened_trainer(config_88(loop_backprop=k, **settings)) for k in (None, 4, 2))
     assert torch.equal(states(cut), states(whole))
     expected, truncated = gradients(whole), gradients(cut)
     torch.testing.assert_close(gradients(enough), expected)
@@ -98,7 +99,7 @@ def test_truncation_keeps_the_values_and_reaches_every_parameter(carry):
 
 
 def saved_bytes(**settings):
-    trainer, sizes = opened_trainer(toy_config(**settings)), {}
+    trainer, sizes = opened_trainer(config_88(**settings)), {}
 
     def keep(tensor):
         sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -132,7 +133,7 @@ def settled(trainer, tokens, tolerance):
 
 
 def test_stopping_when_settled_is_causal_and_near_the_fixed_point():
-    trainer = opened_trainer(toy_config(loop_carry="restart", loop_passes=30, loop_layers="2-4"))
+    trainer = opened_trainer(config_88(loop_carry="restart", loop_passes=30, loop_layers="2-4"))
     result, used = settled(trainer, TOKENS, 1e-3)
     assert 1 < used.min() < used.max() < 30
     torch.testing.assert_close(result, states(trainer), atol=0.02, rtol=0)
@@ -142,7 +143,7 @@ def test_stopping_when_settled_is_causal_and_near_the_fixed_point():
 
 
 def test_the_diagnostics(data):
-    trainer = closed(data=str(data), loop_carry="restart", loop_passes=3)
+    trainer = closed(config_88(data=str(data), loop_carry="restart", loop_passes=3))
     trainer.model.loop.gate.data[:8] = 100  # half of the channels open
     opened = dict(word.split(":") for word in tg._loop_diagnostics(trainer, last_plan(trainer)).split())
     assert opened["gate_spread"] == "0.500" and float(opened["loop_moves"].split(",")[1]) > 0
@@ -153,7 +154,7 @@ def test_the_diagnostics(data):
 
 
 def test_fixed_windows_and_a_loss_on_the_answers_alone():
-    trainer = opened_trainer(toy_config(windows=[14, 1], loss_below=10, mtp=False, depth=2))
+    trainer = opened_trainer(config_88(windows=[14, 1], loss_below=10, mtp=False, depth=2))
     for plan in (tg.plan_step(trainer.config, 0), last_plan(trainer)):
         assert (plan.window_tokens, plan.attention_scale, plan.future_weights) == ({"short": 14, "long": 1}, 0.1, (1,))
     (targets,) = batch_of(trainer, np.array([50, 9, 10, 0]), plan).targets

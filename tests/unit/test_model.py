@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CPU, VOCAB, batch_of, final_states, inputs_of, learnable_tokens, opened_trainer, toy_config
+from support import (
+    CPU,
+    VOCAB,
+    batch_of,
+    config_88,
+    final_states,
+    inputs_of,
+    learnable_tokens,
+    opened_trainer,
+    toy_config,
+)
 
 import train_gpt as tg
 
@@ -15,7 +25,7 @@ LOOPS = [(gate, carry) for gate in ("add", "blend", "token") for carry in ("cont
 
 
 def fresh(**settings):
-    return tg.GPT(toy_config(**settings), tg.Kernels(CPU))
+    return tg.GPT(config_88(**settings), tg.Kernels(CPU))
 
 
 def states(trainer, tokens=TOKENS):
@@ -24,7 +34,7 @@ def states(trainer, tokens=TOKENS):
 
 def closed(**settings):
     """Everything open but the loop's own parameters, which are as they start."""
-    trainer = opened_trainer(toy_config(**settings))
+    trainer = opened_trainer(config_88(**settings))
     if trainer.model.loop:
         trainer.model.loop.load_state_dict(fresh(**settings).loop.state_dict())
     return trainer
@@ -87,7 +97,7 @@ def test_theta_learns_at_once_and_the_norm_only_after_it():
 
 
 def test_the_loop_stays_float32_in_adam_groups_of_its_own():
-    model = tg.GPT(toy_config(loop_gate="token"), tg.Kernels(CPU, torch.bfloat16))
+    model = tg.GPT(config_88(loop_gate="token"), tg.Kernels(CPU, torch.bfloat16))
     for name, parameter in model.loop.named_parameters("loop"):
         group = tg.group_of(name, tg.RECORD_88.groups)
         assert parameter.dtype == torch.float32
@@ -96,7 +106,7 @@ def test_the_loop_stays_float32_in_adam_groups_of_its_own():
 
 
 def test_the_extra_passes_begin_at_loop_start():
-    config = toy_config(steps=10, loop_start=0.35, loop_passes=3)
+    config = config_88(steps=10, loop_start=0.35, loop_passes=3)
     assert [tg.plan_step(config, step).loop_passes for step in range(5)] == [1, 1, 1, 3, 3]
 
 
@@ -104,7 +114,7 @@ def test_the_extra_passes_begin_at_loop_start():
 @pytest.mark.parametrize(("gate", "carry"), LOOPS)
 @torch.no_grad()
 def test_later_tokens_never_change_earlier_logits(gate, carry, table):
-    trainer = opened_trainer(toy_config(loop_gate=gate, loop_carry=carry, loop_layers="2-8", set=[f"table={table}"]))
+    trainer = opened_trainer(config_88(loop_gate=gate, loop_carry=carry, loop_layers="2-8", set=[f"table={table}"]))
     logits = F.linear(states(trainer), trainer.model.head)
     for cut in (1, 32, 45):
         changed = np.concatenate((TOKENS[:cut], (TOKENS[cut:] + 1) % VOCAB))
@@ -114,7 +124,7 @@ def test_later_tokens_never_change_earlier_logits(gate, carry, table):
 
 
 def test_fused_micro_batches_do_not_see_each_other():
-    trainer = opened_trainer(toy_config(fuse=2))
+    trainer = opened_trainer(config_88(fuse=2))
     plan, runs = tg.plan_step(trainer.config, 12), [learnable_tokens(seed, 41) for seed in (1, 2)]
     (batch,) = trainer.loader.work([tg.unpacked(trainer.config, run) for run in runs], plan).batches
     torch.testing.assert_close(trainer.model(batch, plan), torch.cat([states(trainer, run) for run in runs]))
@@ -127,12 +137,12 @@ def test_smear_has_twelve_weights_no_bias_and_starts_at_zero():
 
 
 def test_smear_comes_before_the_norm_and_leaves_position_zero():
-    trainer = opened_trainer(toy_config(bigram=False))
+    trainer = opened_trainer(config_88(bigram=False))
     model, plan = trainer.model, tg.plan_step(trainer.config, 0)
     e, smear = torch.randn(6, 16), model.smear
     expected = e.clone()
     expected[1:] += smear.scale * torch.sigmoid(e[1:, :12] @ smear.gate)[:, None] * e[:-1]
-    x0 = model.embed_input(batch_of(trainer, np.arange(7), plan), plan, tg.Tables(embedding=e, hashed=None)).x0
+    x0 = model.embed_input(batch_of(trainer, np.arange(7), plan), plan, tg.Tables(embedding=e, hashed=None), {}).x0
     torch.testing.assert_close(x0, expected / expected.square().mean(1, keepdim=True).sqrt())
 
 
@@ -156,14 +166,14 @@ def test_switching_off_removes_the_parameters_and_leaves_the_others(settings, wo
 
 
 def test_depth_eleven_is_the_record():
-    assert tg.layer_table(toy_config(depth=11)) == list(tg.LAYERS_88)
-    assert tg.loop_span(toy_config()) == range(4, 6)
+    assert tg.layer_table(config_88(depth=11)) == list(tg.LAYERS_88)
+    assert tg.loop_span(config_88()) == range(4, 6)
 
 
-@pytest.mark.parametrize("layers", tg.LAYERS)
+@pytest.mark.parametrize("layers", sorted(set(tg.LAYERS) - {"pr391"}))  # which has record 92's
 @pytest.mark.parametrize("depth", [2, 3, 4, 6, 9, 12, 24])
 def test_every_parameter_learns_at_any_depth(layers, depth):
-    trainer = opened_trainer(toy_config(layers=layers, depth=depth))
+    trainer = opened_trainer(config_88(layers=layers, depth=depth))
     backward(trainer)
     assert len(trainer.model.blocks) == depth
     assert [name for name, p in trainer.model.named_parameters() if not p.grad.any()] == ["embed"]  # still tied

@@ -80,10 +80,10 @@ def test_the_clock_starts_only_when_all_ranks_have_come(monkeypatch):
 @pytest.mark.parametrize(
     ("line", "table_bytes"),
     [
-        ("--preset full", 0),
+        ("--preset full --preset record88", 0),
         ("--preset full --preset record92", 84_602_880 * 768 * 2),
         ("--preset full --preset record92 --no-bigram", 0),
-        ("--preset full --set table=ngram", 21_000_000 * 192 * 2),
+        ("--preset full --preset record88 --set table=ngram", 21_000_000 * 192 * 2),
     ],
 )
 def test_ranks_wait_half_an_hour_and_for_the_table_on_a_slow_disk(line, table_bytes):

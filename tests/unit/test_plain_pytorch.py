@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from forks import PAGE
-from support import batch_of, learnable_tokens, opened_trainer, toy_config
+from support import batch_of, config_88, learnable_tokens, opened_trainer
 
 import train_gpt as tg
 
@@ -21,16 +21,16 @@ def test_the_pages_example_trains_under_adamw():
 def test_building_a_model_leaves_the_random_generator_alone():
     torch.manual_seed(5)
     before = torch.get_rng_state()
-    first = opened_trainer(toy_config(depth=2)).model
+    first = opened_trainer(config_88(depth=2)).model
     assert torch.equal(torch.get_rng_state(), before)
     torch.manual_seed(6)
-    assert torch.equal(opened_trainer(toy_config(depth=2)).model.head, first.head)
+    assert torch.equal(opened_trainer(config_88(depth=2)).model.head, first.head)
 
 
 def test_our_optimizer_works_after_zero_grad():
     weights = []
     for clear in (False, True):
-        trainer = opened_trainer(toy_config(depth=2))
+        trainer = opened_trainer(config_88(depth=2))
         plan = tg.plan_step(trainer.config, 1)
         batch = batch_of(trainer, TOKENS, plan, training=True)
         if clear:
@@ -71,7 +71,7 @@ def test_the_stand_in_for_the_loss_has_autograds_gradients(change, reduce, monke
     for name, value in CHANGES[change].items():
         monkeypatch.setattr(tg, name, value)
     monkeypatch.setattr(tg.FastKernels, "_chunk_rows", lambda *args, **named: 24)
-    trainer = opened_trainer(toy_config(depth=2, vocab_size=1000, softcap=15.0))
+    trainer = opened_trainer(config_88(depth=2, vocab_size=1000, softcap=15.0))
     assert ("fused training loss" in trainer.model.kernels.summary()) == (change not in ("none", "constant"))
     (targets,) = batch_of(trainer, TOKENS, tg.plan_step(trainer.config, 0), training=True).targets
     states = (5 * torch.randn(64, 16)).requires_grad_()
@@ -83,7 +83,7 @@ def test_the_stand_in_for_the_loss_has_autograds_gradients(change, reduce, monke
 
 @pytest.mark.parametrize("reduce", [torch.sum, lambda x: x[::2].mean()], ids="ab")
 def test_the_sampled_loss_has_autograds_gradients(reduce):
-    model = opened_trainer(toy_config(depth=2, vocab_size=1000)).model
+    model = opened_trainer(config_88(depth=2, vocab_size=1000)).model
     torch.manual_seed(0)
     targets = tg.Targets(torch.randint(48, (64, 4)), torch.rand(64, 4), candidates=torch.arange(5, 965, 20))
     states = (5 * torch.randn(64, 16)).requires_grad_()
@@ -93,7 +93,7 @@ def test_the_sampled_loss_has_autograds_gradients(reduce):
 
 
 def test_a_softcap_too_large_for_the_fused_loss_runs_without_it():
-    trainer = opened_trainer(toy_config(depth=2, softcap=400.0), spread=3)
+    trainer = opened_trainer(config_88(depth=2, softcap=400.0), spread=3)
     plan = tg.plan_step(trainer.config, 0)
     assert trainer.model.loss(batch_of(trainer, TOKENS, plan, training=True), plan).isfinite()
     assert "softcap up to 100" in trainer.model.kernels.summary()

@@ -134,8 +134,8 @@ def test_fp8_layers_are_close_to_bfloat16_and_report_their_amaxes():
 
 
 def test_fp8_layers_work_with_record_88(data, tmp_path):
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4, precision="fp8", fp8_layers=True)
-    assert tg.run(["--preset", "record88", *flags]) == 0
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4, precision="fp8", preset="record88")
+    assert tg.run([*flags, "--fp8-layers"]) == 0
     assert "; using FP8 in the layers" in (tmp_path / "x.txt").read_text().partition("\nKernels: ")[2]
     scales = tg.read_checkpoint(tg.find_checkpoint(tmp_path / "x"))["fp8_scales"]
     assert list(scales) == ["blocks.0.mlp", "blocks.1.mlp"] and all(0 < scale[0] < 0.1 for scale in scales.values())

@@ -61,7 +61,7 @@ def test_an_object_replaces_a_row_or_follows_the_last():
 def test_a_new_key_adds_a_group():
     row = json.dumps({"members": "attention.o", "optimizer": "adam", "betas": [0.9, 0.95]})
     rest = "groups.attention.members=attention.q attention.k attention.v"
-    groups = config_of(f"--set 'groups.o={row}' '{rest}'").recipe.groups
+    groups = config_of(f"--preset record88 --set 'groups.o={row}' '{rest}'").recipe.groups
     assert tg.group_of("blocks.0.attention.o", groups) == tg.Group("attention.o", "adam", betas=(0.9, 0.95))
 
 
@@ -84,7 +84,7 @@ def test_a_short_form_is_its_set(recipe, short, cell):
 
 @pytest.mark.parametrize(
     ("presets", "group", "theirs"),
-    [("--preset tiny", "head", 8), ("--preset record92", "ngram", 150), ("--preset recurrent", "loop_gate", 5)],
+    [("--preset record88", "head", 8), ("--preset record92", "ngram", 150), ("--preset recurrent", "loop_gate", 5)],
 )
 def test_a_flag_wins_over_a_presets_edit_wherever_it_stands(presets, group, theirs):
     assert config_of(presets).recipe.groups[group].lr_mul == theirs
@@ -125,7 +125,7 @@ def test_the_last_edit_of_a_cell_holds(line):
         ("groups.haed.lr_mul=1", "groups has no haed; it has attention,"),
         ("groups.head.betas.2=0.5", "groups.head.betas has no 2"),
         ("layers.12={}", "layers has no 12"),
-        ("layers=record99", "the layer tables are record88, record92, uniform"),
+        ("layers=record99", "the layer tables are pr393, pr391, record92, record88, uniform"),
         # Types
         ("stages.1.lr=fast", 'stages.1.lr must be a number, not "fast"'),
         ("stages.1.lr=", 'stages.1.lr must be a number, not ""'),
@@ -153,12 +153,18 @@ def test_the_last_edit_of_a_cell_holds(line):
         ("layers.1.reads=middle", 'layers.1 reads "middle"'),
         ("hashes.0.row_factors=[]", "hashes.0 needs 1 to 16 factors"),
         ("hashes.0.region=[0.5,0.5]", "two rising numbers"),
+        ("anvil_rounds=5", "anvil_rounds must be 6 or 4"),
+        ("experts=257", "experts must be from 0 to 256"),
+        ("balance_weight=-1", "balance_weight must be at least 0"),
+        ("pointer_block=0", "pointer_block must be from 1 to"),
+        ("val_pointer_block=1e9", "val_pointer_block must be from 1 to"),
+        ('layers.11={"mlp": false, "experts": true}', "layers.11 has experts, but no MLP"),
         ("groups.up.optimizer=lion", "UPDATE_RULES has muon,"),
         ("groups.up.blend=mlp", 'names the blend "mlp"'),
     ],
 )
 def test_a_bad_edit_is_one_line(edit, words, monkeypatch, capsys):
-    assert words in refusal(tg.main, monkeypatch, capsys, "--preset", "tiny", "--set", edit)
+    assert words in refusal(tg.main, monkeypatch, capsys, "--preset", "record88", "--set", edit)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +174,7 @@ def test_a_bad_edit_is_one_line(edit, words, monkeypatch, capsys):
         RECORD_88,
         RECORD_92,
         "--preset record92 --preset recurrent --windows 8 64 --lr-mul head=3",
-        "--set 'layers.11={}' hashes.0.row_factors=[3,5,7] stages.0.future_weights.1=[0.1,0] table=ngram",
+        "--set 'layers.11={}' hashes.0.row_factors=[3,5,7] stages.0.future_weights.1=[0.1,0] table=bigram",
     ],
 )
 def test_settings_survive_json(line):

@@ -9,20 +9,36 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
-from support import ROOT, batch_of, config_of, learnable_tokens, opened_trainer, refusal, toy_config, toy_flags
+from support import (
+    LOOPED_88,
+    ROOT,
+    batch_of,
+    config_88,
+    config_of,
+    learnable_tokens,
+    opened_trainer,
+    refusal,
+    toy_flags,
+)
 
 import train_gpt as tg
 from docs import flag_table
 
-SETTINGS = [item.name for item in fields(tg.Config) if item.name not in ("recipe", "size")]
+SETTINGS = [item.name for item in fields(tg.Config) if item.name not in ("recipe", "size", "own_tokenizer")]
 
 
 def test_the_last_size_holds_and_flags_come_last():
     tiny = config_of("")
     assert tiny == config_of("--preset tiny") == config_of("--preset small --preset tiny")
-    assert config_of("--preset tiny --preset full") == tg.Config(device="cpu")
-    expected = replace(tiny, loop_passes=1, loop_gate="none", steps=77)
-    assert config_of("--steps 77 --preset tiny --preset record88") == expected
+    assert config_of("--preset tiny --preset full --preset record88 --loop-passes 2") == tg.Config(device="cpu")
+    expected = replace(tiny, loop_passes=1, loop_gate="none", fit_table=False, steps=77)
+    assert config_of("--steps 77 --preset tiny --preset pr393") == expected
+
+
+@pytest.mark.parametrize("size", tg.SIZES)
+def test_a_size_alone_is_pr393_with_the_loop(size):
+    assert config_of(f"--preset {size}") == config_of(f"--preset {size} --preset pr393 --loop-passes 2 --fit-table")
+    assert (config_of(f"--preset {size}").recipe.name, config_of(f"--preset {size}").loop_gate) == ("pr393", "add")
 
 
 @pytest.mark.parametrize("size", tg.SIZES)
@@ -34,7 +50,7 @@ def test_the_order_of_presets_never_matters(size, recipe):
 
 
 def test_a_recipes_values_for_a_size_win_over_the_sizes_own():
-    assert (config_of("--preset tiny").steps, config_of("--preset record92 --preset tiny").steps) == (200, 174)
+    assert (tg.SIZES["tiny"]["steps"], config_of("--preset record92 --preset tiny").steps) == (200, 174)
 
 
 @pytest.mark.parametrize("size", [None, *tg.SIZES])
@@ -48,7 +64,7 @@ def test_the_same_presets_give_a_resumed_run_the_same_settings(size, recipe):
 @pytest.mark.parametrize("size", tg.SIZES)
 @pytest.mark.parametrize(
     ("extra", "stages"),
-    [("", [0, 0, 1, 2, 2, 3]), ("--preset record88", [0, 0, 1, 2, 2, 3]), ("--preset record92", [0, 1, 1, 2, 2, 4])],
+    [("", [0, 1, 1, 2, 2, 4]), ("--preset record88", [0, 0, 1, 2, 2, 3]), ("--preset record92", [0, 1, 1, 2, 2, 4])],
 )
 def test_every_preset_accepts_a_run_of_six_steps(size, extra, stages):
     config = config_of(f"--preset {size} {extra} --steps 6 --val-tokens 4096")
@@ -70,7 +86,7 @@ def test_a_resumed_run_keeps_what_its_size_chose():
 
 
 def test_the_momentum_never_jumps():
-    config = config_of("--steps 100 --momentum-warmup 95 --momentum-cooldown 20 --momentum 0.97")
+    config = config_of("--preset record88 --steps 100 --momentum-warmup 95 --momentum-cooldown 20 --momentum 0.97")
     momenta = [tg.muon_momentum(config, step) for step in range(101)]
     assert momenta[0] == momenta[-1] == 0.85 and momenta[19] == pytest.approx(0.85 + 0.12 * 19 / 95)
     assert max(abs(a - b) for a, b in itertools.pairwise(momenta)) < 0.12 / 20 + 1e-9
@@ -80,13 +96,13 @@ def test_the_momentum_never_jumps():
     ("frac", "rates"), [(0, [1.52, 1.73, 0.3]), (0.5, [1.52, 1.015, 0.3]), (1, [0.91, 0.6575, 0.3])]
 )
 def test_the_cooldown(frac, rates):
-    config = config_of(f"--steps 130 --extension-steps 10 --cooldown-frac {frac} --final-lr-frac 0.3")
+    config = config_of(f"--preset record88 --steps 130 --extension-steps 10 --cooldown-frac {frac} --final-lr-frac 0.3")
     assert [tg.plan_step(config, step).lr for step in (60, 90, 120)] == pytest.approx(rates)
 
 
 @functools.cache
 def weights_after_two_updates(**settings):
-    trainer = opened_trainer(toy_config(depth=2, steps=400, **settings))
+    trainer = opened_trainer(config_88(depth=2, steps=400, **settings))
     for bank in trainer.optimizer.banks:
         bank.master.copy_(bank.weight)
     for step in (51, 53):
@@ -137,7 +153,7 @@ def test_help_all_shows_every_flag_in_groups(capsys):
 
 
 def test_lr_mul_replaces_one_groups_value():
-    groups = config_of("--lr-mul bigram=10 --lr-mul smear_gate=1e-1").recipe.groups
+    groups = config_of("--preset record88 --lr-mul bigram=10 --lr-mul smear_gate=1e-1").recipe.groups
     assert {name: group.lr_mul for name, group in groups.items() if group != tg.RECORD_88.groups[name]} == {
         "head": 8,  # the preset's
         "bigram": 10,
@@ -168,7 +184,7 @@ def test_lr_mul_replaces_one_groups_value():
         ("--preset record92 --ngram-rows 3", "fewer than 2 rows; raise --ngram-rows"),
         ("--preset record92 --candidates 32 64", "give 3 sizes"),
         ("--preset record92 --mix-groups 5", "must divide the width"),
-        ("--preset record92 --ngram-rows 100000000000000", "at most. By record 92's own runs"),
+        ("--preset record92 --ngram-rows 100000000000000", "--fit-table chooses. By record 92's own runs"),
         ("--earlier-windows 2 6", "needs --windows"),
         ("--wd-mul up", "GROUP=X"),
         ("--beta2 up=1", "below 1"),
@@ -192,7 +208,8 @@ def test_lr_mul_replaces_one_groups_value():
     ],
 )
 def test_an_impossible_setting_stops_before_any_work(flags, words, data, tmp_path, monkeypatch, capsys):
-    kind = {"preset": "record92"} if "record92" in flags else {"set": "table=ngram"} if "ngram" in flags else {}
+    kind = {"preset": "record92"} if "record92" in flags else LOOPED_88
+    kind = kind | ({"set": "table=ngram"} if "table=ngram" in flags else {})
     message = refusal(tg.main, monkeypatch, capsys, *toy_flags(data=data, out=tmp_path, **kind), *flags.split())
     assert words.strip("'") in message
     assert not list(tmp_path.iterdir())
@@ -200,7 +217,7 @@ def test_an_impossible_setting_stops_before_any_work(flags, words, data, tmp_pat
 
 def test_more_ranks_than_micro_batches_is_refused(monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", "16")
-    assert "16 ranks need --micro-batches 16" in refusal(tg.main, monkeypatch, capsys, *toy_flags())
+    assert "16 ranks need --micro-batches 16" in refusal(tg.main, monkeypatch, capsys, *toy_flags(preset="record88"))
 
 
 def test_running_out_of_memory_names_the_flag(data, tmp_path, monkeypatch, capsys):
