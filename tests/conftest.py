@@ -18,3 +18,13 @@ def text_run(tmp_path_factory):
     flags = toy_flags(vocab_size=50257, data=write_data(folder / "data", 50257), steps=6, val_every=0, val_tokens=600)
     run("train_gpt.py", *flags, "--set", "pair_mask=false", "--out", folder, "--run-id", "text")
     return folder / "text"
+
+
+@pytest.fixture(scope="session")
+def transformers(tmp_path_factory):
+    """The library, keeping its copies of model code out of the user's cache."""
+    import transformers
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
+        yield transformers

@@ -33,7 +33,12 @@ def random_checkpoint(folder, trainer=tg, spread=0.2, **settings):
 
 def with_entries(path, **entries):
     """Rewrite a checkpoint with some of its keys set."""
-    torch.save(torch.load(path) | entries, path)
+    checkpoint = torch.load(path)
+    table = None
+    if "streamed" in checkpoint:
+        whole = tg.read_checkpoint(path)
+        table = [("weight", whole["weights"]["ngram.table"]), *whole["optimizer"]["ngram.table"].items()]
+    tg.write_checkpoint(checkpoint | entries, path, path.with_suffix(".tmp"), table)
     return path
 
 

@@ -73,16 +73,6 @@ def exported(path, out, *flags):
 
 
 @pytest.fixture(scope="module")
-def transformers(tmp_path_factory):
-    """The library, keeping its copies of model code out of the user's cache."""
-    import transformers
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
-        yield transformers
-
-
-@pytest.fixture(scope="module")
 def from_pretrained(transformers):
     return lambda folder, **options: transformers.AutoModelForCausalLM.from_pretrained(
         folder, trust_remote_code=True, **options

@@ -16,9 +16,11 @@ def test_the_example(data, tmp_path, monkeypatch):
         tokens = learnable_tokens(10 + seed, 9000)
         write_shard(tmp_path / "data" / "other" / f"{name}.bin", tokens[(tokens % 7 > 0) | (tokens == VOCAB - 1)])
     base, tuned, looped = training_example("--run-id tuned")
-    assert tg.run([*base, *toy_flags(data=data, depth=4, val_every=0)]) == 0
+    assert tg.run([*base, *toy_flags(data=data, preset="record88", depth=4, val_every=0)]) == 0
     assert tg.run(tuned) == 0 and tg.run([*looped, "--steps", "4"]) == 0
-    assert tg.run([*base, *toy_flags(data="data/other", depth=4, val_every=0, run_id="scratch")]) == 0
+    assert (
+        tg.run([*base, *toy_flags(data="data/other", preset="record88", depth=4, val_every=0, run_id="scratch")]) == 0
+    )
     losses = {path.stem: val_losses(path) for path in (tmp_path / "logs").glob("*.txt")}
     assert losses["looped"][0] == losses["base"][12]
     assert losses["tuned"][12] < losses["scratch"][12] - 0.1

@@ -44,7 +44,7 @@ TEXT = "The court held that the statute's words were plain, and that THE Court o
 def test_the_pair_mask_is_applied_only_where_it_holds(tmp_path, monkeypatch, capsys):
     encode = tg.load_tokenizer().encode_ordinary
     whole = [50256, *encode(TEXT * 2)]
-    in_pieces = [*whole, *encode("It is t"), *encode("he end")]
+    in_pieces = [*whole, 50256, *encode("It is t"), *encode("he end")]
     write_shard(tmp_path / "train.bin", whole * 20)
     settings = dict(data=tmp_path, out=tmp_path, vocab_size=50257, depth=2, steps=4, step_tokens=128, val_every=2)
 

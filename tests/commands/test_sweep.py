@@ -128,7 +128,7 @@ def test_a_grid_takes_every_kind_of_flag():
         (["--grid", "moun-lr=1,2"], "--moun-lr"),
         (["--grid", "seed=1,2"], "sets --seed"),
         (["--grid", "stages.9.lr=1,2"], "stages has no 9"),
-        (["--grid", "groups.ngram.lr_mul=1,2"], "has no effect here"),
+        (["--grid", "groups.bigram.lr_mul=1,2"], "has no effect here"),
         (["--grid", *(f"x{i}=1,2" for i in range(40))], "give fewer values"),
         (["--variant", "README.md="], "NAME=FLAGS"),
         (["--variant", "..="], "NAME=FLAGS"),

@@ -86,7 +86,7 @@ def test_accuracy_counts_the_right_answers(demo, monkeypatch):
 
     def first_root(batch, plan, tables, wanted):
         tokens = batch.tokens.distinct[batch.tokens.inverse]
-        return tokens[batch.position == 1] - POINTERS.first_root
+        return tokens[torch.arange(len(tokens)) - batch.position + 1] - POINTERS.first_root
 
     monkeypatch.setattr(trained, "states", first_root)
     monkeypatch.setattr(trained.model, "logits", lambda guesses: torch.eye(128)[guesses])

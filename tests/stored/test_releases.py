@@ -69,7 +69,7 @@ def exported_loss(folder):
 
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.slow
-def test_a_checkpoint_scores_samples_and_exports_as_it_is(name, stored, capsys):
+def test_a_checkpoint_scores_samples_and_exports_as_it_is(name, stored, transformers, capsys):
     path, expected = stored(name), RELEASED[name]
     assert score(capsys, path, "--data", "data") == pytest.approx(expected["score"], abs=1e-4)
     sample.run([path, "--prompt", "The", "--tokens", "12", "--seed", "1"])
@@ -104,7 +104,7 @@ def test_it_fine_tunes_and_resumes_after_the_command_that_the_error_prints(name,
     assert in_its_own_log[max(in_its_own_log)] == pytest.approx(expected["final_loss"], abs=2e-4)
 
 
-def test_an_export_loads(stored):
+def test_an_export_loads(stored, transformers):
     assert exported_loss("exported") == pytest.approx(RELEASED["record92"]["score"], abs=1e-4)
 
 

@@ -110,7 +110,7 @@ def test_fusing_micro_batches_changes_no_loss_and_no_gradient():
 FORKS = {  # the edit, and what the log then says
     "mixture": (("clamp(min=1e-6)) + alpha * copied", "clamp(min=1e-6)) + alpha * copied**2"), "the fused validation"),
     "experts": (("experts.up.flatten(0, 1))).square()", "experts.up.flatten(0, 1)))"), "a faster experts"),
-    "copy_mass": (("(weights * right).sum(1), sink)", "(weights * right).amax(1), sink)"), "a faster copy_mass"),
+    "copy_mass": (("(weights * right).sum(1), sink)", "(weights * right).sum(1) ** 2, sink)"), "a faster copy_mass"),
     "SampledHeadGrad": (("estimate = 4 * drawn[:, None]", "estimate = 2 * drawn[:, None]"), "the fused training"),
 }
 
@@ -189,5 +189,4 @@ def test_each_of_eight_ranks_sends_and_receives_about_as_many_ngram_rows(tmp_pat
     routes = [loader._route_cycle(cycle, True, {})[0] for loader in loaders]
     assert np.array_equal([route.sent for route in routes], np.transpose([route.received for route in routes]))
     for counts in ([sum(route.sent) for route in routes], [sum(route.received) for route in routes]):
-        print(counts)
-        assert max(counts) < 1.1 * min(counts)
+        assert max(counts) < 1.1 * min(counts), counts
