@@ -1711,8 +1711,9 @@ class GPT(nn.Module):
             for i, layer in enumerate(self.layers):
                 if layer.mixed:
                     served.setdefault("pre" if i <= self.early else "mid", {})[i] = layer
-            self.layer_mixers: Any = nn.ModuleDict({name: LayerMixer(config, served[name]) for name in served})
-            self.mix_gain = constant(0.1) if served else None
+            mixers = {name: LayerMixer(config, served[name]) for name in served}
+            self.layer_mixers: Any = nn.ModuleDict({name: mixer for name, mixer in mixers.items() if mixer.widths})
+            self.mix_gain = constant(0.1) if self.layer_mixers else None
             self.pointer = Pointer(config) if config.recipe.pointer else None
         move_and_cast(self)  # to the kernels' device and dtype
 
@@ -8244,8 +8245,9 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
     if (config.loop_passes, config.loop_gate) == (1, "none") and flags.get("loop_passes", 1) > 1:
         config = replace(config, loop_gate="add")  # passes bring the gate, unless a flag says otherwise
     without_flags, config = config, _laid_over(config, flags)
-    if saved and saved.fit_table and config.fit_table:  # it was fitted once, and the same flags must give it again
-        config = replace(config, ngram_rows=saved.ngram_rows)
+    if saved and saved.fit_table and flags.get("fit_table", "ngram_rows" not in flags):
+        # It was fitted once, and the same flags must give it again.
+        config = replace(config, ngram_rows=min(saved.ngram_rows, flags.get("ngram_rows", saved.ngram_rows)))
     resumed_with_cut = saved and saved.long_documents == "cut" and not new_run
     if "long_documents" not in flags and not resumed_with_cut and not _is_fineweb(config.data):
         config = replace(config, long_documents="split")
@@ -8498,6 +8500,8 @@ def _log_warnings(trainer: Trainer, log: Log, checkpoint: Path | None) -> None:
         start = Path(config.init_from)
         if warning := unfinished(read_checkpoint(start), start):
             log.line(warning)
+    if config.recipe.pair_mask and not config.gpt2_vocab:
+        log.line("pair mask: left off, since the tokenizer is not GPT-2's")
     if world.size > config.micro_batches:
         log.line(f"warning: {world.size - config.micro_batches} ranks get no micro-batch, and only share the weights")
     if config.sampled_softmax and config.micro_batches != Config.micro_batches:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from forks import OTHERS, load_fork
-from support import refusal, run, toy_flags, val_losses
+from support import LOOPED_88, refusal, run, toy_flags, val_losses
 
 import train_gpt as tg
 from tools import compare, evaluate, export, sample, sweep, upgrade
@@ -69,7 +69,7 @@ def exported_loss(folder):
 
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.slow
-def test_a_checkpoint_scores_samples_and_exports_as_it_is(name, stored, capsys):
+def test_a_checkpoint_scores_samples_and_exports_as_it_is(name, stored, transformers, capsys):
     path, expected = stored(name), RELEASED[name]
     assert score(capsys, path, "--data", "data") == pytest.approx(expected["score"], abs=1e-4)
     sample.run([path, "--prompt", "The", "--tokens", "12", "--seed", "1"])
@@ -104,7 +104,7 @@ def test_it_fine_tunes_and_resumes_after_the_command_that_the_error_prints(name,
     assert in_its_own_log[max(in_its_own_log)] == pytest.approx(expected["final_loss"], abs=2e-4)
 
 
-def test_an_export_loads(stored):
+def test_an_export_loads(stored, transformers):
     assert exported_loss("exported") == pytest.approx(RELEASED["record92"]["score"], abs=1e-4)
 
 
@@ -149,7 +149,8 @@ def unzipped(name, folder):
 @pytest.mark.parametrize("presets", [presets for presets in FIRST["presets"] if "fast" not in presets])
 @pytest.mark.slow
 def test_each_preset_gives_the_losses_of_the_first_release(presets, data, tmp_path):
-    flags = toy_flags(data=data, out=tmp_path, run_id="x", repeat_data=True)
+    recipe = {"preset": "record88"} if "record88" in presets else LOOPED_88  # which a size alone meant then
+    flags = toy_flags(data=data, out=tmp_path, run_id="x", repeat_data=True, **recipe)
     flags += ["--long-documents", "cut"] if "full" in presets else []  # that release's default, on any data
     assert tg.run([*(word for name in presets.split() for word in ("--preset", name)), *flags]) == 0
     losses = {str(step): loss for step, loss in val_losses(tmp_path / "x.txt").items()}
