@@ -627,23 +627,24 @@ RECORD_92 = Recipe(
 )  # fmt: skip
 
 
-def shortened(recipe: Recipe, *durations: int) -> Recipe:
+def shortened(recipe: Recipe, durations: Sequence[int], tiny_steps: int) -> Recipe:
     """With so many steps in each stage. Its other counts of steps stay, which they would not under a lower --steps."""
     stages = [replace(stage, duration=steps) for stage, steps in zip(recipe.stages[:-1], durations, strict=True)]
     steps = sum(durations) + recipe.step_counts["extension_steps"]
+    tiny = recipe.by_size["tiny"] | dict(steps=tiny_steps)
     return replace(
         recipe,
         stages=(*stages, recipe.stages[-1]),
         step_counts=recipe.step_counts | dict(steps=steps),
         settings=recipe.settings | dict(steps=steps),
+        by_size=recipe.by_size | dict(tiny=tiny),
     )
 
 
 # Pull request 391 lets the model copy, and so needs fewer steps.
 
-PR_391 = replace(
-    shortened(RECORD_92, 273, 306, 371, 57), name="pr391", pointer=True, token_classes=True, pair_mask=True
-)
+PR_391 = replace(RECORD_92, name="pr391", pointer=True, token_classes=True, pair_mask=True)
+PR_391 = shortened(PR_391, durations=(273, 306, 371, 57), tiny_steps=150)
 
 # Pull request 393 makes a step cheaper. Five MLPs become experts, and layer 9's MLP and the head gates go.
 
@@ -663,9 +664,8 @@ LAYERS_393 = (
 
 STAGES_393 = tuple(replace(stage, sampled_head_grad=i in (1, 2)) for i, stage in enumerate(STAGES_92))
 
-PR_393 = shortened(
-    replace(PR_391, name="pr393", layers=LAYERS_393, stages=STAGES_393, anvil_rounds=4), 280, 315, 379, 59
-)
+PR_393 = replace(PR_391, name="pr393", layers=LAYERS_393, stages=STAGES_393, anvil_rounds=4)
+PR_393 = shortened(PR_393, durations=(280, 315, 379, 59), tiny_steps=153)
 
 # Presets. Settings resolve in one order: the size, the recipe, its values for that size, any add-on, and the flags.
 
@@ -7011,6 +7011,10 @@ def sample_command(config: Config, checkpoint: Path) -> str:
     return shlex.join([*words, "--prompt", "The"])
 
 
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+
+
 def run_folder(config: Config) -> Path:
     return Path(config.out, config.run_id or "")
 
@@ -8521,7 +8525,7 @@ def run(argv: Sequence[str]) -> int:
         _require_same_start(world, config, checkpoint)
         fits_table = config.fit_table and not (checkpoint or config.init_from)
         config, table_lines = with_table_that_fits(config, world) if fits_table else (config, [])
-        run_id = world.on_first(lambda: config.run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}")
+        run_id = world.on_first(lambda: config.run_id or new_run_id())
         config = replace(config, run_id=run_id)
         log = Log(config, world)
         if world.on_first(lambda: _is_left_alone(log, resume, checkpoint)):

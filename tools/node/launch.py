@@ -46,7 +46,7 @@ def run(argv: Sequence[str]) -> None:
     resume, _ = given.pop("resume", None), given.pop("dry_run", False)
     if given.get("device") != "cpu":
         require_usable_gpu()
-    config, checkpoint, _ = tg.resolve(given, resume)
+    config, checkpoint, tokenizer = tg.resolve(given, resume)
     gpu = tg.wants_gpu(config.device)
     if "data" not in given and not checkpoint and not config.init_from:
         argv = [*fetch_data(config, gpu), *argv]
@@ -57,7 +57,12 @@ def run(argv: Sequence[str]) -> None:
         if gpu and config.flash_attention:
             try_flash_attention_3()
         ranks = min(torch.cuda.device_count(), config.micro_batches) if gpu else 1
-        torchrun = [sys.executable, str(ROOT / "tools" / "torchrun.py"), "--standalone", "--local-addr=127.0.0.1"]
+        launcher = [str(ROOT / "tools" / "torchrun.py")]
+        if config.size == "tiny" and config.checkpoint_at_end and (config.gpt2_vocab or tokenizer):
+            run_id = config.run_id or tg.new_run_id()
+            argv = argv if config.run_id else [*argv, "--run-id", run_id]
+            launcher = [str(Path(__file__).with_name("train_and_sample.py")), os.path.join(config.out, run_id)]
+        torchrun = [sys.executable, *launcher, "--standalone", "--local-addr=127.0.0.1"]
         os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(tg.patience(config)))  # time for a last checkpoint
         os.execv(sys.executable, [*torchrun, f"--nproc-per-node={ranks}", tg.__file__, *argv])
 
