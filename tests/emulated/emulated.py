@@ -11,7 +11,9 @@ from support import ENV, ROOT
 
 EMULATOR = ROOT / "tests" / "emulator"
 LOOP = "--loop-passes 2"
-MAIN_MODEL = f"--preset pr393 --depth 3 {LOOP}"  # the tests that compile share it, and so its cached graph
+# The tests that compile share it, and so its cached graph. At a depth of 3, the gradient of mix_gain passes through zero
+# in these steps, and is then all rounding.
+MAIN_MODEL = f"--preset pr393 --depth 4 {LOOP}"
 
 
 def machine(*options):
