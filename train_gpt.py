@@ -2738,6 +2738,17 @@ def _is_first(first: tl.tensor, start: tl.tensor, T: tl.tensor, TILE: tl.constex
 
 
 @_triton_jit
+def _rope_tile(cos_sin: tl.tensor, T: tl.tensor, H: tl.constexpr, Q: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """This program's head, its first token, its tokens, (TILE, 1), which of those exist, and their angles."""
+    head = tl.program_id(0) % H
+    start = tl.program_id(0).to(tl.int64) // H * TILE
+    token = start + tl.arange(0, TILE)[:, None]
+    cos = _load_piece(cos_sin + (4 * token + head % 2) * Q, token < T, Q)
+    sin = _load_piece(cos_sin + (4 * token + 2 + head % 2) * Q, token < T, Q)
+    return head, start, token, token < T, cos, sin
+
+
+@_triton_jit
 def _rope_kernel(
     qk: tl.tensor, cos_sin: tl.tensor, scale: tl.tensor, first: tl.tensor, q_out: tl.tensor, k_out: tl.tensor,
     T: tl.tensor, ROW: tl.constexpr, H: tl.constexpr, Q: tl.constexpr, D: tl.constexpr, OUT: tl.constexpr,
@@ -2747,12 +2758,7 @@ def _rope_kernel(
 
     Given `first`, the keys are shifted.
     """
-    head = tl.program_id(0) % H
-    start = tl.program_id(0).to(tl.int64) // H * TILE
-    token = start + tl.arange(0, TILE)[:, None]
-    inside = token < T
-    cos = _load_piece(cos_sin + (4 * token + head % 2) * Q, inside, Q)
-    sin = _load_piece(cos_sin + (4 * token + 2 + head % 2) * Q, inside, Q)
+    head, start, token, inside, cos, sin = _rope_tile(cos_sin, T, H, Q, TILE)
     for is_key in tl.static_range(2):
         x = qk + token * ROW + (is_key * H + head) * D
         out = (k_out if is_key else q_out) + (token * H + head) * OUT
@@ -2785,12 +2791,7 @@ def _rope_backward_kernel(
     GRAD_SCALE: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradient of the whole product, (T, ROW), over GRAD_SCALE and in both layouts."""
-    head = tl.program_id(0) % H
-    start = tl.program_id(0).to(tl.int64) // H * TILE
-    token = start + tl.arange(0, TILE)[:, None]
-    inside = token < T
-    cos = _load_piece(cos_sin + (4 * token + head % 2) * Q, inside, Q)
-    sin = _load_piece(cos_sin + (4 * token + 2 + head % 2) * Q, inside, Q)
+    head, start, token, inside, cos, sin = _rope_tile(cos_sin, T, H, Q, TILE)
     for is_key in tl.static_range(2):
         grad = (k_grad if is_key else q_grad) + (token * H + head) * OUT
         y1 = _load_piece(grad, inside, Q)
@@ -4142,9 +4143,8 @@ def _changed_definitions() -> set[str]:
             "linear_qkv": _same_calls(lambda: plain.linear_qkv(x, weight), lambda: F.linear(x, weight), known),
         }
         faster = _PlainWays(plain.device, plain.dtype)
-        for name, exercise in dict(
-            attention=_exercise_attention, experts=_exercise_experts, copy_mass=_exercise_pointer
-        ).items():
+        by_value = dict(attention=_exercise_attention, experts=_exercise_experts, copy_mass=_exercise_pointer)
+        for name, exercise in by_value.items():
             try:
                 stock[name] = relative_error(_outputs(exercise, faster), _outputs(exercise, plain)) < 1e-9
             except Exception:  # a fork's may need other inputs
@@ -6781,7 +6781,7 @@ def _most_table_rows(config: Config, world: World, size: int) -> int:
     rest = weights * (2 * size + 16 // world.size) + vectors * config.dim * size
     rest += 4 * _most_rows_in_use(config, world.size) * config.table_dim * size
 
-    memory = _memory(world)
+    memory = _memory(world) * 9 // 10  # CUDA and NCCL take some, and so does a CPU's system
     room = max(memory - rest, memory // 4)  # if the rest is what does not fit, the table is not to blame
     return room // (config.table_dim * size + 8) * world.size // 2 * 2  # a row has 8 bytes of optimizer state
 
