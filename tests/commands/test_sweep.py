@@ -95,7 +95,8 @@ def test_the_manuals_grid_runs_every_combination(capsys, monkeypatch):
 @pytest.mark.slow
 def test_a_grid_reaches_the_cells_of_the_recipe(data, capsys, monkeypatch):
     monkeypatch.setattr(sweep, "plot", plot.plot)
-    args = ["--out", "s", "--seeds", "1", "--grid", "stages.1.lr=1.52,0.1", "--", *toy_flags(data=data, depth=2)]
+    flags = toy_flags(data=data, depth=2, preset="record88")
+    args = ["--out", "s", "--seeds", "1", "--grid", "stages.1.lr=1.52,0.1", "--", *flags]
     assert sweep.run(args) == 0
     runs = [read_log(Path(f"s/stages.1.lr={lr}/seed1.txt"))[0] for lr in (1.52, 0.1)]
     assert [run.settings["recipe"]["stages"][1]["lr"] for run in runs] == [1.52, 0.1]

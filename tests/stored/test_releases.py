@@ -109,9 +109,12 @@ def test_an_export_loads(stored, transformers):
 
 
 @pytest.mark.slow
-def test_a_sweep_goes_on_and_its_logs_compare(stored, capsys):
+def test_a_sweep_goes_on_and_its_logs_compare(stored, monkeypatch, capsys):
     logs = {path: path.read_bytes() for path in Path("sweep").glob("*/seed*.txt")}
-    sweep.run(RELEASED["sweep"].replace("--seeds 2", "--seeds 2 3").split())
+    line = RELEASED["sweep"].replace("--seeds 2", "--seeds 2 3")
+    assert "another value of the recipe's name" in refusal(sweep.main, monkeypatch, capsys, *line.split())
+    default_then = "b=--preset record88 --loop-passes 2 "  # that variant named no recipe
+    sweep.run([default_then + word[2:] if word.startswith("b=") else word for word in line.split()])
     assert logs and all(path.read_bytes() == text for path, text in logs.items())
     assert len(list(Path("sweep").glob("*/seed*.txt"))) == 2 * len(logs)
     capsys.readouterr()
