@@ -108,7 +108,8 @@ class Check:
 
     def kernels(self) -> str:
         """Each fast kernel against the plain one, in value and in time, and the reference files in bfloat16."""
-        return self._device_checks("kernels") + self.python(ROOT / "tests" / "parity" / "in_bfloat16.py")
+        in_bfloat16 = ROOT / "tests" / "parity" / "in_bfloat16.py"
+        return self._device_checks("kernels") + self.python(in_bfloat16, HF_HUB_OFFLINE="1")
 
     def gradients(self) -> str:
         """One step's gradients of pr393 with the loop, by value: fast against plain, compiled, and replayed."""
