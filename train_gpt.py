@@ -123,7 +123,7 @@ def setting(default: Any, doc: str, *, least: float | None = None, free: bool = 
 class Config:
     """Every setting, for 8 H100s and GPT-2 small's width. The values here are record 88's, with the loop on.
 
-    Each recipe's `settings` say how it differs from them, and so does that of a run that names none: pr393.
+    Each recipe's `settings` override them. A run that names no recipe gets those of pr393.
 
     Skim these at first: section 2 defines stages and groups, 3 the schedule, 4 the model, and 6 Muon and its variant
     ANVIL. A record is an entry of the NanoGPT speedrun. A rank is one process, with one GPU.
@@ -1379,7 +1379,8 @@ class Attention(nn.Module):
             attn_input = recall.gate(attn_input, recall.candidate)
 
         view = context.views[layer.window, layer.paired, layer.narrow_qk]
-        q, k, v = kernels.qkv(self, attn_input, view, context.first)  # self.qkv
+        # This is self.qkv. Change q and k there: here, on a GPU, narrow ones may have been padded with zeros.
+        q, k, v = kernels.qkv(self, attn_input, view, context.first)
 
         # The value residual: value embeddings, through a gate for each head that sees both them and the input.
         if self.value_embed is not None and self.value_gate is not None:
@@ -1462,7 +1463,7 @@ class Experts(nn.Module):
         return probability * context.kernels.experts(self, x, choice)
 
     def choose(self, routing: Tensor) -> Tensor:
-        """With no capacity and no noise, so that no token depends on another."""
+        """With no capacity, so that no token depends on another. balance_loss and the log assume this argmax too."""
         return routing.argmax(1)
 
 
@@ -1860,7 +1861,7 @@ class GPT(nn.Module):
         return losses + targets.weights[:, 0] * (log_softmax - (probability + 1e-9).log())
 
     def val_losses(self, states: Tensor, targets: Targets) -> Tensor:
-        """The validation loss at each position, (T,): always the plain cross-entropy of the next token."""
+        """The validation loss at each position, (T,): of the next token alone, under any copy pointer and pair mask."""
         logits = self.logits(states)
         if targets.banned is not None:
             logits = logits.masked_fill(unpack_bits(targets.banned), -60)
@@ -4146,10 +4147,16 @@ def _changed_definitions() -> set[str]:
         by_value = dict(attention=_exercise_attention, experts=_exercise_experts, copy_mass=_exercise_pointer)
         for name, exercise in by_value.items():
             try:
-                stock[name] = relative_error(_outputs(exercise, faster), _outputs(exercise, plain)) < 1e-9
+                stock[name] = _same_values(exercise, faster, plain)
             except Exception:  # a fork's may need other inputs
                 stock[name] = False
     return {name for name in stock if not stock[name]}
+
+
+def _same_values(exercise: Callable[..., Sequence[Tensor]], one: Kernels, other: Kernels) -> bool:
+    """In float64, where a faint change shows, and again on inputs so large that a clamp does."""
+    sized = [functools.partial(exercise, size=size) for size in (1, 300)]
+    return all(relative_error(_outputs(job, one), _outputs(job, other)) < 1e-9 for job in sized)
 
 
 class _PlainWays(FastKernels):
@@ -4157,9 +4164,11 @@ class _PlainWays(FastKernels):
 
     def copy_mass(self, q: Tensor, k: Tensor, sink_scores: Tensor, reach: Reach) -> Tensor:
         index = torch.arange(len(q))
-        odds = (q @ k.T / math.sqrt(q.shape[1])).exp() * (reach.earliest[:, None] <= index) * (index < index[:, None])
-        right = reach.next_tokens[:, None] == reach.tokens
-        return torch.stack(((odds * right).sum(1), sink_scores.exp()), 1) / (odds.sum(1) + sink_scores.exp())[:, None]
+        visible = (reach.earliest[:, None] <= index) & (index < index[:, None])
+        scores = torch.where(visible, q @ k.T / math.sqrt(q.shape[1]), -math.inf)
+        log_totals = torch.cat((scores, sink_scores[:, None]), 1).logsumexp(1)
+        copied = ((scores - log_totals[:, None]).exp() * (reach.next_tokens[:, None] == reach.tokens)).sum(1)
+        return torch.stack((copied, (sink_scores - log_totals).exp()), 1)
 
     def qkv(self, attention: Attention, x: Tensor, view: View, first: Tensor) -> Sequence[Tensor]:
         weights = attention.q, attention.k, attention.v
@@ -4176,11 +4185,11 @@ class _PlainWays(FastKernels):
 
 
 def _is_stock_qkv(config: Config) -> bool:
-    """Tried in float64, and with all gradients, where even a faint change or a new parameter shows."""
+    """Tried with all gradients, so that a new parameter shows too."""
     with torch.device("cpu"):
         ways = _PlainWays(torch.device("cpu"), torch.float64), Kernels("cpu", torch.float64)
         try:
-            return relative_error(*(_outputs(_exercise_qkv, kernels, 8, config) for kernels in ways)) < 1e-9
+            return _same_values(functools.partial(_exercise_qkv, head_dim=8, config=config), *ways)
         except Exception:  # a fork's may need other inputs
             return False
 
@@ -4243,13 +4252,15 @@ def _random(kernels: Kernels, *shape: int) -> Tensor:
     return torch.randn(shape).to(kernels.device, kernels.dtype)
 
 
-def _exercise_attention(kernels: Kernels, head_dim: int = 8) -> Sequence[Tensor]:
+def _exercise_attention(kernels: Kernels, head_dim: int = 8, size: float = 1) -> Sequence[Tensor]:
     """Each `_exercise_` function runs one kernel on a small input, and returns its outputs and gradients."""
     if getattr(kernels, "flash_attention_3", False):
         torch.nn.attention.activate_flash_attention_impl("FA3")
     q, k, v, grad = _random(kernels, 4, 200, 2, head_dim)
     cu_seqlens = torch.tensor([0, 1, 70, 200, 200], dtype=torch.int32, device=kernels.device)  # the last is padding
-    y = kernels.attention(cu_seqlens, 200, 130, 5)(0.1 * q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
+    y = kernels.attention(cu_seqlens, 200, 130, 5)(
+        0.1 * size * q.requires_grad_(), k.requires_grad_(), v.requires_grad_()
+    )
     return y, *torch.autograd.grad(y, (q, k, v), grad)
 
 
@@ -4282,12 +4293,12 @@ def _exercise_layers(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
     return y, *torch.autograd.grad(y, (x, weight), 0.1 * grad), *_exercise_mlp(kernels, head_dim)[:4]
 
 
-def _exercise_qkv(kernels: Kernels, head_dim: int, config: Config | None = None) -> Sequence[Tensor]:
+def _exercise_qkv(kernels: Kernels, head_dim: int, config: Config | None = None, size: float = 1) -> Sequence[Tensor]:
     """With a run's `config`, each of its kinds of layer."""
     layers = [Layer(key_shift=True), Layer(narrow_qk=True), Layer(narrow_qk=True, narrow_v=True)]
     if config:
         layers = [layer for layer in dict.fromkeys(config.recipe.layers) if layer.attention]
-    config = replace(config or Config(), heads=2, head_dim=head_dim, vocab_size=2)
+    config = replace(config or Config(heads=2), head_dim=head_dim, vocab_size=2)
     position = torch.arange(80, device=kernels.device) % 48
     frequencies = torch.rand(head_dim // 4).to(kernels.device, torch.promote_types(kernels.dtype, torch.float32))
     cos_sin = rotary_cos_sin(position, frequencies, paired=True)
@@ -4295,7 +4306,7 @@ def _exercise_qkv(kernels: Kernels, head_dim: int, config: Config | None = None)
     results = []
     for layer in layers:
         attention = Attention(config, layer).to(kernels.device, kernels.dtype)
-        x = _random(kernels, 80, config.dim).requires_grad_()
+        x = (size * _random(kernels, 80, config.dim)).requires_grad_()
         q, k, v = kernels.qkv(attention, x, view, (position == 0)[:, None])
         y = torch.cat((q[..., : attention.qk_dim], k[..., : attention.qk_dim], v), -1)
         inputs = [x, *attention.parameters()]
@@ -4304,10 +4315,10 @@ def _exercise_qkv(kernels: Kernels, head_dim: int, config: Config | None = None)
     return results
 
 
-def _exercise_experts(kernels: Kernels, head_dim: int = 8) -> Sequence[Tensor]:
+def _exercise_experts(kernels: Kernels, head_dim: int = 8, size: float = 1) -> Sequence[Tensor]:
     experts: Any = nn.Module()
     experts.up, experts.down = (0.1 * _random(kernels, 3, 144, 160) for _ in range(2))
-    x, grad = _random(kernels, 2, 208, 160)
+    x, grad = size * _random(kernels, 2, 208, 160)
     choice = 2 * (torch.rand(208) < 0.8).to(kernels.device)  # one expert has two tiles, and one has no token
     if isinstance(kernels, FastKernels) and kernels.fp8_layers:
         kernels.fast_mlps = {experts: [torch.full((), scale, device=kernels.device) for scale in (0.25, 2**-6)]}
@@ -4316,8 +4327,8 @@ def _exercise_experts(kernels: Kernels, head_dim: int = 8) -> Sequence[Tensor]:
     return y, *torch.autograd.grad(y, inputs, grad)
 
 
-def _exercise_pointer(kernels: Kernels, head_dim: int = 8) -> Sequence[Tensor]:
-    q, k = _random(kernels, 2, 300, head_dim)
+def _exercise_pointer(kernels: Kernels, head_dim: int = 8, size: float = 1) -> Sequence[Tensor]:
+    q, k = size**0.5 * _random(kernels, 2, 300, head_dim)
     sink_scores, *grad = _random(kernels, 3, 300).to(torch.promote_types(kernels.dtype, torch.float32))
     tokens, index = torch.randint(5, (301,)), torch.arange(300)
     earliest = torch.maximum(index // 100 * 100 - 100, torch.where(index < 270, 0, 270))
@@ -4456,7 +4467,7 @@ def select_kernels(config: Config, device: torch.device) -> FastKernels:
     builds_on = {"fp8_layers": "fp8", "triton_transpose": "fp8", "triton_qkv": "fp8_layers"}
     for option in TRIALS:
         if wanted[option] and (option not in builds_on or getattr(kernels, builds_on[option])):
-            adopt(kernels, option, config.head_dim)
+            adopt(kernels, option, (option == "triton_pointer" and config.pointer_dim) or config.head_dim)
     kernels.cuda_graphs = gpu and config.cuda_graphs  # tried in warm-up, on the whole model
     return kernels
 
@@ -4479,7 +4490,7 @@ def agree_on_kernels(kernels: FastKernels, world: World) -> None:
 # ----------------------------------------------------------------------------------------------------------------------
 # 10. CUDA graphs and warm-up
 
-_SCALES = ("attention_scale", "narrow_attention_scale")  # of Plan: fixed for a stage, and taken by kernels as numbers
+_SCALES = ("attention_scale", "narrow_attention_scale")  # of Plan: fixed for a stage
 
 
 def _per_step_scalars(plan: Plan) -> dict[str, float]:
@@ -4492,6 +4503,7 @@ def work_key(plan: Plan) -> tuple[Any, ...]:
     """Plans with equal keys do the same work: they share a warm-up, a CUDA graph and a row of the benchmark."""
     changing = {*_per_step_scalars(plan), "future_weights"}
     values = [value for name, value in plan._asdict().items() if name not in changing]
+    values.append(bool(plan.prefix_weight))  # with a weight of zero, the loader leaves that target out
     return tuple(value.tobytes() if isinstance(value, np.ndarray) else repr(value) for value in values)
 
 
@@ -4752,7 +4764,10 @@ def warm_up(trainer: Trainer) -> float:
         optimizer.warm_up(plan)
         jobs.append((work, plan, ngram_rows if kernels.cuda_graphs else None))
     trainer.validate(validation_plan(config, 0), warmup=True)
-    trainer.validate(validation_plan(config, config.steps), warmup=True)
+    has_mask = config.recipe.pair_mask and config.gpt2_vocab and kernels.device.type == "cuda"  # it needs room there
+    mask_shape = config.padded_vocab, config.padded_vocab // 8
+    mask = torch.zeros(mask_shape, dtype=torch.uint8, device=kernels.device) if has_mask else None
+    trainer.validate(validation_plan(config, config.steps), warmup=True, pair_mask=mask)
 
     if kernels.cuda_graphs and jobs[0][0].batches:  # a rank beyond the micro-batches has none
         trainer.graphed_forward_backward.capture(jobs)
@@ -5595,7 +5610,7 @@ def _reading_tokenizer(what: str) -> Iterator[None]:
     except Exception as error:  # the hub client, the file system and JSON each have their own
         raise UsageError(
             f"cannot load {what} ({one_line(error)}); --tokenizer takes a tokenizer.json, a name on the hub, or a "
-            "folder with merges.txt and vocab.json of openai-community/gpt2; training needs none with "
+            "folder with merges.txt and vocab.json of openai-community/gpt2; a new run needs none with "
             "--no-prefix-loss --set token_classes=false pair_mask=false"
         ) from error
 
@@ -5744,7 +5759,7 @@ def _ends_in_contraction(token: bytes) -> bool:
 def fill_pair_mask(mask: np.ndarray, tokenizer: tiktoken.Encoding) -> None:
     """In zeros of shape (V, V / 8), set bit v of row p if GPT-2's tokenizer never writes v after p.
 
-    BPE makes the tokens in the order of their ids. So that is so if, at the time when some token is made, its left half
+    BPE makes the tokens in the order of their ids. So v cannot follow p if, when some token is made, its left half
     still ends p and its right half still begins v: the two would have been joined across the seam.
     """
     tokens = tokenizer.decode_tokens_bytes(range(GPT2_VOCAB - 1))
@@ -5785,7 +5800,8 @@ def start_pair_mask(config: Config, device: torch.device) -> Callable[[], Tensor
     if not (config.recipe.pair_mask and config.gpt2_vocab):
         return lambda: None
     tokenizer, vocab = load_tokenizer(config.tokenizer), config.padded_vocab
-    mask = np.frombuffer(mmap.mmap(-1, vocab * vocab // 8), np.uint8).reshape(vocab, -1)  # shared with the child
+    shared = np.frombuffer(mmap.mmap(-1, vocab * vocab // 8 + 1), np.uint8)  # with the child. The last byte says: done
+    mask = shared[:-1].reshape(vocab, -1)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of forking beside threads, whose locks the child never takes
@@ -5796,12 +5812,15 @@ def start_pair_mask(config: Config, device: torch.device) -> Callable[[], Tensor
         try:
             os.closerange(3, 2**16)  # the run's lock and its sockets must end with the run
             fill_pair_mask(mask, tokenizer)
-            os._exit(0)
+            shared[-1] = 1
         finally:
-            os._exit(1)
+            os._exit(0)
 
     def finish() -> Tensor:
-        if child is None or os.waitpid(child, 0)[1]:  # then build it here, where an error shows
+        if child:
+            with contextlib.suppress(ChildProcessError):  # if SIGCHLD is ignored, it waits and then finds no child
+                os.waitpid(child, 0)
+        if not shared[-1]:  # then build it here, where an error shows
             mask[:] = 0
             fill_pair_mask(mask, tokenizer)
         return torch.from_numpy(mask).to(device)
@@ -6769,8 +6788,11 @@ def _layer_weights(config: Config) -> int:
     return rows * config.dim
 
 
-def _most_table_rows(config: Config, world: World, size: int) -> int:
-    """Of an n-gram table, at `size` bytes a weight. What all else takes is an estimate, fitted at full size."""
+def _most_table_rows(config: Config, world: World, size: int, share: float = 0.9) -> int:
+    """Of an n-gram table, at `size` bytes a weight. What all else takes is an estimate, fitted at full size.
+
+    The run gets this `share` of the memory: CUDA and NCCL take some, and so does a CPU's system.
+    """
     layers = layer_table(config)
     tables = 2 + sum(layer.value_embed for layer in layers)
     weights = config.dim * tables * config.padded_vocab + _layer_weights(config)
@@ -6781,7 +6803,7 @@ def _most_table_rows(config: Config, world: World, size: int) -> int:
     rest = weights * (2 * size + 16 // world.size) + vectors * config.dim * size
     rest += 4 * _most_rows_in_use(config, world.size) * config.table_dim * size
 
-    memory = _memory(world) * 9 // 10  # CUDA and NCCL take some, and so does a CPU's system
+    memory = int(share * _memory(world))
     room = max(memory - rest, memory // 4)  # if the rest is what does not fit, the table is not to blame
     return room // (config.table_dim * size + 8) * world.size // 2 * 2  # a row has 8 bytes of optimizer state
 
@@ -6806,8 +6828,8 @@ def with_table_that_fits(config: Config, world: World) -> tuple[Config, list[str
     return replace(config, ngram_rows=most), [line]
 
 
-def require_room_for_table(config: Config, world: World, kernels: Kernels) -> None:
-    """Before the model is allocated."""
+def require_room_for_table(config: Config, world: World, kernels: Kernels, trained: bool = False) -> None:
+    """Before the model is allocated. A table that has been `trained` cannot shrink, and so is given every chance."""
     if world.device.type not in ("cpu", "cuda"):
         return
     memory, size = _memory(world), kernels.dtype.itemsize
@@ -6819,12 +6841,15 @@ def require_room_for_table(config: Config, world: World, kernels: Kernels) -> No
         f"{memory / 2**30:.0f}; lower --heads, --head-dim, --mlp-ratio, --depth or --bigram-rows",
     )
     if config.ngram:
-        most, row_gib = _most_table_rows(config, world, size), (config.table_dim * size + 8) / 2**30
+        most = _most_table_rows(config, world, size, share=1.0) if trained else _most_table_rows(config, world, size)
+        row_gib = (config.table_dim * size + 8) / 2**30
+        advice = f"--ngram-rows {most} at most, which --fit-table chooses. {_COST_OF_A_SMALLER_TABLE}"
+        if trained:
+            advice = "lower --fuse, --val-micro-tokens or --loop-backprop"
         require(
             config.ngram_rows <= most,
             f"the n-gram table takes {config.ngram_rows * row_gib:.1f} GiB, and this run's {world.size} device(s) have "
-            f"room for about {most * row_gib:.1f}; use more GPUs, or --ngram-rows {most} at most, which --fit-table "
-            f"chooses. {_COST_OF_A_SMALLER_TABLE}",
+            f"room for about {most * row_gib:.1f}; use more GPUs, or {advice}",
         )
 
 
@@ -8252,6 +8277,9 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
     if saved and saved.fit_table and flags.get("fit_table", "ngram_rows" not in flags):
         # It was fitted once, and the same flags must give it again.
         config = replace(config, ngram_rows=min(saved.ngram_rows, flags.get("ngram_rows", saved.ngram_rows)))
+    for cell in ("hashes", "token_classes") if saved and new_run and config.bigram else ():  # no shape would show it
+        same = saved and getattr(config.recipe, cell) == getattr(saved.recipe, cell)
+        require(same, f"--init-from: the table's rows were trained with other {cell}; drop that --set")
     resumed_with_cut = saved and saved.long_documents == "cut" and not new_run
     if "long_documents" not in flags and not resumed_with_cut and not _is_fineweb(config.data):
         config = replace(config, long_documents="split")
@@ -8467,7 +8495,7 @@ def _build_trainer(config: Config, world: World, prefixes: np.ndarray, checkpoin
     torch.manual_seed(config.seed)  # the stock model draws nothing as it trains, but a fork's dropout would
     kernels = world.on_each(lambda: select_kernels(config, world.device))
     agree_on_kernels(kernels, world)
-    world.on_each(lambda: require_room_for_table(config, world, kernels))
+    world.on_each(lambda: require_room_for_table(config, world, kernels, bool(checkpoint or config.init_from)))
     trainer = Trainer(config, world, kernels, prefixes)
     if checkpoint:
         check_weights(trainer.model, checkpoint)

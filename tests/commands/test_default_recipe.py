@@ -111,6 +111,7 @@ def little_memory(data, tmp_path, monkeypatch):
 
 
 def test_the_default_shrinks_its_table_and_resumes_with_the_same_flags(little_memory, tmp_path, monkeypatch, capsys):
+    memory = tg._memory(tg.World(torch.device("cpu")))
     assert tg.run(little_memory) == 0
     log, last = tmp_path / "x.txt", tmp_path / "x" / "step_000004.pt"
     rows = int(re.search(r"^N-gram table: (\d+) rows.* in place of 110000.*0\.005", body_of(log), re.MULTILINE)[1])
@@ -121,6 +122,9 @@ def test_the_default_shrinks_its_table_and_resumes_with_the_same_flags(little_me
     monkeypatch.setattr(tg, "_memory", lambda world: 10**9)  # and the next machine has room for more
     assert tg.run([*little_memory, "--resume", "auto"]) == 0
     torch.testing.assert_close(tg.read_checkpoint(last)["weights"], unbroken, atol=0, rtol=0)
+
+    monkeypatch.setattr(tg, "_memory", lambda world: memory - 1000)  # or for a little less
+    assert tg.run(["--init-from", str(last), "--out", str(tmp_path), "--run-id", "tuned"]) == 0
 
     other_rows = tmp_path / "x", "--ngram-rows", 5000, "--run-id", "y", "--out", tmp_path
     assert "--ngram-rows 5000 conflicts" in refusal(tg.main, monkeypatch, capsys, "--resume", *other_rows)

@@ -3,6 +3,7 @@
 import functools
 import json
 import lzma
+import signal
 
 import numpy as np
 import pytest
@@ -131,6 +132,42 @@ def test_a_forks_edit_takes_effect_and_is_noted(name, tmp_path):
     got = loss_and_gradients(trainer, module=fork)
     assert_close(got, loss_and_gradients(trainer, fork.Kernels(), fork))
     assert tg.relative_error([got["head"]], [loss_and_gradients(trainer_in(tg))["head"]]) > 0.005
+
+
+@pytest.mark.parametrize(
+    ("line", "clamp", "note"),
+    [
+        ("torch.cat((self.q, self.k, self.v)))", ".clamp(-30, 30)", "the Triton QK-norm and RoPE"),
+        ("experts.up.flatten(0, 1)))", ".clamp(max=30)", "a faster experts"),
+        ("scores.masked_fill(~visible, -math.inf)", ".clamp(max=30)", "a faster copy_mass"),
+    ],
+)
+def test_a_forks_far_clamp_is_noticed(line, clamp, note, tmp_path):
+    for module in (tg, load_fork(tmp_path, [(line, line + clamp)])):
+        kernels = module.FastKernels(CPU, triton_qkv=True)
+        kernels.adapt_to(module.GPT(module.make_config(toy_settings(depth=3))))
+        assert (f"not using {note}" in kernels.summary()) == (module is not tg)
+
+
+def test_the_pair_mask_arrives_even_if_children_cannot_be_waited_for(monkeypatch):
+    monkeypatch.setattr(tg, "fill_pair_mask", lambda mask, tokenizer: mask[7].fill(3))
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        mask = tg.start_pair_mask(tg.make_config({"preset": ["tiny"]}), CPU)()
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
+    assert mask[6:9, 0].tolist() == [0, 3, 0]
+
+
+def test_a_prefix_weight_that_reaches_zero_within_a_stage_is_warmed_up():
+    config = tg.make_config({"preset": ["tiny"], "set": ["stages.1.prefix_weight=[0.2,0]"]})
+    assert {bool(plan.prefix_weight) for plan in tg._kinds_of_step(config) if plan.stage == 1} == {True, False}
+
+
+@pytest.mark.parametrize("cell", ["token_classes=false", "hashes.0.row_factors.0=5"])
+def test_fine_tuning_keeps_the_hashes_that_trained_the_table(cell):
+    with pytest.raises(tg.UsageError, match="the table's rows were trained with other"):
+        tg.make_config({"set": [cell]}, tg.make_config({"preset": ["tiny"]}), new_run=True)
 
 
 @functools.cache
