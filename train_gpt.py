@@ -6820,10 +6820,14 @@ def with_table_that_fits(config: Config, world: World) -> tuple[Config, list[str
         return config, []
     capability = torch.cuda.get_device_capability(world.device) if world.device.type == "cuda" else None
     size = 4 if world.on_each(lambda: _precision(config, capability)) == "fp32" else 2
-    by_rank = world.collect(_most_table_rows(config, world, size))
-    most = world.on_first(lambda: min(by_rank))
-    if config.ngram_rows <= most:
+    excess = max(0, config.ngram_rows - _most_table_rows(config, world, size))
+    if world.size > 1:  # the rank with the least memory decides
+        largest = torch.tensor(excess, device=world.device)
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        excess = int(largest)
+    if not excess:
         return config, []
+    most = config.ngram_rows - excess
     line = f"N-gram table: {most} rows, all that fit, in place of {config.ngram_rows}. {_COST_OF_A_SMALLER_TABLE}"
     return replace(config, ngram_rows=most), [line]
 
