@@ -5089,10 +5089,6 @@ def _sum_rows_into(out: Tensor, arrived: Tensor, sources: Tensor) -> None:
     out.copy_(_sum_rows(arrived, sources) if len(arrived) else torch.zeros_like(out))
 
 
-def _put_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
-    table.index_put_((rows,), values)
-
-
 def _updated_rows(
     step: Callable[..., None], table: Tensor, rows: Tensor, arrived: Tensor, sources: Tensor, arguments: Sequence[Any]
 ) -> Tensor:
@@ -5131,7 +5127,7 @@ class _SparseBank(Bank):
 
         def finish() -> None:
             wait([transfer])
-            self.run(_put_rows, self.weights.data, route.wanted, rows)
+            self.weights.data.index_copy_(0, route.wanted, rows)
 
         return finish
 
@@ -5246,7 +5242,8 @@ class RowBank(Bank):
         arguments = self._rule_arguments(plan, self._numbers(plan), unused, unused, unused, state)
         weight = self.run(_updated_rows, self.rule.step, self.weight, rows, self.grads, sources, arguments)
         measured = self.run(_measured_rows, self.weight, rows, self.grads, sources, weight) if measure else ()
-        self.run(_put_rows, self.weight, rows, weight)
+        # Not compiled: to tune a kernel that changes a tensor, Inductor first copies all of it, if need be to the host.
+        self.weight.index_copy_(0, rows, weight)
         for key, tensor in self.state.items():
             tensor.index_copy_(0, rows, state[key])
         return measured
