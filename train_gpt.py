@@ -2613,6 +2613,7 @@ def _register_operators() -> None:
         ("transpose", _triton_transpose, _transpose_output),
         ("rope", _triton_rope, _rope_outputs),
         ("rope_backward", _triton_rope_backward, _rope_backward_outputs),
+        ("by_expert", _by_expert, lambda choice: choice.new_empty(choice.shape)),
         ("experts_hidden", _experts_hidden, _experts_hidden_outputs),
         ("experts_out", _experts_out, _experts_out_output),
         ("experts_weight_grad", _experts_weight_grad, _experts_weight_grad_output),
@@ -3020,6 +3021,11 @@ _EXPERT_TILE = 128
 _EXPERT_LAUNCH = {"num_warps": 8, "num_stages": 3}
 
 
+def _by_expert(choice: Tensor) -> Tensor:
+    """An operator of its own: around a sort that it can see, Inductor compiles the model again at 32,767 tokens."""
+    return choice.to(torch.uint8).argsort(stable=True)
+
+
 def _expert_rows(choice: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's token or -1, (R,); each tile's expert; and the row where each begins, then where the last ends."""
     tile, length = _EXPERT_TILE, choice.shape[0]  # len() would be compiled in as a number
@@ -3032,7 +3038,7 @@ def _expert_rows(choice: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     rows = torch.arange(((length + tile - 1) // tile + count) * tile, device=choice.device)
     owner = (row_starts[1:-1] <= rows[:, None]).sum(1)
     place = rows - row_starts[owner]
-    order = choice.to(torch.uint8).argsort(stable=True)
+    order = torch.ops.looped_nanogpt.by_expert(choice)
     source = torch.where(place < tokens[owner], order[(token_starts[owner] + place).clamp(max=length - 1)], -1)
     return source.int(), owner[::tile].int(), row_starts.int()
 
