@@ -20,14 +20,17 @@ BUGS = {
         "FAILED: update_norm/",
     ),
     "document boundaries left stale in a graph": (
-        ("if isinstance(pair[0], Tensor)]", "if isinstance(pair[0], Tensor) and pair[0].dtype != torch.int32]"),
+        (
+            "if isinstance(pair[0], Tensor)]",
+            "if isinstance(pair[0], Tensor) and pair[1] is not getattr(inputs[0], 'cu_seqlens', 0)]",
+        ),
         (RECORD88, "--exact"),
         "FAILED: train_loss differs",
     ),
     "no wait for the n-gram rows": (
         ("            finish()\n        wait([transfer])\n", "            finish()\n"),
         (RECORD92, "--ranks", 2),
-        "FAILED: grad_norm/",
+        "non-finite",
     ),
     "the loss read before its copy's event": (
         ("            arrival.synchronize()\n", "            pass\n"),
