@@ -86,6 +86,8 @@ def _with_small_files_joined(sources: list[Input]) -> list[Input]:
     """Of a shell's glob of stories, some should be held out whole, as from a folder, and not the end of each."""
 
     def is_small(source: Input) -> bool:
+        if not source.files:  # the demo corpus
+            return False
         path = source.files[0]
         return source.name == str(path) and path.is_file() and _text_size(path) < SMALL_FILE_BYTES
 
