@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from support import ENV, ROOT, command, run, toy_flags
+from support import ENV, ROOT, command, run, toy_flags, write_data
 
 from tools import bench
 
@@ -17,6 +17,14 @@ def test_run_sh_trains_and_refuses_in_one_line(data, tmp_path):
     again = subprocess.run(line, cwd=tmp_path, env=ENV, capture_output=True, text=True)
     assert again.returncode == 1 and "Traceback" not in again.stderr
     assert "belongs to an earlier run" in again.stderr.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_run_sh_ends_a_tiny_run_on_text_with_a_sample(tmp_path):
+    data = write_data(tmp_path / "data", vocab=50257)
+    line = [ROOT / "run.sh", *toy_flags(data=data, vocab_size=50257, depth=2, steps=4, val_tokens=64)]
+    done = subprocess.run(line, cwd=tmp_path, env=ENV, capture_output=True, text=True, check=True)
+    assert done.stdout.partition("A sample:\n")[2].startswith("The")
 
 
 @pytest.mark.parametrize("name", ["export", "sweep", "score_sweep"])  # the other tools are started so by their tests
