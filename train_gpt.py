@@ -2810,7 +2810,7 @@ def _rope_backward_kernel(
                 g *= _is_first(first, start, T, TILE)
                 g += _load_piece(grad + offset + H * OUT, token + 1 < T, Q) * (1 - _is_first(first, start + 1, T, TILE))
             along += g * _load_piece(x + offset, inside, Q)
-            grads += (g,)
+            grads += (g,)  # type: ignore[assignment]
 
         # Back through RMSNorm: take out the part along the head itself.
         factor = _inverse_rms(x, inside, Q, D)

@@ -4,7 +4,7 @@ import pytest
 import tape
 import torch
 from forks import after, load_fork
-from support import CPU, toy_settings, trainer_of
+from support import CPU, LOOPED_88, toy_settings, trainer_of
 
 import train_gpt as tg
 
@@ -15,6 +15,8 @@ RECORD92 = dict(preset=["record92"], candidates=(48, 64, 96), long_documents="cu
 def trained(module, data, monkeypatch, replay, between_steps=lambda trainer, plan: None, **settings):
     """All the weights after a run, and its trainer."""
     monkeypatch.setattr(module.Replays, "capture", tape.capture)
+    if "preset" not in settings:  # without their Triton kernels, the pointer and the experts read values back
+        settings = LOOPED_88 | settings
     config = module.make_config(toy_settings(**dict(data=str(data), repeat_data=True, depth=4, fuse=4) | settings))
     fp8 = dict(dtype=torch.bfloat16, fp8_layers=True) if config.fp8_layers else {}  # whose scales change as it trains
     trainer = trainer_of(config, module.FastKernels(CPU, cuda_graphs=True, **fp8), module)
