@@ -21,7 +21,7 @@ def test_fast_kernels(check):
 
 @needs_gpu
 def test_nccl_run_agrees_with_the_cpu_and_resumes_there(data, tmp_path):
-    flags = toy_flags(preset="tiny", data=data, out=tmp_path, checkpoint_every=5, set="table=ngram")
+    flags = toy_flags(preset="tiny", data=data, out=tmp_path, checkpoint_every=5)
     run("train_gpt.py", *flags, "--run-id", "cpu")
     run("train_gpt.py", *flags, "--run-id", "gpu", "--device", "cuda", ranks=min(2, torch.cuda.device_count()))
     run("train_gpt.py", "--resume", tmp_path / "gpu" / "step_000005.pt", "--device", "cpu", "--run-id", "moved")
@@ -38,9 +38,14 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
     done = subprocess.run(line, env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     readme, bench = (tmp_path / "README.md").read_text(), json.loads((tmp_path / "bench.json").read_text())
-    assert readme.count(": passed\n") == readme.count("a rehearsal") == len(gpu_check.PARTS) == 7
-    figures = [f"{name}.json" for name in ("record92", "share", "share_no_graphs", "loop", "bench", "parts")]
-    others = ["record92_trace.json.gz", "bench_trace.json.gz", "train.txt", "output.txt", "README.md"]
+    assert readme.count(": passed\n") == readme.count("a rehearsal") == len(gpu_check.PARTS) == 8
+    figures = [f"{name}.json" for name in ("pr393", "record92", "share", "share_no_graphs", "loop", "bench", "parts")]
+    others = [
+        *(f"{name}_trace.json.gz" for name in ("pr393", "record92", "bench")),
+        "train.txt",
+        "output.txt",
+        "README.md",
+    ]
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(figures + others)
     assert bench["settings"]["mlp_dim"] == 48
     assert bench["settings"]["loop_passes"] == 1 and bench["ratio_to_record88"] is None and bench["top_kernels"]
