@@ -79,7 +79,7 @@ def passes_vary(trained):
     return most_so_far[4] < most_so_far[-1] and (used < most_so_far)[5:].any()
 
 
-@pytest.mark.parametrize(("preset", "spread"), [("record88", 0.4), ("pr393", 0.3)])
+@pytest.mark.parametrize(("preset", "spread"), [("record88", 0.4), ("pr393", 0.2)])
 def test_the_cache_follows_loop_until(preset, spread, tmp_path, monkeypatch):
     """The span holds paired heads, a key offset, which crosses documents, and pr393's input to a LayerMixer."""
     loop = dict(loop_layers="2-3", loop_passes=2, loop_carry="restart", loop_gate_init=1.0)
