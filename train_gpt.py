@@ -31,6 +31,7 @@ E experts.
 from __future__ import annotations
 
 import argparse
+import bisect
 import contextlib
 import copy
 import datetime
@@ -156,7 +157,6 @@ class Config:
     bigram: bool = setting(True, "add a vector chosen by hashes of the last tokens")
     bigram_rows: int = setting(754_560, "rows of the table of those vectors, if it is a bigram table", least=2)
     ngram_rows: int = setting(21_000_000, "the same if it is an n-gram table, which is split over the ranks", least=2)
-    fit_table: bool = setting(False, "lower that to what the memory holds; on if no recipe is named", free=True)
     bigram_dim: int = setting(192, "channels of either table; 0: the model's width", least=0)
     sign_rows: int = setting(8192, "rows of random signs, which tell colliding hashes apart", least=1)
     wide_output: bool = setting(False, "the output mixer reads more sources, and weighs groups of channels")
@@ -177,7 +177,9 @@ class Config:
     # Schedule
     steps: int = setting(1375, "training steps in all; the schedule scales with it", least=4)
     extension_steps: int | None = setting(None, "steps in the last stage; unset: the recipe's, scaled", least=0)
+    warmup_frac: float = setting(0.0, "fraction of the steps over which the rate rises from zero", least=0)
     cooldown_frac: float = setting(0.6, "fraction of the schedule over which the rate falls", least=0)
+    cooldown_shape: Literal["linear", "cosine", "sqrt"] = setting("linear", "how it falls")
     final_lr_frac: float = setting(0.15, "the fraction of the base rate that it falls to", least=0)
     momentum_warmup: int | None = setting(None, "steps of rising Muon momentum; unset: the recipe's, scaled", least=1)
     momentum_cooldown: int | None = setting(None, "steps of falling Muon momentum; unset: likewise", least=1)
@@ -185,11 +187,15 @@ class Config:
     slow_tables_from: int | None = setting(None, "the step where the tables' updates thin out", least=0)
     step_tokens: int = setting(131_072, "tokens per step in the first stage, a multiple of 128", least=128)
     micro_batches: int = setting(8, "parts a step is cut into; raise it for less memory or more ranks", least=1)
+    fit_memory: bool = setting(False, "choose that, and the table, by the memory; on if no recipe is named", free=True)
     window_unit: int = setting(128, "tokens per unit of attention window and document length", least=1)
 
     # Optimizers
     muon_lr: float = setting(0.023, "base learning rate of the layers' matrices", least=0)
     adam_lr: float = setting(0.008, "base learning rate of everything else", least=0)
+    lr_scale: float = setting(1.0, "multiplies both; unset: lower for a longer run than the preset's", least=0)
+    head_lr_scale: float = setting(1.0, "multiplies the LM head's rate; unset: lower for a wider model", least=0)
+    grad_clip: float | None = setting(None, "the largest global norm of the mean loss's gradient", least=1e-12)
     muon_weight_decay: float = setting(1.2, "Muon's base weight decay", least=0)
     adam_weight_decay: float = setting(0.005, "Adam's base weight decay", least=0)
     momentum: float = setting(0.95, "Muon's momentum, between its warm-up and its cooldown", least=0)
@@ -701,6 +707,10 @@ LAYERS = {
         Layer(paired=True, bigram=False, save_as=("early", "middle", "late")),
         Layer(window="long", key_shift=True, value_embed=True, xsa=True, reads="middle", mudd=True),
     ),
+    "single": (  # one block, which --depth N repeats N - 1 times. The loop leaves out the last row, so that is empty
+        Layer(window="long", key_shift=True, bigram=False, save_as=("early", "middle", "late")),
+        Layer(attention=False, mlp=False),
+    ),
 }
 
 
@@ -813,14 +823,48 @@ def untie_step(config: Config) -> int:
     return start | 1  # rounded up to an odd step: Adam updates only on those (see UPDATE_RULES)
 
 
-def _lr_scale(config: Config, stage: Stage, step: int) -> float:
-    """The stage's own factor, then a linear cooldown."""
+def rate_scales(config: Config, preset: Config) -> dict[str, float]:
+    """The rule that carries a preset's tuned rates to another width and length. It fills in these two settings.
+
+    Muon's update has the same spectral norm at any width, and the tables' rows are read one at a time, so neither
+    needs a new rate. But each logit sums the LM head's update over all channels. And a longer run wants less noise.
+    """
+
+    def rounded(factor: float) -> float:
+        """To a quarter of an octave, so that a run near the preset keeps its rates exactly."""
+        return 2 ** (round(4 * math.log2(factor)) / 4)
+
+    return dict(
+        lr_scale=rounded(max(1, config.steps / preset.steps) ** -0.25),
+        head_lr_scale=rounded((config.dim / preset.dim) ** -0.5),
+    )
+
+
+def scaled_lr_mul(config: Config, group: Group) -> float:
+    return group.lr_mul * (config.head_lr_scale if "head" in group.members.split() else 1)
+
+
+# How far the rate has fallen, from 0 to 1, at a fraction of the cooldown.
+COOLDOWNS: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: progress,
+    "cosine": lambda progress: (1 - math.cos(math.pi * progress)) / 2,
+    "sqrt": math.sqrt,
+}
+
+
+def _scheduled_lr(config: Config, stage: Stage, step: int) -> float:
+    """The stage's own factor, then the cooldown."""
     end = stage_starts(config)[-1]
     start = int(end * (1 - config.cooldown_frac))
     if step >= end:  # the extension
         return stage.lr * config.final_lr_frac
     cooldown_progress = (step - start) / (end - start) if step > start else 0
-    return _lerp(stage.lr, config.final_lr_frac, cooldown_progress)
+    return _lerp(stage.lr, config.final_lr_frac, COOLDOWNS[config.cooldown_shape](cooldown_progress))
+
+
+def _warmup(config: Config, step: int) -> float:
+    """A linear rise to 1. The records have none."""
+    return min(1, (step + 1) / max(1, config.warmup_frac * config.steps))
 
 
 def muon_momentum(config: Config, step: int) -> float:
@@ -953,7 +997,7 @@ def plan_step(config: Config, step: int) -> Plan:
         prefix_weight=_lerp(*stage.prefix_weight, prefix_progress),
         candidates=softmax_sizes(config)[softmax],
         sampled_head_grad=stage.sampled_head_grad,
-        lr=_lr_scale(config, stage, step),
+        lr=config.lr_scale * _warmup(config, step) * _scheduled_lr(config, stage, step),
         momentum=momentum,
         fast_beta=0.85 if two_averages else momentum,
         fast_share=0.4385 if two_averages else 1.0,
@@ -2179,6 +2223,11 @@ def row_adam_state(zeros: Tensor) -> dict[str, Tensor]:
     return {"variance": zeros.sum(1, keepdim=True), "age": zeros.sum(1, keepdim=True)}
 
 
+def clip_factor(squared_norm: Tensor, limit: float) -> Tensor:
+    """--grad-clip: what multiplies all the gradients that a step applies, given their squared norm together."""
+    return (limit / squared_norm.sqrt()).clamp(max=1)
+
+
 class UpdateRule(NamedTuple):
     step: Callable[[Parameters, Config, Now], None]
     # From float32 zeros of the weights' shape to the rule's state, which starts at zero and keeps the first axis.
@@ -2258,7 +2307,7 @@ class Trainer:
         loss = torch.zeros((), device=self.world.device)
         for batch in work.batches:
             loss += self.graphed_forward_backward(batch, plan, ngram_rows)
-        # Each .grad is still this rank's alone here, and Adam's add up over two steps.
+        # Each .grad is still this rank's alone here, and Adam's add up over two steps. So to clip, use --grad-clip.
         squared_norms = self.optimizer.step(plan, measure)  # also zeroes the gradients that it has used
         self.kernels.end_step(self.world)
         return loss / sum(plan.micro_tokens), squared_norms
@@ -2316,7 +2365,7 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
         log_validation(log, trainer, progress, plan, figures)
         monitor.check("validation", losses["val_loss"], progress.step)
 
-    with monitor.catching_signals(), log.progress(progress.step) as advance_bar, _without_gc_pauses(), metrics:
+    with monitor.catching_signals(), log.progress(progress) as advance_bar, _without_gc_pauses(), metrics:
         if progress.step == 0:
             validate()
         clock.start()
@@ -3690,6 +3739,11 @@ def _mark_lengths_dynamic(arguments: Any) -> None:
             dynamo.maybe_mark_dynamic(leaf, 0)
 
 
+def _gpu_chunk_rows(vocab: int) -> int:
+    """Positions whose logits take about what 16,384 do with GPT-2's vocabulary."""
+    return 16_384 * (50_304 // vocab) or round_up(16_384 * 50_304 // vocab, 128)
+
+
 def _traced_features(model: GPT, batch: Batch, plan: Plan, tables: Tables, sizes: Tensor) -> Features:
     """Kernels.features, as the compiler sees it. A number would be compiled in, so a stage's arrive as a shape."""
     _, max_seqlen, *windows = sizes.shape
@@ -3915,7 +3969,7 @@ class FastKernels(Kernels):
     def _chunk_rows(self, vocab: int, fused: bool) -> int:
         """Positions whose logits exist at one time."""
         if self.device.type != "cpu":
-            return 16_384 * max(1, 50_304 // vocab) if self.triton_loss and fused else 2048
+            return _gpu_chunk_rows(vocab) if self.triton_loss and fused else 2048
         if self.backend and fused:
             return 512 * max(1, 4096 // vocab)
         return 32 * max(1, 50_304 // vocab)  # each operation makes a temporary, which should stay in the cache
@@ -4882,10 +4936,14 @@ def wait(transfers: Iterable[Any]) -> None:
             transfer.wait()
 
 
+def cycle_steps(group: Group, plan: Plan) -> float:
+    """The steps from one of the group's updates to the next."""
+    return UPDATE_RULES[group.optimizer].every * (plan.slowdown if group.slows else 1)
+
+
 def is_due(group: Group, plan: Plan) -> bool:
-    """Does this step update the group? The steps from one update to the next are its cycle."""
-    period = UPDATE_RULES[group.optimizer].every * (plan.slowdown if group.slows else 1)
-    return (plan.step + 1) % period == 0
+    """Does this step update the group?"""
+    return (plan.step + 1) % cycle_steps(group, plan) == 0
 
 
 class Bank:
@@ -4920,7 +4978,7 @@ class Bank:
 
         self.beta1 = self.column([group.betas[0] for group in self.groups])
         self.beta2 = self.column([group.betas[1] for group in self.groups])
-        self.lr_mul = self.column([group.lr_mul for group in self.groups])
+        self.lr_mul = self.column([scaled_lr_mul(config, group) for group in self.groups])
         self.wd_mul = self.column([group.wd_mul for group in self.groups])
         self._slowed = self.beta1**2, self.beta2**2, self.lr_mul, 2 * self.wd_mul  # so each step counts as it did
         self._host_betas = np.stack([self._spread([group.betas[i] for group in self.groups]) for i in range(2)])
@@ -5043,6 +5101,14 @@ class Bank:
         reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return reduce_scatter(self.grad, self.grads, async_op=True)
 
+    def squared_grad_norm(self) -> Tensor:
+        """Once the sum has arrived: this rank's part of its squared norm."""
+        copies = 1 if self.sharded else self.world.size
+        return torch.linalg.vector_norm(self.grad, dim=-1, dtype=torch.float32).square().sum() / copies
+
+    def scale_grad(self, factor: Tensor) -> None:
+        self.grad.mul_(factor)
+
     def gather(self) -> Any:
         """Start to give every rank the new weights. Returns something to wait for."""
         if not (self.world.connected and self.sharded):
@@ -5095,6 +5161,10 @@ def _sum_rows_into(out: Tensor, arrived: Tensor, sources: Tensor) -> None:
     out.copy_(_sum_rows(arrived, sources) if len(arrived) else torch.zeros_like(out))
 
 
+def _squared_row_norms(arrived: Tensor, sources: Tensor) -> Tensor:
+    return _sum_rows(arrived, sources).square().sum(1)
+
+
 def _updated_rows(
     step: Callable[..., None], table: Tensor, rows: Tensor, arrived: Tensor, sources: Tensor, arguments: Sequence[Any]
 ) -> Tensor:
@@ -5117,6 +5187,7 @@ class _SparseBank(Bank):
     """
 
     route: Route | None = None  # of this cycle. Without one, the table travels whole
+    arrived: Tensor | None = None  # the ranks' gradients for this rank's rows, until they are summed
     stale = False
 
     def fetch(self, route: Route | None) -> Any:
@@ -5144,11 +5215,18 @@ class _SparseBank(Bank):
         self.arrived, transfer = self.world.start_exchange(used, self.route.received, self.route.sent)
         return transfer
 
-    def update(self, plan: Plan, measure: bool = False) -> Sequence[Tensor]:
-        if self.route is not None:
+    def _sum_arrivals(self) -> None:
+        if self.route is not None and self.arrived is not None:
             rows = self.route.served.distinct[self.route.served.inverse]
             self.run(_sum_rows_into, self.grad, self.arrived, _sources(rows, len(self.grad), self.route.sent))
-            del self.arrived
+            self.arrived = None
+
+    def squared_grad_norm(self) -> Tensor:
+        self._sum_arrivals()
+        return super().squared_grad_norm()
+
+    def update(self, plan: Plan, measure: bool = False) -> Sequence[Tensor]:
+        self._sum_arrivals()
         self.stale = True
         return super().update(plan, measure)
 
@@ -5240,6 +5318,13 @@ class RowBank(Bank):
         self.grads, transfer = self.world.start_exchange(self.rows_grad(), self.route.received, self.route.sent)
         return transfer
 
+    def squared_grad_norm(self) -> Tensor:
+        rows, inverse = self.route.served
+        return self.run(_squared_row_norms, self.grads, _sources(inverse, len(rows), self.route.sent)).sum()
+
+    def scale_grad(self, factor: Tensor) -> None:
+        self.grads.mul_(factor)
+
     def update(self, plan: Plan, measure: bool = False) -> Sequence[Tensor]:
         rows, inverse = self.route.served
         sources = _sources(inverse, len(rows), self.route.sent)
@@ -5267,7 +5352,7 @@ def _most_rows_in_use(config: Config, ranks: int) -> int:
     group = group_of("ngram.table", config.recipe.groups)
     steps = UPDATE_RULES[group.optimizer].every * (2 if group.slows else 1)
     longest = max(max(micro_batch_lengths(config, stage)) for stage in config.recipe.stages)
-    return len(config.recipe.hashes) * steps * longest * math.ceil(config.micro_batches / ranks)
+    return min(config.ngram_rows, len(config.recipe.hashes) * steps * longest * math.ceil(config.micro_batches / ranks))
 
 
 def _is_table(name: str, parameter: Tensor) -> bool:
@@ -5401,6 +5486,10 @@ class Optimizer:
 
         # All transfers are asynchronous, so one bank's arithmetic overlaps the next one's transfer.
         reductions = [bank.reduce() for bank in due]
+        if self.config.grad_clip:  # but no update can start until the norm of all is known
+            wait(reductions)
+            reductions = [None] * len(due)
+            self._clip(due, plan, self.config.grad_clip)
         gathers = []
         for bank, reduction in zip(due, reductions, strict=True):
             wait([reduction])
@@ -5433,6 +5522,16 @@ class Optimizer:
             if name in updated
         }
 
+    def _clip(self, banks: Sequence[Bank], plan: Plan, limit: float) -> None:
+        """The norm is that of the mean loss's gradient, as in nanoGPT, and a bank's is a sum over its cycle."""
+        squared_norm = torch.zeros((), device=self.world.device)
+        for bank in banks:
+            tokens = sum(plan.micro_tokens) * cycle_steps(bank.groups[0], plan)
+            squared_norm += bank.squared_grad_norm() / tokens**2
+        factor = clip_factor(self.world.all_reduce(squared_norm), limit)
+        for bank in banks:
+            bank.scale_grad(factor)
+
     def _update_averages(self, plan: Plan) -> None:
         for name, average in self.config.recipe.averages.items():
             banks = [bank for bank in self.blend_of if name in bank.state]
@@ -5447,6 +5546,8 @@ class Optimizer:
             # A sharded table is too large to copy, and relies on the rate of zero.
             with bank.restoring(weights=not isinstance(bank, RowBank)):
                 wait([bank.reduce()])
+                if self.config.grad_clip:
+                    self._clip([bank], plan, self.config.grad_clip)
                 bank.update(plan._replace(step=bank.every - 1, lr=0.0), measure=True)
             wait([bank.gather()])
             bank.clear_grads()
@@ -5521,8 +5622,8 @@ def _joint_norm(tensors: Sequence[Tensor]) -> Tensor:
 # ----------------------------------------------------------------------------------------------------------------------
 # 12. Data: shards of tokens, packing, and the loader
 
-SHARD_MAGIC = 20240520
-SHARD_VERSION = 1
+# The two formats of llm.c: how a token is stored -> the magic number and the version that start the header.
+SHARD_FORMATS = {np.dtype("<u2"): (20240520, 1), np.dtype("<u4"): (20240801, 7)}
 SHARD_HEADER_BYTES = 1024
 TOKENIZER_BYTES = 100_000_000  # the most that a tokenizer's file may have
 # The SHA-256 of GPT-2's tokens with their ids, and of its merges, however a file lays them out.
@@ -5846,27 +5947,42 @@ def mask_if_it_holds(mask: Tensor | None, tokens: np.ndarray, notes: list[str]) 
     return mask
 
 
-def shard_header(count: int) -> bytes:
-    """What precedes a shard's `count` little-endian uint16 tokens: the llm.c format."""
-    return np.array([SHARD_MAGIC, SHARD_VERSION, count], "<i4").tobytes().ljust(SHARD_HEADER_BYTES, b"\0")
+def token_dtype(vocab_size: int) -> np.dtype:
+    """The narrowest in which a shard can hold such a vocabulary."""
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
+
+
+def shard_header(count: int, vocab_size: int = GPT2_VOCAB) -> bytes:
+    """What precedes a shard's `count` tokens."""
+    words = [*SHARD_FORMATS[token_dtype(vocab_size)], count]
+    return np.array(words, "<i4").tobytes().ljust(SHARD_HEADER_BYTES, b"\0")
+
+
+def read_shard_header(header: bytes, path: object) -> tuple[np.dtype, int]:
+    """How the shard stores its tokens, and their number."""
+    magic, version, count = struct.unpack("<3i", header[:12].ljust(12, b"\0"))
+    known = {its_magic: (dtype, its_version) for dtype, (its_magic, its_version) in SHARD_FORMATS.items()}
+    require(
+        magic in known,
+        f"{path} has the wrong magic number ({magic}, not {' or '.join(map(str, known))}); if it is a headerless "
+        f"nanoGPT file, convert it: python data/prepare.py {shlex.quote(str(path))} --out DIR",
+    )
+    dtype, expected = known[magic]
+    require(version == expected, f"{path} has shard version {version}; with its magic number only {expected} is read")
+    return dtype, count
 
 
 def open_shard(path: Path) -> np.ndarray:
     """A shard's tokens, memory-mapped, once its header has been held against its size."""
     size = path.stat().st_size
     require(size, f"{path} is empty")
-    magic, version, count = np.pad(np.fromfile(path, "<i4", 3), (0, 3))[:3].tolist()
-    require(
-        magic == SHARD_MAGIC,
-        f"{path} has the wrong magic number ({magic}, not {SHARD_MAGIC}); if it is a headerless nanoGPT file, "
-        f"convert it: python data/prepare.py {shlex.quote(str(path))} --out DIR",
-    )
-    require(version == SHARD_VERSION, f"{path} has shard version {version}; only version {SHARD_VERSION} is read")
-    expected = SHARD_HEADER_BYTES + 2 * count
+    with path.open("rb") as file:
+        dtype, count = read_shard_header(file.read(SHARD_HEADER_BYTES), path)
+    expected = SHARD_HEADER_BYTES + dtype.itemsize * count
     state = "truncated" if size < expected else "too long"
     require(size == expected, f"{path} is {state}: {size} bytes, where its header's {count} tokens take {expected}")
     require(count > 0, f"{path} is empty: it holds no tokens")
-    return np.asarray(np.memmap(path, "<u2", "r", SHARD_HEADER_BYTES))
+    return np.asarray(np.memmap(path, dtype, "r", SHARD_HEADER_BYTES))
 
 
 def find_shards(config: Config, kind: str) -> list[Path]:
@@ -6558,7 +6674,6 @@ def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
         "narrow_attention_scale": (c.narrow_attention_scale > 0, "must be above 0"),
         "mix_groups": (c.dim % (c.mix_groups or 1) == 0, f"must divide the width, {c.dim}"),
         "short_average_rate": (c.short_average_rate is None or 0 < c.short_average_rate <= 1, "must be in (0, 1]"),
-        "vocab_size": (c.vocab_size <= 2**16, "must be at most 65536, since shards hold 16-bit tokens"),
         "document_start": (c.start_token < c.vocab_size, f"must be below --vocab-size {c.vocab_size}"),
         "bigram_dim": (not c.bigram or c.bigram_dim <= c.dim, f"must be at most the width, {c.dim}"),
         "loop_start": (c.loop_start <= 1, "must be from 0 to 1"),
@@ -6567,6 +6682,7 @@ def _setting_rules(c: Config) -> dict[str, tuple[object, str]]:
             "with --loop-gate none every pass repeats the same work; use --loop-carry continue or another gate",
         ),
         "extension_steps": ((c.extension_steps or 0) <= c.steps - 3, f"must be at most {c.steps - 3}"),
+        "warmup_frac": (c.warmup_frac <= 1, "must be from 0 to 1"),
         "cooldown_frac": (c.cooldown_frac <= 1, "must be from 0 to 1"),
         "momentum": (c.momentum < 1, "must be below 1"),
         "momentum_floor": (c.momentum_floor < 1, "must be below 1"),
@@ -6587,7 +6703,7 @@ LIMITS: dict[str, float] = dict(
     attention_scale=1e3, narrow_attention_scale=1e3, windows=2**24, earlier_windows=2**24, val_window=2**24,
     bigram_rows=2**28, sign_rows=2**20, loop_passes=256, loop_min_passes=256, loop_backprop=256, loop_gate_rank=4096,
     steps=1_000_000, step_tokens=2**26, micro_batches=4096, window_unit=2**14, attention_cut=2**16,
-    candidates=2**16, val_tokens=2**32, val_micro_tokens=2**22,
+    vocab_size=2**20, candidates=2**20, val_tokens=2**32, val_micro_tokens=2**22, lr_scale=1e6, head_lr_scale=1e6,
 )  # fmt: skip
 MOST_ROWS = dict(layers=256, stages=64, hashes=8, groups=256, averages=16, blends=64)  # of a recipe's tables
 MOST_EXPERTS = 256  # their tokens are sorted by one byte
@@ -6629,13 +6745,15 @@ def idle_settings(c: Config) -> dict[str, str]:
         "attention_scale": (any(not layer.narrow_qk for layer in attending), "a layer with wide q and k"),
         "narrow_attention_scale": (any(layer.narrow_qk for layer in attending), "a layer with narrow q and k"),
         "bigram_rows": (c.bigram and not c.ngram, "a bigram table; an n-gram table has --ngram-rows"),
-        "ngram_rows fit_table": (c.ngram, "an n-gram table; a bigram table has --bigram-rows"),
+        "ngram_rows": (c.ngram, "an n-gram table; a bigram table has --bigram-rows"),
         "bigram_dim sign_rows": (c.bigram, "the bigram hash"),
         "mix_groups": (c.wide_output, "--wide-output"),
         "loop_layers": (gated or looped, "the loop"),
         "loop_min_passes loop_backprop loop_carry loop_start": (looped, "--loop-passes 2 or more"),
         "loop_gate_init loop_norm": (gated, "a --loop-gate"),
         "loop_gate_rank": (c.loop_gate == "gru", "--loop-gate gru"),
+        "warmup_frac": (not 0 < c.warmup_frac * c.steps <= 1, "more than one step of warm-up"),
+        "cooldown_shape": (c.cooldown_frac > 0, "a --cooldown-frac above 0"),
         "momentum_warmup momentum_cooldown": (c.momentum_floor != c.momentum, "a --momentum other than its floor"),
         "slow_average_from": (has_slow_average, "ANVIL"),
         "slow_tables_from": (any(group.slows for group in groups), "a group that slows"),
@@ -6791,24 +6909,86 @@ def _layer_weights(config: Config) -> int:
     return rows * config.dim
 
 
-def _most_table_rows(config: Config, world: World, size: int, share: float = 0.9) -> int:
-    """Of an n-gram table, at `size` bytes a weight. What all else takes is an estimate, fitted at full size.
+class Footprint(NamedTuple):
+    """Bytes that a rank reserves. They are estimates, fitted at full size."""
 
-    The run gets this `share` of the memory: CUDA and NCCL take some, and so does a CPU's system.
-    """
+    weights: int  # with their gradients and the optimizer's state
+    table: int  # the n-gram table, and the copies of its rows in use
+    training: int  # a forward and backward pass
+    validation: int
+
+
+def footprint(config: Config, ranks: int, size: int) -> Footprint:
+    """At `size` bytes a weight."""
     layers = layer_table(config)
-    tables = 2 + sum(layer.value_embed for layer in layers)
-    weights = config.dim * tables * config.padded_vocab + _layer_weights(config)
-    micro_tokens = max(max(micro_batch_lengths(config, stage)) for stage in config.recipe.stages)
-    depth = len(layers) + len(loop_span(config)) * (min(config.loop_passes, config.loop_backprop or math.inf) - 1)
-    vectors = 18 * int(depth) * micro_tokens * min(config.fuse, config.micro_batches)  # activations, of width d
-    vectors += 24 * min(config.val_micro_tokens, config.val_tokens)
-    rest = weights * (2 * size + 16 // world.size) + vectors * config.dim * size
-    rest += 4 * _most_rows_in_use(config, world.size) * config.table_dim * size
+    vocab, vector = config.padded_vocab, config.dim * size
+    tables = (2 + sum(layer.value_embed for layer in layers)) * vocab * config.dim
+    tables += (config.bigram and not config.ngram) * config.bigram_rows * config.table_dim
+    weights = tables * (2 * size + 14 // ranks) + _layer_weights(config) * (2 * size + 28 // ranks)
 
-    memory = int(share * _memory(world))
-    room = max(memory - rest, memory // 4)  # if the rest is what does not fit, the table is not to blame
-    return room // (config.table_dim * size + 8) * world.size // 2 * 2  # a row has 8 bytes of optimizer state
+    table = 0
+    if config.ngram:
+        row = config.table_dim * size
+        table = config.ngram_rows // ranks * (row + 8) + 4 * _most_rows_in_use(config, ranks) * row
+
+    def logits(tokens: int) -> int:
+        return min(tokens, _gpu_chunk_rows(vocab)) * vocab * size
+
+    micro_tokens = max(max(micro_batch_lengths(config, stage)) for stage in config.recipe.stages)
+    tokens = micro_tokens * min(config.fuse, config.micro_batches)
+    depth = len(layers) + len(loop_span(config)) * (min(config.loop_passes, config.loop_backprop or math.inf) - 1)
+    training = 16 * int(depth) * tokens * vector + 2 * logits(tokens)
+
+    val_tokens = min(config.val_micro_tokens, config.val_tokens)
+    return Footprint(weights, table, training, validation=20 * val_tokens * vector + logits(val_tokens))
+
+
+_USABLE = 0.9  # of the memory: CUDA and NCCL take some, and so does a CPU's system
+_FITTED = ("ngram_rows", "micro_batches", "val_micro_tokens")  # what --fit-memory chooses, if no flag gives it
+_FEWEST_ROWS = 2**14  # before the table gets smaller than this, the passes do
+_FEWEST_TOKENS = 1024  # of a pass, below which it saves little
+
+
+def fitted(config: Config, ranks: int, size: int, memory: float, free: Sequence[str] = _FITTED) -> Config:
+    """With the `free` settings changed so that the run takes at most `memory`, or as little as they can make it.
+
+    The passes get a share of the memory, and the table gets what is left. The tokens of a step stay the same.
+    """
+
+    def need(config: Config) -> Footprint:
+        return footprint(config, ranks, size)
+
+    def overflows(rows: int) -> bool:
+        return sum(need(replace(config, ngram_rows=rows))) > memory
+
+    if not overflows(config.ngram_rows):
+        return config
+    least_rows = min(config.ngram_rows, _FEWEST_ROWS) if "ngram_rows" in free else config.ngram_rows
+    for share in (0.3, 0.15, 0.08, 0.04, 0.02):
+        while "micro_batches" in free and need(config).training > share * memory:
+            if config.step_tokens // config.micro_batches <= _FEWEST_TOKENS:
+                break
+            config = replace(config, micro_batches=2 * config.micro_batches)
+        while "val_micro_tokens" in free and need(config).validation > share * memory / 2:
+            if config.val_micro_tokens <= _FEWEST_TOKENS:
+                break
+            config = replace(config, val_micro_tokens=config.val_micro_tokens // 2)
+        if not overflows(least_rows):
+            break
+    if not (config.ngram and overflows(config.ngram_rows)):
+        return config
+    choices = range(least_rows, config.ngram_rows + 1, 2)
+    return replace(config, ngram_rows=choices[max(0, bisect.bisect(choices, False, key=overflows) - 1)])
+
+
+def _flags_between(config: Config, smaller: Config) -> str:
+    changed = [name for name in _FITTED if getattr(smaller, name) != getattr(config, name)]
+    return " ".join(f"{flag(name)} {getattr(smaller, name)}" for name in changed)
+
+
+def _weight_bytes(config: Config, world: World) -> int:
+    capability = torch.cuda.get_device_capability(world.device) if world.device.type == "cuda" else None
+    return 4 if _precision(config, capability) == "fp32" else 2
 
 
 _COST_OF_A_SMALLER_TABLE = (
@@ -6817,25 +6997,34 @@ _COST_OF_A_SMALLER_TABLE = (
 )
 
 
-def with_table_that_fits(config: Config, world: World) -> tuple[Config, list[str]]:
-    """--fit-table: the settings with as many n-gram rows as all ranks have room for, and a line for the log."""
-    if not config.ngram:
+def free_to_fit(config: Config, given: dict[str, Any]) -> list[str]:
+    """The settings that --fit-memory may choose for a new run. A trained table cannot shrink."""
+    fixed = {*given, "ngram_rows"} if config.init_from else given
+    return [name for name in _FITTED if config.fit_memory and name not in fixed]
+
+
+def fitted_to_world(config: Config, world: World, free: Sequence[str]) -> tuple[Config, list[str]]:
+    """--fit-memory: settings that all ranks have room for, and lines for the log."""
+    if not free:
         return config, []
-    capability = torch.cuda.get_device_capability(world.device) if world.device.type == "cuda" else None
-    size = 4 if world.on_each(lambda: _precision(config, capability)) == "fp32" else 2
-    excess = max(0, config.ngram_rows - _most_table_rows(config, world, size))
+    size = world.on_each(lambda: _weight_bytes(config, world))
+    memory = _memory(world)
     if world.size > 1:  # the rank with the least memory decides
-        largest = torch.tensor(excess, device=world.device)
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
-        excess = int(largest)
-    if not excess:
+        lack = torch.tensor(2**62 - memory, device=world.device)
+        dist.all_reduce(lack, dist.ReduceOp.MAX)
+        memory = min(memory, 2**62 - int(lack))
+    smaller = fitted(config, world.size, size, _USABLE * memory, free)
+    if smaller == config:
         return config, []
-    most = config.ngram_rows - excess
-    line = f"N-gram table: {most} rows, all that fit, in place of {config.ngram_rows}. {_COST_OF_A_SMALLER_TABLE}"
-    return replace(config, ngram_rows=most), [line]
+    lines = [f"Fitted to {memory / 2**30:.0f} GiB: {_flags_between(config, smaller)}, with the same tokens in a step"]
+    if smaller.ngram_rows < config.ngram_rows:
+        lines.append(
+            f"N-gram table: {smaller.ngram_rows} rows, in place of {config.ngram_rows}. {_COST_OF_A_SMALLER_TABLE}"
+        )
+    return smaller, lines
 
 
-def require_room_for_table(config: Config, world: World, kernels: Kernels, trained: bool = False) -> None:
+def require_room(config: Config, world: World, kernels: Kernels, trained: bool = False) -> None:
     """Before the model is allocated. A table that has been `trained` cannot shrink, and so is given every chance."""
     if world.device.type not in ("cpu", "cuda"):
         return
@@ -6847,17 +7036,44 @@ def require_room_for_table(config: Config, world: World, kernels: Kernels, train
         f"out of memory: the weights and their gradients take over {least / 2**30:.0f} GiB, and there are "
         f"{memory / 2**30:.0f}; lower --heads, --head-dim, --mlp-ratio, --depth or --bigram-rows",
     )
-    if config.ngram:
-        most = _most_table_rows(config, world, size, share=1.0) if trained else _most_table_rows(config, world, size)
-        row_gib = (config.table_dim * size + 8) / 2**30
-        advice = f"--ngram-rows {most} at most, which --fit-table chooses. {_COST_OF_A_SMALLER_TABLE}"
-        if trained:
-            advice = "lower --fuse, --val-micro-tokens or --loop-backprop"
-        require(
-            config.ngram_rows <= most,
-            f"the n-gram table takes {config.ngram_rows * row_gib:.1f} GiB, and this run's {world.size} device(s) have "
-            f"room for about {most * row_gib:.1f}; use more GPUs, or {advice}",
-        )
+    need = footprint(config, world.size, size)
+    usable = memory if trained else _USABLE * memory
+    if sum(need) <= usable or need.table < memory / 4:  # so small a table is not to blame, and the rest is a guess
+        return
+    advice = "lower --fuse or --loop-backprop"
+    if not trained:
+        flags = _flags_between(config, fitted(config, world.size, size, usable))
+        advice = f"pass {flags}, which --fit-memory chooses. {_COST_OF_A_SMALLER_TABLE}"
+    raise UsageError(
+        f"with its n-gram table this run takes about {sum(need) / 2**30:.1f} GiB on each of {world.size} device(s), "
+        f"which have room for {usable / 2**30:.1f}; use more GPUs, or {advice}"
+    )
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+@contextlib.contextmanager
+def advising_on_memory(config: Config, world: World, resumed: bool) -> Iterator[None]:
+    """If the memory runs out, give flags that fit. The estimate was too low, so they leave a wide margin."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        memory = _memory(world)
+        if world.device.type == "cuda":  # another program may hold some of it
+            memory = torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device)
+        size = _weight_bytes(config, world)
+        memory = 0.75 * min(memory, sum(footprint(config, world.size, size)))
+        free = [name for name in _FITTED if name != "ngram_rows" or not (resumed or config.init_from)]
+        smaller = fitted(config, world.size, size, memory, free)
+        advice = f"{'start a new run from the checkpoint, with --init-from and' if resumed else 'pass'} "
+        advice += _flags_between(config, smaller)
+        if sum(footprint(smaller, world.size, size)) > memory:
+            advice = "use more devices, or a smaller model: lower --heads, --head-dim, --depth or a table's rows"
+        raise UsageError(f"out of memory: {advice}") from error
 
 
 def _checkpoint_bytes(optimizer: Optimizer) -> int:
@@ -6908,17 +7124,18 @@ def _still_is(config: Config, path: Path, fingerprint: list[int]) -> bool:
 @functools.cache
 def _scanned(path: Path, identity: tuple[int, ...], vocab_size: int) -> tuple[int, int]:
     """A file is read again only once it has been touched."""
-    count = len(open_shard(path))
+    shard = open_shard(path)  # not read through this map, whose pages would count as the run's memory
     crc = 0
-    for start in range(0, count, _SCAN_TOKENS):
-        tokens = np.fromfile(path, "<u2", _SCAN_TOKENS, offset=SHARD_HEADER_BYTES + 2 * start)
+    for start in range(0, len(shard), _SCAN_TOKENS):
+        tokens = np.fromfile(path, shard.dtype, _SCAN_TOKENS, offset=SHARD_HEADER_BYTES + shard.itemsize * start)
         if tokens.max(initial=0) >= vocab_size:
             at = int(np.argmax(tokens >= vocab_size))
             raise UsageError(
-                f"{path} has token {tokens[at]} at offset {start + at}, outside the vocabulary of {vocab_size}"
+                f"{path} has token {tokens[at]} at offset {start + at}, outside the vocabulary of {vocab_size}; "
+                "name the shards' tokenizer with --tokenizer, or give --vocab-size and --document-start"
             )
         crc = zlib.crc32(tokens.data, crc)
-    return count, crc
+    return len(shard), crc
 
 
 def check_data(config: Config) -> tuple[dict[str, list[int]], list[str]]:
@@ -7016,6 +7233,70 @@ def describe_run(trainer: Trainer, argv: Sequence[str]) -> list[str]:
         f"Kernels: {kernels.summary()}",
         *(f"{title}: {text}" for title, text in trainer.origin.items()),
     ]
+
+
+TYPICAL_DOCUMENT = 700  # tokens, in FineWeb
+
+
+def flops_counter(model: GPT) -> Callable[[Plan], float]:
+    """A function from a plan to the FLOPs of the products for one token, forward and backward.
+
+    A weight costs 6, if the token meets it. Attention counts as if each window were full, up to a typical document.
+    """
+    config = model.config
+
+    def weights(module: nn.Module) -> int:
+        count = 0
+        for name, p in module.named_parameters():
+            if _is_among(name, "experts.up experts.down"):
+                count += p.numel() // len(p)
+            elif p.ndim > 1 and not _is_table(name, p):
+                count += p.numel()
+        return count
+
+    by_block = [weights(block) for block in model.blocks]
+    others = weights(model) - sum(by_block)
+
+    def flops(plan: Plan) -> float:
+        total = 6 * others + (4.5 if plan.sampled_head_grad else 6) * config.dim * plan.candidates
+        backward_passes = min(plan.loop_passes, config.loop_backprop or plan.loop_passes)
+        for i, (layer, count) in enumerate(zip(model.layers, by_block, strict=True)):
+            keys = min(plan.window_tokens[layer.window], plan.longest_document, TYPICAL_DOCUMENT)
+            widths = config.dim * (2 - (layer.narrow_qk + layer.narrow_v) / 2)  # of q and of v, together
+            forward = 2 * (count + layer.attention * keys * widths)
+            total += forward * (plan.loop_passes + 2 * backward_passes if i in model.span else 3)
+        return total
+
+    return flops
+
+
+def _outline(config: Config) -> GPT:
+    """The model, for its shapes alone."""
+    try:
+        with torch.device("meta"):
+            return GPT(config, Kernels("meta"))
+    except (RuntimeError, TypeError):  # a fork's may need values as it is built
+        return GPT(config, ranks=config.ngram_rows)
+
+
+def describe_size(model: GPT) -> list[str]:
+    """Lines for the log: what a scaling law needs, and any rates that have followed the size."""
+    config = model.config
+    sizes = {name: p.numel() for name, p in model.named_parameters()}
+    if model.ngram:  # this rank has only a part of it
+        sizes["ngram.table"] = config.ngram_rows * config.table_dim
+    in_tables = sum(sizes[name] for name, p in model.named_parameters() if _is_table(name, p))
+
+    per_token = flops_counter(model)
+    plans = [plan_step(config, step) for step in range(0, config.steps, math.ceil(config.steps / 2000))]
+    flops = config.steps * sum(per_token(plan) * sum(plan.micro_tokens) for plan in plans) / len(plans)
+    lines = [
+        f"Size: {sum(sizes.values()) - in_tables} parameters, and {in_tables} in tables; {flops:.3e} FLOPs "
+        f"in {config.steps} steps"
+    ]
+    if (config.lr_scale, config.head_lr_scale) != (1, 1):
+        lines.append(f"Rates: --lr-scale {config.lr_scale:.3g} --head-lr-scale {config.head_lr_scale:.3g}")
+    return lines
 
 
 def peak_memory_mib(device: torch.device) -> tuple[int, int]:
@@ -7153,13 +7434,18 @@ class Log:
             self.line(f"writing {size / 2**30:.0f} GiB, which takes {size / 200e6 / 60:.0f} minutes at 200 MB/s")
 
     @contextlib.contextmanager
-    def progress(self, first_step: int) -> Iterator[Callable[[Plan], Any]]:
-        """Show a progress bar. Yields a function that moves it on by one plan."""
-        total = scheduled_tokens(self.config, first_step)
+    def progress(self, progress: Progress) -> Iterator[Callable[[Plan], None]]:
+        """Show a progress bar, with the training loss. Yields a function that moves it on by one plan."""
+
+        def advance(plan: Plan) -> None:
+            bar.set_postfix_str(f"loss {progress.train_loss:.3f}", refresh=False)
+            bar.update(sum(plan.micro_tokens))
+
+        total = scheduled_tokens(self.config, progress.step)
         shown = self.active and sys.stdout.isatty()
         with tqdm(total=total, unit=" tokens", unit_scale=True, leave=False, file=sys.stdout, disable=not shown) as bar:
             self.bar = bar if shown and total else None
-            yield lambda plan: bar.update(sum(plan.micro_tokens))
+            yield advance
 
 
 def log_validation(log: Log, trainer: Trainer, progress: Progress, plan: Plan, figures: dict[str, float]) -> None:
@@ -7478,7 +7764,7 @@ class Metrics:
         for name in self.trainer.optimizer.groups:
             group = config.recipe.groups[name]
             base = config.muon_lr if UPDATE_RULES[group.optimizer].takes == "matrices" else config.adam_lr
-            row[f"lr/{name}"] = base * plan.lr * group.lr_mul
+            row[f"lr/{name}"] = base * plan.lr * scaled_lr_mul(config, group)
         self.tokens, self.last_seconds = 0, seconds
 
         summed = self.world.all_reduce(torch.stack([loss, *squared_norms.values()]))
@@ -8012,8 +8298,8 @@ def differences(data: dict[str, Any], config: Config) -> dict[str, tuple[Any, An
 def require_same_run(data: dict[str, Any], config: Config, origin: Path, in_both: bool = False) -> None:
     """With `in_both`, a setting that one side lacks is no conflict: a log's header may be older than this source."""
     free = {flag(item.name) for item in fields(Config) if item.metadata.get("free")}
-    if in_both and config.fit_table:  # the log may be of a start on other devices
-        free.add(flag("ngram_rows"))
+    if in_both and config.fit_memory:  # the log may be of a start on other devices
+        free.update(map(flag, _FITTED))
     for name, (was, now) in differences(data, config).items():
         require(
             name in free or (in_both and None in (was, now)),
@@ -8124,6 +8410,16 @@ class _HelpAll(argparse.Action):
         parser.exit()
 
 
+class _OneFolder(argparse.Action):
+    """Of any other flag the last counts. But whoever names two folders of data means both."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, folder: Any, *_: Any) -> None:
+        earlier = getattr(namespace, "data", folder)
+        mix = shlex.join(["python", "data/prepare.py", earlier, folder, "--out", "DIR"])
+        require(Path(earlier) == Path(folder), f"--data takes one folder; to train on two, mix them first: {mix}")
+        namespace.data = folder
+
+
 def _flag_options(hint: Any) -> dict[str, Any]:
     """How argparse reads a field with this type."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
@@ -8163,9 +8459,12 @@ def settings_parser(description: str) -> Parser:
         for item in items:
             default = "" if getattr(bare, item.name) in (None, ()) else f" (full: {getattr(bare, item.name)})"
             text = (item.metadata.get("doc", "") + default).replace("%", "%%")
-            actions.append(
-                group.add_argument(flag(item.name), help=text, **_flag_options(_type_hints(Config)[item.name]))
+            how = _flag_options(_type_hints(Config)[item.name]) | (
+                {"action": _OneFolder} if item.name == "data" else {}
             )
+            actions.append(group.add_argument(flag(item.name), help=text, **how))
+            if item.name == "steps":
+                group.add_argument("--train-tokens", type=float, metavar="N", help="set those from a budget, as in 2e9")
     parser.rare = [action for action in actions if action.option_strings[0] not in map(flag, (*_EVERYDAY, "set"))]
     return parser
 
@@ -8211,7 +8510,7 @@ def _laid_over(config: Config, changes: dict[str, Any]) -> Config:
 def preset_config(size: str, name: str | None) -> Config:
     """A size and a recipe, or the default one."""
     recipe = RECIPES[name or next(iter(RECIPES))]
-    config = Config(recipe=recipe, size=size, fit_table=name is None)
+    config = Config(recipe=recipe, size=size, fit_memory=name is None)
     return functools.reduce(_laid_over, [SIZES[size], recipe.settings, recipe.by_size.get(size, {})], config)
 
 
@@ -8260,16 +8559,32 @@ def _is_fineweb(folder: str) -> bool:
     return all(re.fullmatch(r"fineweb_train_\d{6}\.bin", path.name) for path in shards)
 
 
+def _steps_for(config: Config, tokens: float) -> int:
+    """--train-tokens: the most steps whose tokens are within that budget."""
+    choices = range(max(4, (config.extension_steps or 0) + 3), int(LIMITS["steps"]) + 1)
+    check_config(replace(config, steps=int(LIMITS["steps"])))
+
+    def tokens_of(steps: int) -> int:
+        return scheduled_tokens(replace(config, steps=steps))
+
+    least, most = tokens_of(choices[0]), tokens_of(choices[-1])
+    require(
+        least <= tokens <= most,
+        f"--train-tokens {tokens:g}: must be from {least} to {most}, or else change --step-tokens",
+    )
+    return choices[bisect.bisect(choices, tokens, key=tokens_of) - 1]
+
+
 def make_config(given: dict[str, Any], saved: Config | None = None, new_run: bool = False) -> Config:
     """The settings of a run, from its flags and a checkpoint's, which it resumes or, as a `new_run`, fine-tunes."""
     flags = _with_tuples(given)
     presets = flags.pop("preset", ())
+    train_tokens = flags.pop("train_tokens", None)
     size = next((name for name in reversed(presets) if name in SIZES), None)
     name = next((name for name in reversed(presets) if name in RECIPES), None)
 
     if saved is None:
         config = preset_config(size or ("full" if wants_gpu(flags.get("device", "auto")) else "tiny"), name)
-        config = replace(config, fit_table=config.fit_table and "ngram_rows" not in flags)
     else:
         config = _over_a_checkpoint(saved, size, name)
     if name and not (saved and saved.init_from):  # fine-tuning keeps the loop that the weights were trained with
@@ -8281,16 +8596,22 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
     if (config.loop_passes, config.loop_gate) == (1, "none") and flags.get("loop_passes", 1) > 1:
         config = replace(config, loop_gate="add")  # passes bring the gate, unless a flag says otherwise
     without_flags, config = config, _laid_over(config, flags)
-    if saved and saved.fit_table and flags.get("fit_table", "ngram_rows" not in flags):
-        # It was fitted once, and the same flags must give it again.
-        config = replace(config, ngram_rows=min(saved.ngram_rows, flags.get("ngram_rows", saved.ngram_rows)))
+    if saved and saved.fit_memory:  # it was fitted once, and the same flags must give it again
+        kept = [name for name in _FITTED if name not in flags and (name == "ngram_rows" or not new_run)]
+        config = replace(config, **{name: getattr(saved, name) for name in kept})
     for cell in ("hashes", "token_classes") if saved and new_run and config.bigram else ():  # no shape would show it
         same = saved and getattr(config.recipe, cell) == getattr(saved.recipe, cell)
         require(same, f"--init-from: the table's rows were trained with other {cell}; drop that --set")
     resumed_with_cut = saved and saved.long_documents == "cut" and not new_run
     if "long_documents" not in flags and not resumed_with_cut and not _is_fineweb(config.data):
         config = replace(config, long_documents="split")
+    if train_tokens is not None:
+        require("steps" not in flags, "--train-tokens sets the steps; drop it, or --steps")
+        config = replace(config, steps=_steps_for(config, train_tokens))
     check_config(config)
+    if saved is None:  # a checkpoint's rates stay its own
+        scales = rate_scales(config, preset_config(config.size, name))
+        config = _laid_over(config, {name: scale for name, scale in scales.items() if name not in flags})
     _require_effect(config, flags, without_flags)
     return config
 
@@ -8502,7 +8823,7 @@ def _build_trainer(config: Config, world: World, prefixes: np.ndarray, checkpoin
     torch.manual_seed(config.seed)  # the stock model draws nothing as it trains, but a fork's dropout would
     kernels = world.on_each(lambda: select_kernels(config, world.device))
     agree_on_kernels(kernels, world)
-    world.on_each(lambda: require_room_for_table(config, world, kernels, bool(checkpoint or config.init_from)))
+    world.on_each(lambda: require_room(config, world, kernels, bool(checkpoint or config.init_from)))
     trainer = Trainer(config, world, kernels, prefixes)
     if checkpoint:
         check_weights(trainer.model, checkpoint)
@@ -8555,11 +8876,10 @@ def run(argv: Sequence[str]) -> int:
     own_source()  # read now: the file may be edited while the run goes on
     config, checkpoint, tokenizer = _resolve_or_tell_all(given, resume)
 
-    with join_world(config) as world, contextlib.ExitStack() as locks:
+    with join_world(config) as world, contextlib.ExitStack() as exits:
         world.on_each(lambda: None)  # hears of any such error
         _require_same_start(world, config, checkpoint)
-        fits_table = config.fit_table and not (checkpoint or config.init_from)
-        config, table_lines = with_table_that_fits(config, world) if fits_table else (config, [])
+        config, fit_lines = fitted_to_world(config, world, [] if checkpoint else free_to_fit(config, given))
         run_id = world.on_first(lambda: config.run_id or new_run_id())
         config = replace(config, run_id=run_id)
         log = Log(config, world)
@@ -8568,16 +8888,17 @@ def run(argv: Sequence[str]) -> int:
         shards, data_lines, progress, position, prefixes = world.on_each(lambda: _checked_start(config, checkpoint))
         _require_agreement(world, {f"the shard {name}": x for name, x in shards.items()}, "give all the same data")
         if dry_run:
-            print(*data_lines, sep="\n")
+            print(*fit_lines, *describe_size(_outline(config)), *data_lines, sep="\n")
             return 0
 
+        exits.enter_context(advising_on_memory(config, world, resumed=bool(checkpoint)))
         trainer = _build_trainer(config, world, prefixes, checkpoint)
         trainer.tokenizer = tokenizer
         trainer.loader.shards = shards
 
         trainer.origin = read_checkpoint(checkpoint).get("origin", {}) if checkpoint else _new_origin(config)
-        header = describe_run(trainer, argv) + table_lines + data_lines
-        world.on_first(lambda: _lock_run(config, locks))
+        header = describe_run(trainer, argv) + fit_lines + describe_size(trainer.model) + data_lines
+        world.on_first(lambda: _lock_run(config, exits))
         world.on_first(lambda: _open_output(trainer, log, header, resume, checkpoint, progress.step))
         _log_warnings(trainer, log, checkpoint)
 
@@ -8592,10 +8913,8 @@ def run(argv: Sequence[str]) -> int:
 def _explained(error: BaseException) -> str | None:
     """One line for an error of torch's that the user can put right."""
     text = str(error)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
-        return (
-            "out of memory: raise --micro-batches, lower --val-micro-tokens or a table's rows, or use a smaller model"
-        )
+    if _is_out_of_memory(error):
+        return "out of memory: raise --micro-batches, lower --val-micro-tokens or a table's rows, or shrink the model"
     if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
         cause = next((line for line in text.splitlines() if "error:" in line and "Error:" not in line), text)
         return f"torch.compile has failed ({' '.join(cause.split())[:200]}); mend the compiler, or pass --no-compile"

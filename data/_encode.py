@@ -72,7 +72,9 @@ def encoded(documents: Iterable[Document], vocabulary: Vocabulary, with_sizes: b
     """Each document's tokens, in order, with a bounded amount of text in flight.
     `with_sizes` takes only text, and gives a row for each token: its id, and the bytes of the text that it stands for.
     """
-    start = np.array([[vocabulary.start, 0]], np.uint32) if with_sizes else np.array([vocabulary.start], np.uint16)
+    start = np.array([vocabulary.start], vocabulary.dtype)
+    if with_sizes:
+        start = np.array([[vocabulary.start, 0]], np.uint32)
 
     def encode(job: list[Document | None]) -> list[np.ndarray | None]:
         return [vocabulary.encode(part, with_sizes) if isinstance(part, str) else part for part in job]

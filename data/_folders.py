@@ -11,7 +11,8 @@ from train_gpt import UsageError, require
 from . import _limits
 from ._formats import ENDINGS, format_of
 from ._hub import HubPath, Place, files_of
-from ._output import OWN_SHARD_NAME, RECORD_NAMES, has_shard_header, record_files
+from ._output import OWN_SHARD_NAME, RECORD_NAMES, record_files
+from .shards import has_shard_header
 
 UNKNOWN_TYPE = "unknown file type; give it by name to read it as text"
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)

@@ -7,10 +7,11 @@ import re
 
 import numpy as np
 
-from train_gpt import UsageError, require, shard_header
+from train_gpt import UsageError, require
 
 from ._hub import Place
 from ._source import BOM, COMPRESSED, Source
+from .shards import MAGIC_BYTES
 
 FORMATS = {  # what --format takes, and what the command calls it
     "text": "plain text",
@@ -42,7 +43,7 @@ TABLE_FORMATS = {"csv", "tsv", "quoted-tsv", "unquoted-tsv"}
 TOKEN_FORMATS = {"uint16", "uint32", "uint64", "shard", "npy"}
 DELIMITERS = ",\t;|"
 
-SIGNATURES = {rb"PAR1\x15": "parquet", rb"\x93NUMPY": "npy", re.escape(shard_header(0)[:4]): "shard"}
+SIGNATURES = {rb"PAR1\x15": "parquet", rb"\x93NUMPY": "npy", b"|".join(map(re.escape, MAGIC_BYTES)): "shard"}
 NOT_READ = {  # by signature too
     rb"\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ": "compressed; give it the ending .gz, .bz2 or .xz, or run: pip install xopen",
     rb"\x28\xb5\x2f\xfd": "compressed with zstd, which needs xopen and the ending .zst; run: pip install xopen",
@@ -51,7 +52,6 @@ NOT_READ = {  # by signature too
     rb"7z\xbc\xaf|Rar!\x1a|(?s:.{257})ustar *\0": "an archive; unpack it first",
     rb"%PDF-\d": "a PDF; extract its text first",
     rb"ARROW1\0|\xff{4}(?s:..)\0\0\x10\0\0\0": "an Arrow file; export it as Parquet or JSON Lines",
-    rb"\xc1\xd9\x34\x01": "a shard of llm.c with Llama 3's ids, which do not fit in 16 bits",
     rb"version https://git-lfs\S+\noid ": "only a Git LFS pointer; run: git lfs pull",
 }
 CONTROL_BYTE = re.compile(b"[\0-\x08\x0e-\x19\x1c-\x1f]")
@@ -69,7 +69,7 @@ def format_of(path: Place) -> str:
 
 
 def _token_width(source: Source) -> str:
-    """Ids are below 2^18, so in a file of wider tokens the upper 16-bit words are all tiny."""
+    """Usual ids are below 2^18, so in a file of wider tokens the upper 16-bit words are all tiny."""
     as_text = source.head.decode("utf-8", "replace")
     is_prose = len(as_text) >= 64 and as_text.count("\ufffd") < len(as_text) / 10 and len(as_text.split()) > 1
     require(

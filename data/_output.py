@@ -14,20 +14,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from train_gpt import UsageError, open_shard, require, shard_header
+from train_gpt import UsageError, open_shard, require
 
 from ._vocabulary import RECORD_FILE, TOKENIZER_FILE, read_record
-from .shards import SIZES_FILE
+from .shards import SIZES_FILE, has_shard_header
 
 OWN_SHARD_NAME = re.compile(r"(train|val)_\d{6}\.bin")
 RECORD_NAMES = RECORD_FILE, TOKENIZER_FILE, SIZES_FILE
 STAGING_PREFIX = ".partial-"
 NO_ROOM = {errno.ENOSPC: "the disk is full", errno.EDQUOT: "the disk quota is full", errno.EFBIG: "file too large"}
-
-
-def has_shard_header(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == shard_header(0)[:4]
 
 
 def taken_for_shards(folder: Path) -> list[Path]:

@@ -5,22 +5,23 @@ from pathlib import Path
 
 import numpy as np
 
-from train_gpt import SHARD_HEADER_BYTES, UsageError, open_shard, require, shard_header
+from train_gpt import SHARD_HEADER_BYTES, UsageError, open_shard, read_shard_header, require
 
 from ._source import Source
 from ._texts import NoDocuments
 from ._vocabulary import Vocabulary
+from .shards import MAGIC_BYTES
 
 PIECE_TOKENS = 1 << 22
 
 
-def _shard_count(source: Source) -> int:
+def _shard_layout(source: Source) -> tuple[np.dtype, int]:
     if source.is_plain_file and isinstance(source.path, Path):
         open_shard(source.path)  # says at once, and in more detail, what is wrong
     header = source.stream.read(SHARD_HEADER_BYTES)
-    is_shard = len(header) == SHARD_HEADER_BYTES and header[:8] == shard_header(0)[:8]
+    is_shard = len(header) == SHARD_HEADER_BYTES and header[:4] in MAGIC_BYTES
     require(is_shard, f"{source.path} does not start with a shard's header")
-    return int.from_bytes(header[8:12], "little")
+    return read_shard_header(header, source.path)
 
 
 def _npy_layout(source: Source) -> tuple[np.dtype, int]:
@@ -39,13 +40,13 @@ def _npy_layout(source: Source) -> tuple[np.dtype, int]:
 
 
 def _pieces(source: Source, format: str, vocabulary: Vocabulary) -> Iterator[np.ndarray]:
-    """The file's tokens as uint16, PIECE_TOKENS at a time."""
+    """The file's tokens as a shard would store them, PIECE_TOKENS at a time."""
     path = source.path
     count = None  # what the header promises
     if format == "npy":
         dtype, count = _npy_layout(source)
     elif format == "shard":
-        dtype, count = np.dtype("<u2"), _shard_count(source)
+        dtype, count = _shard_layout(source)
     else:
         dtype = np.dtype(format).newbyteorder("<")
     ids = "GPT-2's ids" if vocabulary.is_gpt2 else f"the tokenizer's {vocabulary.size} ids"
@@ -60,13 +61,13 @@ def _pieces(source: Source, format: str, vocabulary: Vocabulary) -> Iterator[np.
         at = int(outside.argmax())
         require(not outside[at], f"{path} has token {tokens[at]} at offset {done + at}, outside {ids}")
         done += len(tokens)
-        yield tokens.astype(np.uint16)
+        yield tokens.astype(vocabulary.dtype)
     require(count in (None, done), f"{path} is damaged: it holds {done} tokens, where its header says {count}")
 
 
 def token_documents(source: Source, format: str, vocabulary: Vocabulary) -> Iterator[np.ndarray]:
     """Cut at the document starts, and at every PIECE_TOKENS tokens without one."""
-    rest = np.empty(0, np.uint16)  # the last document so far, which may go on in the next piece
+    rest = np.empty(0, vocabulary.dtype)  # the last document so far, which may go on in the next piece
     for piece in _pieces(source, format, vocabulary):
         tokens = np.concatenate([rest, piece])
         *documents, rest = np.split(tokens, np.flatnonzero(tokens[1:] == vocabulary.start) + 1)

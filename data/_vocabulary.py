@@ -19,6 +19,7 @@ from train_gpt import (
     load_tokenizer,
     require,
     same_tokenizer,
+    token_dtype,
 )
 
 from . import _limits
@@ -71,6 +72,10 @@ class Vocabulary:
     def is_gpt2(self) -> bool:
         return self.tokenizer is None
 
+    @property
+    def dtype(self) -> np.dtype:
+        return token_dtype(self.size)
+
     def load(self) -> None:
         if self.is_gpt2:
             load_tokenizer(self.gpt2_files)
@@ -79,7 +84,7 @@ class Vocabulary:
         """The ids of `text` alone, in which the name of a special token is ordinary text.
         `with_sizes` gives rows of (id, bytes of the text). GPT-2's needs none: each of its tokens is certain bytes."""
         if self.is_gpt2:
-            return np.array(load_tokenizer(self.gpt2_files).encode_ordinary(text), np.uint16)
+            return np.array(load_tokenizer(self.gpt2_files).encode_ordinary(text), self.dtype)
         encoding = encoding_of(self.tokenizer, text, with_sizes)
         ids = encoding.ids
         if self.start in ids:
@@ -90,7 +95,7 @@ class Vocabulary:
                 return np.concatenate([self.encode(piece, with_sizes) for piece in pieces])
         if with_sizes:
             return np.column_stack([ids, _token_sizes(text, encoding.offsets)]).astype(np.uint32)
-        return np.array(ids, np.uint16)
+        return np.array(ids, self.dtype)
 
     def decode(self, tokens: np.ndarray) -> str:
         return (self.tokenizer or load_tokenizer(self.gpt2_files)).decode(tokens[tokens != self.start].tolist())
@@ -247,9 +252,7 @@ def find_vocabulary(name: str | None, start: str | None = None) -> Vocabulary:
 
     tokenizer = _parse_tokenizer(text, path)
     size = max(tokenizer.get_vocab().values(), default=0) + 1  # not their count: ids may have gaps
-    require(
-        size <= _limits.IDS, f"--tokenizer {name} has {size:,} ids, and a shard's 16-bit tokens hold {_limits.IDS:,}"
-    )
+    require(size <= _limits.IDS, f"--tokenizer {name} has {size:,} ids, and the limit is {_limits.IDS:,}")
 
     if start is None:
         has_shards = any(path.parent.glob("val_*.bin"))

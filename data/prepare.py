@@ -107,15 +107,16 @@ def _write_all(documents: Iterable[np.ndarray], writer: ShardWriter) -> None:
 def _write(args: Namespace, plan: Plan, folder: Path, vocabulary: Vocabulary | None) -> tuple[ShardWriter, ...]:
     """Write the shards and their record. With no `vocabulary`, one is trained."""
     reader = Reader(args.field, args.format, args.separator, args.encoding, vocabulary, _note)
-    train = ShardWriter(folder, "train", args.shard_tokens)
-    val = ShardWriter(folder, "val", _limits.SHARD_TOKENS)
-
     with _progress_bar() as bar, Corpus(args, plan, reader, folder) as corpus:
         corpus.reserve()
         vocabulary = vocabulary or corpus.learn_vocabulary()
+        train = ShardWriter(folder, "train", args.shard_tokens, vocabulary.size)
+        val = ShardWriter(folder, "val", _limits.SHARD_TOKENS, vocabulary.size)
         _write_all(corpus.training_tokens(vocabulary, bar.update), train)
         tokens = corpus.validation_tokens(vocabulary)
-        _write_all(with_sizes_recorded(tokens, folder) if corpus.has_sizes(vocabulary) else tokens, val)
+        if corpus.has_sizes(vocabulary):
+            tokens = with_sizes_recorded(tokens, folder, vocabulary.dtype)
+        _write_all(tokens, val)
 
     if repeats := corpus.hold_out.repeats:
         _note(f"left out {repeats} training document(s) that are in the validation or test text too")

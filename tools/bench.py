@@ -41,6 +41,9 @@ def run(argv: Sequence[str]) -> None:
         )
     with tg.join_world(config) as world, tempfile.TemporaryDirectory() as folder:
         tg.require(world.size == 1 or not args.baseline, "--baseline runs on one rank; launch it without torchrun")
+        config, fit_lines = tg.fitted_to_world(config, world, tg.free_to_fit(config, given))
+        for line in fit_lines if world.rank == 0 else ():
+            print(line, file=sys.stderr, flush=True)
         write_random_data(config, Path(folder))
         with contextlib.redirect_stdout(sys.stderr):
             result = measure(replace(config, data=folder, repeat_data=True), world, args)

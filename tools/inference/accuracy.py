@@ -86,6 +86,7 @@ def measure(
         f"this model was not trained on {task.name}, which needs --vocab-size {task.vocab_size}",
     )
     require(min(difficulties, default=0) >= 1, f"give one or more numbers of {task.unit}, each at least 1")
+    require(max(difficulties) <= task.hardest, f"{task.name} has at most {task.hardest} {task.unit}")
     require(min(passes, default=0) >= 1, "give one or more numbers of passes, each at least 1")
     require(
         1 <= instances <= _MOST_INSTANCES, f"the number of instances must be at least 1, and at most {_MOST_INSTANCES}"
@@ -109,15 +110,18 @@ def measure(
 @torch.no_grad()
 def _count_right(trained: Trained, task: "tasks.Task", instances: Sequence["tasks.Instance"], passes: int) -> int:
     """How many of the instances the model answers rightly."""
-    # A run's last token is only a target, so the model never sees the answer that it is asked for.
-    runs = [tokens[: answer_at + 1] for tokens, answer_at in instances]
-    batch, plan, tables = trained.inputs(runs)
-    last_inputs = (np.cumsum([len(run) - 1 for run in runs]) - 1).tolist()
-    answers = torch.tensor([run[-1] for run in runs])
+    # A run's last token is only a target. Writing the likeliest tokens gives the answer if and only if each of its
+    # tokens is the likeliest after the true ones before it, so one forward pass settles that.
+    runs = [tokens[: answer_at + length] for tokens, answer_at, length in instances]
+    lengths = [instance.answer_length for instance in instances]
+    ends = np.cumsum([len(run) - 1 for run in runs]).tolist()
+    asked = [position for end, length in zip(ends, lengths, strict=True) for position in range(end - length, end)]
+    answers = torch.tensor([token for run, length in zip(runs, lengths, strict=True) for token in run[-length:]])
 
-    logits = trained.logits(batch, plan._replace(loop_passes=passes), tables, last_inputs)
+    batch, plan, tables = trained.inputs(runs)
+    logits = trained.logits(batch, plan._replace(loop_passes=passes), tables, asked)
     guesses = logits[:, : task.answers].argmax(1).cpu()  # the question is which answer, not whether one is due
-    return int((guesses == answers).sum())
+    return sum(bool(right.all()) for right in (guesses == answers).split(lengths))
 
 
 def plot_accuracy(results: Mapping[str, Accuracy], path: Path) -> None:

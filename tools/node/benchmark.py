@@ -22,7 +22,6 @@ from ..runs.groups import PUBLISHED
 from ..runs.report import render_table
 from .baseline import Baseline
 
-MEAN_DOCUMENT = 700
 RECORD_WORK = "heads", "head_dim", "steps", "step_tokens", "vocab_size"
 
 
@@ -30,10 +29,10 @@ def write_random_data(config: tg.Config, folder: Path) -> None:
     """Zipf-distributed tokens, so that as few are distinct as in text, in documents of log-normal length."""
     random = np.random.RandomState(0)
     for kind, count in (("train", 40 * config.step_tokens + 100_000), ("val", config.val_micro_tokens + 1)):
-        tokens = ((config.vocab_size - 1) ** random.rand(count) - 1).astype("<u2")
-        starts = np.cumsum(2 + random.lognormal(np.log(MEAN_DOCUMENT) - 0.5, 1, count // 100).astype(int))
+        tokens = ((config.vocab_size - 1) ** random.rand(count) - 1).astype(tg.token_dtype(config.vocab_size))
+        starts = np.cumsum(2 + random.lognormal(np.log(tg.TYPICAL_DOCUMENT) - 0.5, 1, count // 100).astype(int))
         tokens[[0, *starts[starts < count]]] = config.start_token
-        (folder / f"{kind}.bin").write_bytes(tg.shard_header(count) + tokens.tobytes())
+        (folder / f"{kind}.bin").write_bytes(tg.shard_header(count, config.vocab_size) + tokens.tobytes())
 
 
 def matmul_rate(kernels: tg.FastKernels, world: tg.World) -> float:
@@ -47,21 +46,6 @@ def matmul_rate(kernels: tg.FastKernels, world: tg.World) -> float:
     while (taken := seconds(size)) < 0.005 and size < 8192:
         size *= 2
     return 2 * size**3 / taken
-
-
-def flops_per_token(config: tg.Config, plan: tg.Plan) -> float:
-    """Forward and backward products of the layers and the head. Attention counts as if every window were full."""
-    span = tg.loop_span(config)
-    total = (4.5 if plan.sampled_head_grad else 6.0) * config.dim * plan.candidates
-    for index, layer in enumerate(tg.layer_table(config)):
-        keys = min(plan.window_tokens[layer.window], MEAN_DOCUMENT, plan.longest_document)
-        widths = config.dim * (2 - (layer.narrow_qk + layer.narrow_v) / 2)  # of q and of v, together
-        first_mlp = config.expert_hidden_dim if layer.experts else layer.mlp * config.hidden_dim
-        flops = 12.0 * config.dim * (first_mlp + layer.second_mlp * config.hidden_dim)
-        flops += layer.attention * widths * (12 * config.dim + 6 * keys)
-        backward_passes = min(plan.loop_passes, config.loop_backprop or plan.loop_passes)
-        total += flops * ((plan.loop_passes + 2 * backward_passes) / 3 if index in span else 1)
-    return total
 
 
 def phases(config: tg.Config) -> list[tuple[tg.Plan, int]]:
@@ -159,14 +143,10 @@ def _tell(world: tg.World, text: str) -> None:
 
 def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dict[str, Any]:
     started = time.perf_counter()
-    if config.fit_table:
-        config, lines = tg.with_table_that_fits(config, world)
-        for line in lines:
-            _tell(world, line)
     kernels = tg.select_kernels(config, world.device)
     prefixes = np.random.RandomState(0).randint(-1, config.vocab_size, config.padded_vocab)
     tg.agree_on_kernels(kernels, world)
-    tg.require_room_for_table(config, world, kernels)
+    tg.require_room(config, world, kernels)
     trainer = tg.Trainer(config, world, kernels, prefixes)
     trainer.loader.classes = np.arange(config.padded_vocab)  # the real ones would need the tokenizer
     _tell(world, f"kernels chosen after {time.perf_counter() - started:.0f} s: {kernels.summary()}")
@@ -186,7 +166,7 @@ def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dic
         stages.append({
             "stage": plan.stage, "steps": steps, "tokens_per_step": tokens, "softmax": plan.candidates,
             "ms_per_step": 1000 * seconds, "tokens_per_s": tokens / seconds,
-            "matmul_share": flops_per_token(config, plan) * tokens / seconds / rate / world.size,
+            "matmul_share": tg.flops_counter(trainer.model)(plan) * tokens / seconds / rate / world.size,
             "peak_memory_mib": tg.peak_memory_mib(world.device)[0], "train_loss": loss,
         })  # fmt: skip
         save(args, world, {"kernels": kernels.summary(), "compile_s": compile_s, "stages": stages})

@@ -42,6 +42,15 @@ def script_and_flags(words: Sequence[str]) -> tuple[str | None, list[str]]:
     return None, list(words)
 
 
+def _overridden(earlier: Sequence[str], later: Sequence[str]) -> list[str]:
+    """Both lists of flags. The trainer takes the last of any that is repeated, but refuses a second --data."""
+    if not any(word.partition("=")[0] == "--data" for word in later):
+        return [*earlier, *later]
+    pairs = itertools.pairwise(["", *earlier])
+    kept = [word for before, word in pairs if "--data" not in (before, word.partition("=")[0])]
+    return [*kept, *later]
+
+
 def parse_variants(texts: Sequence[str], common: Sequence[str], script: str | None = None) -> _Variants:
     """`script` is for the variants that name none of their own."""
     variants: _Variants = {}
@@ -55,7 +64,7 @@ def parse_variants(texts: Sequence[str], common: Sequence[str], script: str | No
             raise UsageError(f"--variant {text}: {error}") from error
         chosen = own_script or script
         path = [str(Path(chosen).expanduser().absolute())] if chosen else []
-        variants[name] = [*path, "--no-checkpoint-at-end", *common, *own_flags]
+        variants[name] = [*path, "--no-checkpoint-at-end", *_overridden(common, own_flags)]
     return variants
 
 
@@ -102,7 +111,7 @@ def cross_with_grid(variants: _Variants, grid: _Grid, named: bool) -> tuple[_Var
         name = ",".join(re.sub(r"[^\w.+=-]", "_", part) for part in parts)  # it names a folder
         if name in crossed or len(name.encode()) > _LONGEST_NAME:
             raise UsageError(f"--grid: the folder's name {name} is taken or too long; use --variant for such values")
-        crossed[name] = variants[variant] + [word for pair in point.items() for word in _grid_flags(*pair)]
+        crossed[name] = _overridden(variants[variant], [word for pair in point.items() for word in _grid_flags(*pair)])
         points[name] = {"variant": variant} | point if len(variants) > 1 else point
     return crossed, points
 
@@ -125,12 +134,12 @@ def last_run(log: Path) -> Run | None:
     return runs[-1] if runs else None
 
 
-def _changed_setting(run: Run, config: tg.Config) -> str | None:
-    """Words for the first difference between a logged run and the one that is wanted."""
+def _changed_setting(run: Run, config: tg.Config, fitted: Sequence[str]) -> str | None:
+    """Words for the first difference between a logged run and the one that is wanted. The run chose the `fitted`."""
     if not run.settings:
         return "settings that it does not show"
     logged = {"metrics_every": config.metrics_every} | run.settings  # a run from before that setting is still the same
-    own_flags = {tg.flag(name) for name in OWN_FLAGS}
+    own_flags = {tg.flag(name) for name in (*OWN_FLAGS, *fitted)}
     try:
         saved = tg.config_from_data(upgraded_settings(logged), run.file)
         changed = [name for name in tg.differences(tg.config_data(saved), config) if name not in own_flags]
@@ -142,22 +151,23 @@ def _changed_setting(run: Run, config: tg.Config) -> str | None:
 class Stock:
     """A variant that runs train_gpt.py. Its logs say which settings it had."""
 
-    def __init__(self, config: tg.Config) -> None:
-        self.config = config
-        self.device = config.device
+    def __init__(self, name: str, flags: list[str]) -> None:
+        self.config = variant_config(name, flags)
+        self.device = self.config.device
+        self.fitted = tg.free_to_fit(self.config, vars(tg.settings_parser(name).parse_args(flags)))
 
     def check_folder(self, folder: Path) -> None:
         if (folder / _FORK_FILE).exists() and any(folder.glob("seed*")):
             raise UsageError(f"{folder} was run with another script; rename the variant or change --out")
 
     def check_done(self, log: Path, run: Run) -> None:
-        if change := _changed_setting(run, self.config):
+        if change := _changed_setting(run, self.config, self.fitted):
             raise UsageError(f"{log} was run with {change}; rename the variant or change --out")
         if run.source != tg.own_source():
             note(f"warning: {log} was run with another train_gpt.py")
 
     def can_resume(self, run: Run) -> bool:
-        return run.source == tg.own_source() and not _changed_setting(run, self.config)
+        return run.source == tg.own_source() and not _changed_setting(run, self.config, self.fitted)
 
     def prepare(self, folder: Path) -> None:
         (folder / _FORK_FILE).unlink(missing_ok=True)  # left by a fork that never got to run
@@ -223,7 +233,7 @@ class Fork:
 
 def trainer_of(name: str, words: Sequence[str]) -> Stock | Fork:
     script, flags = script_and_flags(words)
-    return Fork(name, script, flags) if script else Stock(variant_config(name, flags))
+    return Fork(name, script, flags) if script else Stock(name, flags)
 
 
 def is_done(log: Path, run: Run | None, trainer: Stock | Fork) -> bool:
