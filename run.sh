@@ -32,7 +32,8 @@ set_up() { # EXTRAS MODULE...: sets $python to the current one if it has the mod
 
 case "${1:-}" in
   test)
-    set_up tools,dev scipy matplotlib pyarrow xopen transformers lm_eval accelerate tensorboard wandb pytest xdist ruff mypy
+    set_up tools,dev scipy matplotlib pyarrow xopen transformers lm_eval accelerate trl peft tensorboard wandb \
+      pytest xdist ruff mypy
     cd "$root"
     pytest=("$python" -m pytest -q -n 2 --dist worksteal)
     [ "${2:-}" != cuda ] || exec "${pytest[@]}" tests/emulated "${@:3}"

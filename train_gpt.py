@@ -6986,6 +6986,14 @@ def _flags_between(config: Config, smaller: Config) -> str:
     return " ".join(f"{flag(name)} {getattr(smaller, name)}" for name in changed)
 
 
+_SMALLER_MODEL = "a smaller model: lower --heads, --head-dim, --depth, --fuse or a table's rows"
+
+
+def _flags_that_fit(config: Config, ranks: int, size: int, memory: float, free: Sequence[str] = _FITTED) -> str | None:
+    smaller = fitted(config, ranks, size, memory, free)
+    return _flags_between(config, smaller) if sum(footprint(smaller, ranks, size)) <= memory else None
+
+
 def _weight_bytes(config: Config, world: World) -> int:
     capability = torch.cuda.get_device_capability(world.device) if world.device.type == "cuda" else None
     return 4 if _precision(config, capability) == "fp32" else 2
@@ -7040,9 +7048,8 @@ def require_room(config: Config, world: World, kernels: Kernels, trained: bool =
     usable = memory if trained else _USABLE * memory
     if sum(need) <= usable or need.table < memory / 4:  # so small a table is not to blame, and the rest is a guess
         return
-    advice = "lower --fuse or --loop-backprop"
-    if not trained:
-        flags = _flags_between(config, fitted(config, world.size, size, usable))
+    advice = "lower --fuse or --loop-backprop" if trained else _SMALLER_MODEL
+    if not trained and (flags := _flags_that_fit(config, world.size, size, usable)):
         advice = f"pass {flags}, which --fit-memory chooses. {_COST_OF_A_SMALLER_TABLE}"
     raise UsageError(
         f"with its n-gram table this run takes about {sum(need) / 2**30:.1f} GiB on each of {world.size} device(s), "
@@ -7068,11 +7075,9 @@ def advising_on_memory(config: Config, world: World, resumed: bool) -> Iterator[
         size = _weight_bytes(config, world)
         memory = 0.75 * min(memory, sum(footprint(config, world.size, size)))
         free = [name for name in _FITTED if name != "ngram_rows" or not (resumed or config.init_from)]
-        smaller = fitted(config, world.size, size, memory, free)
-        advice = f"{'start a new run from the checkpoint, with --init-from and' if resumed else 'pass'} "
-        advice += _flags_between(config, smaller)
-        if sum(footprint(smaller, world.size, size)) > memory:
-            advice = "use more devices, or a smaller model: lower --heads, --head-dim, --depth or a table's rows"
+        flags = _flags_that_fit(config, world.size, size, memory, free)
+        how = "start a new run from the checkpoint, with --init-from and" if resumed else "pass"
+        advice = f"{how} {flags}" if flags else f"use more devices, or {_SMALLER_MODEL}"
         raise UsageError(f"out of memory: {advice}") from error
 
 

@@ -87,6 +87,17 @@ def write_data(folder, vocab=VOCAB, count=6000):
     return folder
 
 
+GREETINGS = ["Guten Morgen , liebe Sorgen", "Доброе утро , страна", "καλημέρα κόσμε", "bonjour tout le monde"]
+
+
+def multilingual_shards(folder):
+    """With a tokenizer of 119,547 ids, from the hub."""
+    (folder / "text.jsonl").write_text("".join(f'{{"text": "{GREETINGS[i % 4]} {i}"}}\n' for i in range(1000)), "utf-8")
+    tokenizer = "--tokenizer", "google-bert/bert-base-multilingual-cased", "--document-start", "[CLS]"
+    run("data/prepare.py", folder / "text.jsonl", *tokenizer, "--out", folder / "shards")
+    return folder / "shards"
+
+
 def command(script, *args, ranks=None, torchrun=()):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     return [sys.executable, *([*launcher, *torchrun] if ranks else []), str(ROOT / script), *map(str, args)]

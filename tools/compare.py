@@ -15,11 +15,11 @@ if __spec__ is None:  # started by path
 
 from .common.cli import UsageError, guarded, need, note
 from .common.files import write_whole
-from .runs import report
+from .runs import report, scaling
 from .runs.groups import Group, kept_apart, read_group
 from .runs.likeness import changed_settings
 from .runs.metrics import gather_metrics
-from .runs.plot import plot, plot_metrics
+from .runs.plot import plot, plot_metrics, plot_scaling
 
 
 def diff(base: Group, other: Group) -> Iterator[str]:
@@ -70,6 +70,7 @@ def run(argv: Sequence[str]) -> None:
         "--metric", action="append", metavar="NAME", help="plot this of metrics.jsonl instead; repeat it, or use a *"
     )
     parser.add_argument("--split", action="store_true", help="also keep runs of different sources apart")
+    parser.add_argument("--scaling", action="store_true", help="fit loss against FLOPs, with a group for each size")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print one object")
     output.add_argument("--markdown", action="store_true", help="print tables for a pull request")
@@ -81,9 +82,19 @@ def run(argv: Sequence[str]) -> None:
     if args.metric and not args.plot:
         raise UsageError("--metric chooses what is plotted; add --plot FILE")
     tables = not (args.extract or args.diff)
+    if args.scaling and (args.metric or not tables):
+        raise UsageError(
+            "--scaling goes with --plot, --json and --markdown, and not with --metric, --diff or --extract"
+        )
     need(*["scipy"] * tables, *["matplotlib"] * bool(args.plot))
 
     groups = [part for name in args.groups for part in kept_apart(read_group(name, note), by_source=args.split)]
+    if args.scaling:
+        curve = scaling.analyse(scaling.sizes_of(groups))
+        print(json.dumps(curve, indent=1) if args.json else scaling.render(curve, args.markdown))
+        if args.plot:
+            plot_scaling(curve, args.plot)
+        return
     if args.diff and len(groups) < 2:
         raise UsageError("--diff needs two groups")
     metrics = gather_metrics(groups, args.metric, note) if args.metric else None

@@ -19,6 +19,7 @@ if __spec__ is None:  # started by path
 import train_gpt as tg
 
 from .common.cli import note, unwind_on_signals
+from .hf.linear_modules import move_into_modules
 from .hf.portable_source import WRAPPER, source_files
 from .inference.text import need_packages, parse_tokenizer
 from .inference.trained import Trained, model_parser
@@ -33,10 +34,10 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
-def _write_configs(trained: Trained, folder: Path) -> None:
+def _write_configs(trained: Trained, folder: Path, pad_id: int) -> None:
     config = trained.config
     settings = trained.trainer.config_data(config)
-    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), config.start_token)
+    special = {"bos_token_id": config.start_token, "eos_token_id": config.start_token, "pad_token_id": pad_id}
     model_config = {
         "model_type": "looped_gpt",
         "architectures": ["LoopedGPTForCausalLM"],
@@ -81,7 +82,8 @@ def _gpt2_tokenizer(folder: str | None) -> Any:
     return tokenizer
 
 
-def _write_tokenizer(trained: Trained, folder: Path) -> None:
+def _write_tokenizer(trained: Trained, folder: Path) -> int:
+    """Returns the padding token's id."""
     from tokenizers.processors import TemplateProcessing
 
     if trained.own_tokenizer:
@@ -95,6 +97,11 @@ def _write_tokenizer(trained: Trained, folder: Path) -> None:
     tokenizer.add_special_tokens([start])
     tg.require(tokenizer.token_to_id(start) == start_id, f"the tokenizer has no token {start_id} to start documents")
 
+    # Collators leave padding out of the loss. Were it the end token too, a fine-tuned model would not learn to stop.
+    special = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
+    pad = next((name for name in special if name.strip("<|>[]").lower() == "pad" and name != start), "<|pad|>")
+    tokenizer.add_special_tokens([pad])
+
     # Every text that the model has seen began with the document start.
     tokenizer.post_processor = TemplateProcessing(
         single="start $A",
@@ -104,13 +111,15 @@ def _write_tokenizer(trained: Trained, folder: Path) -> None:
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        **dict.fromkeys(("bos_token", "eos_token", "pad_token"), start),
+        "bos_token": start,
+        "eos_token": start,
+        "pad_token": pad,
         "padding_side": "left",  # as `generate` needs it
-        "split_special_tokens": True,  # their names, in a text, are ordinary text
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
     _write_json(folder / "tokenizer_config.json", tokenizer_config)
+    return tokenizer.token_to_id(pad)
 
 
 def _write_weights(trained: Trained, folder: Path) -> None:
@@ -120,6 +129,7 @@ def _write_weights(trained: Trained, folder: Path) -> None:
     from safetensors.torch import save_file
 
     model = trained.model
+    move_into_modules(model)
     named = [*model.named_parameters(), *model.named_buffers()]
     if trained.config.recipe.token_classes:  # the export must not need the tokenizer for them
         named.append(("token_classes", torch.from_numpy(trained.loader.classes)))
@@ -152,11 +162,10 @@ def _write_folder(trained: Trained, out: Path) -> None:
     with tempfile.TemporaryDirectory(prefix=_STAGING, dir=out) as name:
         staging = Path(name)
         try:
-            _write_configs(trained, staging)
+            pad_id = _write_tokenizer(trained, staging) if trained.has_tokenizer() else trained.config.start_token
+            _write_configs(trained, staging, pad_id)
             for file, text in source_files(trained.trainer.own_source()).items():
                 (staging / file).write_text(text, encoding="utf-8")
-            if trained.has_tokenizer():
-                _write_tokenizer(trained, staging)
             _require_room(out, sorted(path.name for path in staging.iterdir()))  # before the slow part
             _write_weights(trained, staging)
         except OSError as error:

@@ -50,8 +50,8 @@ def _growing_logits(trained: Trained, tokens: list[int]) -> Iterator[torch.Tenso
     past = None
     while True:
         with torch.inference_mode():  # less overhead for each small operation than no_grad
-            past = decoder.advance(tokens, past)
-            logits = decoder.logits(tokens, past)[0].cpu()
+            past = decoder.advance([tokens], past)
+            logits = decoder.logits([tokens], past)[0].cpu()
         if trained.loop_until is not None:
             trained.passes_used.append(torch.tensor([past.passes_used]))
         yield logits

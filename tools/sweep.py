@@ -22,9 +22,9 @@ if __spec__ is None:  # started by path
 import train_gpt as tg
 
 from .common.cli import UsageError, guarded, need, note
-from .runs import report, stats
+from .runs import report, scaling, stats
 from .runs.groups import Group, kept_apart
-from .runs.plot import plot, plot_grid
+from .runs.plot import plot, plot_grid, plot_scaling
 from .sweeping.processes import locked, run_all
 from .sweeping.readme import check_readme, update_readme
 from .sweeping.variants import (
@@ -60,6 +60,7 @@ def write_record(
     target: float,
     argv: Sequence[str],
     points: dict[str, GridPoint] | None = None,
+    fit_scaling: bool = False,
 ) -> str:
     """Write the README and the plots, and return the tables for the console. `points` are the variants' on a grid."""
     runs = {log: last_run(log) for paths in logs.values() for log in paths}
@@ -79,6 +80,14 @@ def write_record(
     if points and (best := _draw_grid(groups, points, folder / "grid.png")):
         shown += f"\n\n{best}"
         paragraphs += [report.escape_markdown(best), "![Final loss against each setting](grid.png)"]
+    if fit_scaling:
+        try:
+            curve = scaling.analyse(scaling.sizes_of([group for group in groups if group.finished]))
+            plot_scaling(curve, folder / "scaling.png")
+            shown += f"\n\n{scaling.render(curve, markdown=False)}"
+            paragraphs += [scaling.render(curve, markdown=True), "![Final loss against FLOPs](scaling.png)"]
+        except UsageError as error:  # the rest of the record is still worth having
+            note(f"warning: {error}")
     if missing:
         paragraphs.append(f"Failed before writing a log: {report.escape_markdown(', '.join(missing))}.")
     update_readme(folder / "README.md", report.escape_markdown(folder.resolve().name), "\n\n".join(paragraphs))
@@ -101,6 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--nproc", type=int, default=1, metavar="N", help="ranks per run, under torchrun (1)")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="CPU runs at a time, sharing the cores (1)")
     parser.add_argument("--target", type=float, default=3.28, help="the loss to get below (3.28)")
+    parser.add_argument("--scaling", action="store_true", help="the variants are sizes: also fit loss against FLOPs")
     return parser
 
 
@@ -158,7 +168,7 @@ def run(argv: Sequence[str]) -> int:
         if stop := run_all(queue, variants, args, resumable, lock):
             note(f"stopped by {signal.Signals(stop).name}; the same command goes on from here")
             return 128 + stop
-        print(write_record(args.out, logs, args.target, argv, points))
+        print(write_record(args.out, logs, args.target, argv, points, args.scaling))
     runs = [last_run(log) for paths in logs.values() for log in paths]
     return 0 if all(run and run.status == "finished" for run in runs) else 1
 

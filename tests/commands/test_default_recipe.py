@@ -104,7 +104,7 @@ def test_the_gate_is_never_sampled(size, tmp_path):
 @pytest.fixture
 def little_memory(data, tmp_path, monkeypatch):
     """The flags of a toy run that leaves the table as its size has it, on a machine that cannot hold that."""
-    monkeypatch.setattr(tg, "_memory", lambda world: 3_000_000)
+    monkeypatch.setattr(tg, "_memory", lambda world: 6_000_000)
     flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4, checkpoint_every=3, val_tokens=200)
     at = flags.index("--ngram-rows")
     return [*flags[:at], *flags[at + 2 :], "--preset", "tiny"]
@@ -131,9 +131,13 @@ def test_the_default_shrinks_its_table_and_resumes_with_the_same_flags(little_me
     assert "another model (ngram.table)" in refusal(tg.main, monkeypatch, capsys, "--init-from", *other_rows)
 
 
-@pytest.mark.parametrize("exact", ["--preset pr393", "--ngram-rows 110000"])
-def test_a_named_recipe_or_size_of_table_stops_with_the_flag_to_add(exact, little_memory, monkeypatch, capsys):
-    flags = [*little_memory, *exact.split()]
-    assert "which --fit-table chooses" in refusal(tg.main, monkeypatch, capsys, *flags)
-    assert tg.run([*flags, "--fit-table"]) == 0
-    assert tg.run([*flags, "--fit-table", "--resume", "auto"]) == 0 and "has finished" in capsys.readouterr().out
+def test_a_named_recipe_stops_with_the_flag_to_add(little_memory, monkeypatch, capsys):
+    flags = [*little_memory, "--preset", "pr393"]
+    assert "which --fit-memory chooses" in refusal(tg.main, monkeypatch, capsys, *flags)
+    assert tg.run([*flags, "--fit-memory"]) == 0
+    assert tg.run([*flags, "--fit-memory", "--resume", "auto"]) == 0 and "has finished" in capsys.readouterr().out
+
+
+def test_a_table_that_a_flag_sizes_is_never_shrunk(little_memory, monkeypatch, capsys):
+    message = refusal(tg.main, monkeypatch, capsys, *little_memory, "--ngram-rows", 110000)
+    assert tg.run([*little_memory, *re.search(r"pass (--.*?),", message)[1].split()]) == 0

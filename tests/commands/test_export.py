@@ -23,6 +23,7 @@ from support import ENV, ROOT, inputs_of, learnable_tokens, losses_of_every_id, 
 import train_gpt as tg
 from tools import export
 from tools.hf import portable_source
+from tools.hf.linear_modules import move_into_modules
 from tools.inference import hellaswag
 
 TOKENS = learnable_tokens(1, 80)
@@ -127,7 +128,7 @@ def test_without_the_project_it_has_the_trainers_logits(documented):
     exported(path, folder / "fork" / "model", "--script", folder / "fork.py")
 
     torch.save(torch.tensor(TOKENS[None, :-1]), folder / "tokens.pt")
-    output = run_elsewhere(folder, LOGITS + "".join(examples("python")), *expected)
+    output = run_elsewhere(folder, LOGITS + examples("python")[0], *expected)
     for name, logits in expected.items():
         torch.testing.assert_close(torch.load(folder / name / "logits.pt"), logits, atol=1e-4, rtol=0)
     assert output.startswith(("['The court", '["The court'))
@@ -170,7 +171,9 @@ def test_padding_on_either_side_changes_no_logit_and_no_loss(looped, from_pretra
     torch.testing.assert_close(output.logits[mask.bool()], expected.repeat(2, 1), atol=1e-4, rtol=0)
     torch.testing.assert_close(output.loss, torch.nn.functional.cross_entropy(expected[:-1], text[1:]))
     output.loss.backward()
-    assert all(parameter.grad.any() for parameter in (model.gpt.embed, model.gpt.ngram.table, model.gpt.loop.gate))
+    assert all(
+        parameter.grad.any() for parameter in (model.gpt.lm_head.weight, model.gpt.ngram.table, model.gpt.loop.gate)
+    )
 
 
 def test_a_start_before_the_tokenizers_own_costs_nothing(documented, from_pretrained):
@@ -184,9 +187,6 @@ def test_a_start_before_the_tokenizers_own_costs_nothing(documented, from_pretra
 
     expected = load(documented / "logs" / "RUN").losses([text]).sum().item()
     assert [nats(text), nats([0, *text])] == pytest.approx([expected, expected], abs=1e-3)
-    assert model.get_input_embeddings().weight is model.gpt.embed
-    with pytest.raises(ValueError, match="cannot be replaced or resized"):
-        model.resize_token_embeddings(1000, mean_resizing=False)
 
 
 def test_a_killed_export_leaves_nothing_hidden(tmp_path):
@@ -223,8 +223,11 @@ def test_generate_is_the_same_with_the_cache(how, looped, from_pretrained):
         return model.generate(ids, attention_mask=mask, min_new_tokens=8, max_new_tokens=8, **how, **options)
 
     plain = generate(use_cache=False)
-    assert lengths[-1] > 4
-    assert torch.equal(generate(), plain) and lengths[-1] == 1
+    assert lengths[-1] > 12
+    del lengths[:]
+    assert torch.equal(generate(), plain)
+    rows = 2 * how.get("num_return_sequences", 1) * how.get("num_beams", 1)
+    assert lengths[-8] > rows and lengths[-7:] == [rows] * 7  # one pass for the prompts, and one for each later token
     if not how:
         assert torch.equal(model.generate(ids[1:, 3:], min_new_tokens=8, max_new_tokens=8)[0], plain[1, 3:])
 
@@ -239,6 +242,7 @@ def test_bfloat16_and_shards_keep_the_trainers_weights(tmp_path, from_pretrained
     ids = torch.tensor(TOKENS[None, :-1])
     with torch.no_grad():
         expected = load(path).model
+        move_into_modules(expected)
         for model in (from_pretrained(folder), from_pretrained(folder, dtype=torch.float32).bfloat16()):
             torch.testing.assert_close(model.gpt.state_dict(), expected.state_dict(), atol=0, rtol=0)
             assert model(ids).logits.isfinite().all()
@@ -251,7 +255,8 @@ def test_gpt2s_tokenizer_and_classes_are_exported_and_padding_is_never_generated
     folder = exported(text_run, tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
     text = " Héllo , it's  <|endoftext|>\n\n大きさ 1234"
-    ids = tokenizer(text).input_ids
+    ids = tokenizer(text, split_special_tokens=True).input_ids
+    assert tokenizer("The" + tokenizer.eos_token).input_ids == [50256, 464, 50256]
     assert ids == [50256, *tg.load_tokenizer().encode_ordinary(text)]
     assert tokenizer.decode(ids[1:]) == text
     assert str(text_run.parent) not in (folder / "config.json").read_text()

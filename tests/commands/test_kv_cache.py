@@ -102,15 +102,33 @@ def test_the_cache_is_used_in_bfloat16(tmp_path, monkeypatch):
     assert largest_error(trained, 5) < 0.2
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("settings", [dict(set=BLOCKS), LOOPED_88])
+def test_texts_of_any_lengths_share_a_pass_and_get_their_own_logits(settings, tmp_path):
+    trained = load(random_checkpoint(tmp_path, **settings, **WINDOWS)[0])
+    expected = trained.logits(*trained.inputs([[*TEXT, 0]]), positions=list(range(len(TEXT))))
+    decoder = Decoder(trained.model, trained.inputs)
+    lengths = [1, 17, 4, 9]
+    past = None
+    for step in range(8):
+        if step == 3:  # as beams do
+            lengths = [lengths[row] for row in (1, 1, 0)]
+            past = past.of_texts([1, 1, 0])
+        texts = [TEXT[: length + step] for length in lengths]
+        past = decoder.advance(texts, past)
+        wanted = expected[[len(text) - 1 for text in texts]]
+        torch.testing.assert_close(decoder.logits(texts, past), wanted, atol=1e-4, rtol=0)
+
+
 def test_a_token_costs_the_same_however_long_the_text(tmp_path):
     trained = load(random_checkpoint(tmp_path, depth=2, set=BLOCKS, **WINDOWS)[0])
     decoder = Decoder(trained.model, trained.inputs)
-    past = decoder.advance(TEXT * 4, None)
+    past = decoder.advance([TEXT * 4], None)
     lengths = []
     trained.model.blocks[0].register_forward_hook(lambda block, args, x: lengths.append(len(x)))
-    past = decoder.advance([*TEXT * 4, 1], past)
-    assert set(lengths) == {1} and max(len(entry) for entry in past.entries) <= 9 + 1
-    assert len(past.pointer_keys) <= 2 * 4
+    past = decoder.advance([[*TEXT * 4, 1]], past)
+    assert set(lengths) == {1} and max(entry.shape[1] for entry in past.entries if entry.ndim == 4) <= 9 + 1
+    assert past.pointer_keys.shape[1] <= 2 * 4
 
 
 @pytest.mark.parametrize(

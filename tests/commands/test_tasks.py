@@ -7,21 +7,21 @@ from random import Random
 import numpy as np
 import pytest
 import torch
-from support import ENV, ROOT, refusal, run
+from support import ENV, ROOT, refusal, run, toy_flags
 
 import train_gpt as tg
 from data import tasks
 from tools import evaluate, score_sweep
 from tools.inference import accuracy
 
-POINTERS, PERMUTATIONS = tasks.TASKS.values()
+POINTERS, PERMUTATIONS, INDUCTION, ADDITION = tasks.TASKS.values()
 
 
 @pytest.mark.parametrize("hops", [1, 2, 5, 10])
 def test_following_the_pointers_gives_the_answer(hops):
     roots_that_answer = set()
     for seed in range(100):
-        tokens, answer_at = POINTERS.instance(Random(seed), hops)
+        tokens, answer_at, _ = POINTERS.instance(Random(seed), hops)
         assert min(tokens[:answer_at]) >= POINTERS.answers and max(tokens) < POINTERS.vocab_size
         at, taken = answer_at - 1, 0
         while tokens[at] >= POINTERS.first_pointer:
@@ -34,11 +34,51 @@ def test_following_the_pointers_gives_the_answer(hops):
 
 def test_applying_the_permutations_gives_the_answer():
     for seed in range(100):
-        (_, item, *steps, answer), answer_at = PERMUTATIONS.instance(Random(seed), 1 + seed % 7)
+        (_, item, *steps, answer), answer_at, _ = PERMUTATIONS.instance(Random(seed), 1 + seed % 7)
         item -= PERMUTATIONS.first_item
         for token in steps:
             item = PERMUTATIONS.permutations[token - PERMUTATIONS.first_permutation][item]
         assert (item, len(steps), answer_at) == (answer, 1 + seed % 7, 2 + len(steps))
+
+
+@pytest.mark.parametrize("hops", [1, 2, 7, 32])
+def test_hopping_by_the_definition_gives_the_answer(hops):
+    answers = set()
+    for seed in range(40):
+        (_, count, *letters, answer), answer_at, _ = INDUCTION.instance(Random(seed), hops)
+        text = "".join("abcd"[token - INDUCTION.first_letter] for token in letters)
+        at = len(text) - 1
+        for _ in range(hops):
+            at, before = text.rindex(text[at], 0, at) + 1, at
+            assert at < before
+        assert (text[at], count - INDUCTION.first_count + 1, answer_at) == ("abcd"[answer], hops, 2 + len(text))
+        answers.add(answer)
+    assert answers == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("numbers", [1, 2, 11, 32])
+def test_adding_the_numbers_gives_the_answer(numbers):
+    for seed in range(40):
+        tokens, answer_at, length = ADDITION.instance(Random(seed), numbers)
+        terms, _, total = "".join("01234567890123456789+="[token] for token in tokens[1:]).partition("=")
+        assert [len(term) for term in terms.split("+")] == [3] * numbers
+        assert sum(map(int, terms.split("+"))) == int(total) and len(total) == length == len(tokens) - answer_at
+        assert min(tokens[:answer_at]) >= ADDITION.answers > max(tokens[answer_at:])
+
+
+def test_a_sum_is_right_only_if_all_its_digits_are(tmp_path, monkeypatch):
+    tasks.run(["addition", "--numbers", "2", "--tokens", "9000", "--out", str(tmp_path / "data")])
+    flags = toy_flags(data=tmp_path / "data", out=tmp_path, run_id="x", depth=2, steps=4, preset="record88")
+    assert tg.run([*flags, *ADDITION.trainer_flags]) == 0
+    trained = evaluate.Trained(evaluate.checkpoint_parser("").parse_args([str(tmp_path / "x")]))
+    random = Random("score 0 2")
+    sums = torch.tensor([ADDITION.instance(random, 2).tokens[-4:] for _ in range(100)])
+
+    guesses = sums.clone()
+    guesses[:, 0] = 0  # wrong whenever the sum reaches 1000
+    monkeypatch.setattr(trained, "logits", lambda *_: torch.eye(128)[guesses.flatten()])
+    expected = (sums[:, 0] == 0).sum().item() / 100
+    assert accuracy.measure(trained, ADDITION, [2], [1], instances=100).scores == [[expected]] and 0.3 < expected < 0.7
 
 
 def test_the_command_writes_shards_and_keeps_what_is_there(tmp_path, monkeypatch, capsys):
@@ -92,7 +132,7 @@ def test_accuracy_counts_the_right_answers(demo, monkeypatch):
     monkeypatch.setattr(trained.model, "logits", lambda guesses: torch.eye(128)[guesses])
     random = Random("score 0 3")
     drawn = [POINTERS.instance(random, 3) for _ in range(300)]
-    expected = np.mean([tokens[at] == tokens[1] - POINTERS.first_root for tokens, at in drawn])
+    expected = np.mean([tokens[at] == tokens[1] - POINTERS.first_root for tokens, at, _ in drawn])
     assert accuracy.measure(trained, POINTERS, [3], [1], instances=300).scores == [[expected]]
     assert 0.25 < expected < 0.42
 

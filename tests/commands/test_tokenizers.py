@@ -124,13 +124,13 @@ def test_an_unclear_document_start_is_asked_for(special, tmp_path, monkeypatch, 
     assert record_of(prepared(tmp_path, text, "--tokenizer", out, out="next"))["document_start"] == 4
 
 
-def test_16_bits_are_the_limit(tmp_path, monkeypatch, capsys):
-    def tokenizer(ids):
-        return word_tokenizer(tmp_path / "t.json", words=["?", *map(str, range(1, ids - 1))])
-
-    flags = saved(tmp_path / "a.txt", "65534 7"), "--val", saved(tmp_path / "b.txt", "1"), "--tokenizer"
-    assert tokens_in(prepared(tmp_path, *flags, tokenizer(65536)), "train") == [65535, 65534, 7]
-    assert "65,537 ids" in refusal(prepare.main, monkeypatch, capsys, *flags, tokenizer(65537), "--out", tmp_path / "o")
+@pytest.mark.parametrize(("ids", "header", "dtype"), [(65536, (20240520, 1), "<u2"), (65537, (20240801, 7), "<u4")])
+def test_shards_have_16_bits_for_as_long_as_those_hold_the_ids(ids, header, dtype, tmp_path):
+    tokenizer = word_tokenizer(tmp_path / "t.json", words=["?", *map(str, range(1, ids - 1))])
+    flags = saved(tmp_path / "a.txt", "65534 7"), "--val", saved(tmp_path / "b.txt", "1"), "--tokenizer", tokenizer
+    (shard,) = prepared(tmp_path, *flags).glob("*train*.bin")
+    expected = np.array([*header, 3, *[0] * 253], "<i4").tobytes() + np.array([ids - 1, 65534, 7], dtype).tobytes()
+    assert shard.read_bytes() == expected and tg.open_shard(shard).tolist() == [ids - 1, 65534, 7]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_16_bits_are_the_limit(tmp_path, monkeypatch, capsys):
         ("--tokenizer other", "vocab.json is not GPT-2's"),
         ("--tokenizer t.json --document-start 4", "no such token"),
         ("--document-start 4", "GPT-2's documents start with"),
-        ("--train-tokenizer 256", "must be from 257 to 65536"),
+        ("--train-tokenizer 256", "must be from 257 to 1048576"),
         ("--train-tokenizer 300 --tokenizer t.json", "leave out --tokenizer"),
         ("tokens.bin --train-tokenizer 300", "needs text"),
         ("tokens.bin --tokenizer t.json", "token 4 at offset 4, outside the tokenizer's 4 ids"),

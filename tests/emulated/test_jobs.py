@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 from emulate import finish
-from emulated import MAIN_MODEL, emulate, machine, small_flags
-from support import ROOT, run, val_losses
+from emulated import MAIN_MODEL, emulate, machine, run_check, small_flags
+from support import ROOT, multilingual_shards, run, val_losses
 
 from tools.node import gpu_check
 
@@ -73,6 +73,15 @@ def test_a_run_is_stopped_resumed_scored_sampled_exported_and_fine_tuned(text_da
 
     emulate("train_gpt.py", "--init-from", tmp_path / "stopped", "--steps", 4, "--out", tmp_path, "--run-id", "tuned")
     assert val_losses(tmp_path / "tuned.txt")[0] == pytest.approx(final_loss, abs=1e-3)
+
+
+def test_a_vocabulary_past_16_bits_agrees_with_the_cpu(tmp_path):
+    shards = multilingual_shards(tmp_path)
+    run_check(f"--preset pr393 --depth 2 --no-compile --steps 4 --data {shards} --repeat-data --val-tokens 256")
+
+
+def test_clipped_gradients_agree_with_the_cpu_on_two_ranks():
+    run_check("--preset pr393 --depth 3 --no-compile --steps 6 --grad-clip 0.01", "--ranks", 2)
 
 
 def test_every_part_of_gpu_check_runs_to_its_end(tmp_path):

@@ -44,7 +44,8 @@ OTHER_FLAGS = [
     "--window-unit 1", "--muon-lr 0.01", "--adam-lr 0.01", "--muon-weight-decay 0", "--adam-weight-decay 1",
     "--momentum 0.9", "--momentum-floor 0.1", "--no-mtp", "--loss-below 50", "--prefix-loss", "--seed 1",
     "--long-documents cut", "--whole-steps", "--attention-cut 1", "--val-tokens 100", "--val-micro-tokens 64",
-    "--wide-output",
+    "--wide-output", "--warmup-frac 0.5", "--cooldown-shape sqrt", "--lr-scale 0.5", "--head-lr-scale 0.5",
+    "--grad-clip 0.001",
 ]  # fmt: skip
 
 
@@ -114,7 +115,8 @@ def test_every_setting_changes_the_losses_or_is_refused(recipe, data):
         ("--set pointer=false", "--set val_pointer_block=4", "the copy pointer"),
         ("--set pointer=false", "--lr-mul pointer=3", "a parameter in that group"),
         ("--preset record88", "--set anvil_rounds=4", "ANVIL"),
-        ("--preset record88", "--fit-table", "an n-gram table"),
+        ("--steps 100", "--warmup-frac 0.01", "more than one step"),
+        ("--cooldown-frac 0", "--cooldown-shape sqrt", "a --cooldown-frac above 0"),
         ("--no-bigram", "--set token_classes=false", "the bigram hash"),
         ("--preset record92 --vocab-size 128", "--set token_classes=true", "GPT-2's tokenizer"),
         ("--preset record92 --vocab-size 128", "--set pair_mask=true", "GPT-2's tokenizer"),

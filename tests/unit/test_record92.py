@@ -153,14 +153,15 @@ def test_the_table_is_refused_where_the_recipe_says_it_does_not_fit(ranks, fits,
     config, gpu = tg.make_config({"preset": ["full", "record92"]}), torch.device("cuda")
     arguments = tg.World(gpu, size=ranks), tg.Kernels(gpu, torch.bfloat16)
     if fits:
-        return tg.require_room_for_table(config, *arguments)
-    with pytest.raises(tg.UsageError, match=r"takes 121\.7 GiB.*--ngram-rows \d+ at most.*0\.005") as error:
-        tg.require_room_for_table(config, *arguments)
-    most = int(str(error.value).partition("--ngram-rows ")[2].split()[0])
-    assert most >= 16_000_000 * ranks
-    tg.require_room_for_table(replace(config, ngram_rows=most), *arguments)
+        return tg.require_room(config, *arguments)
+    with pytest.raises(tg.UsageError, match=r"n-gram table.*pass --ngram-rows \d+.*0\.005") as error:
+        tg.require_room(config, *arguments)
+    advice = str(error.value).partition("pass ")[2].partition(",")[0]
+    advised = tg.make_config({"preset": ["full", "record92"]} | vars(tg.training_parser().parse_args(advice.split())))
+    assert advised.ngram_rows >= 16_000_000 * ranks
+    tg.require_room(advised, *arguments)
     with pytest.raises(tg.UsageError):
-        tg.require_room_for_table(replace(config, ngram_rows=most + 2), *arguments)
+        tg.require_room(replace(advised, ngram_rows=advised.ngram_rows + 2 * ranks), *arguments)
 
 
 def test_checkpoints_that_would_not_fit_on_the_disk_are_refused_at_the_start(data, tmp_path, monkeypatch, capsys):

@@ -31,13 +31,13 @@ def test_the_last_size_holds_and_flags_come_last():
     tiny = config_of("")
     assert tiny == config_of("--preset tiny") == config_of("--preset small --preset tiny")
     assert config_of("--preset tiny --preset full --preset record88 --loop-passes 2") == tg.Config(device="cpu")
-    expected = replace(tiny, loop_passes=1, loop_gate="none", fit_table=False, steps=77)
+    expected = replace(tiny, loop_passes=1, loop_gate="none", fit_memory=False, steps=77)
     assert config_of("--steps 77 --preset tiny --preset pr393") == expected
 
 
 @pytest.mark.parametrize("size", tg.SIZES)
 def test_a_size_alone_is_pr393_with_the_loop(size):
-    assert config_of(f"--preset {size}") == config_of(f"--preset {size} --preset pr393 --loop-passes 2 --fit-table")
+    assert config_of(f"--preset {size}") == config_of(f"--preset {size} --preset pr393 --loop-passes 2 --fit-memory")
     assert (config_of(f"--preset {size}").recipe.name, config_of(f"--preset {size}").loop_gate) == ("pr393", "add")
 
 
@@ -184,7 +184,7 @@ def test_lr_mul_replaces_one_groups_value():
         ("--preset record92 --ngram-rows 3", "fewer than 2 rows; raise --ngram-rows"),
         ("--preset record92 --candidates 32 64", "give 3 sizes"),
         ("--preset record92 --mix-groups 5", "must divide the width"),
-        ("--preset record92 --ngram-rows 100000000000000", "--fit-table chooses. By record 92's own runs"),
+        ("--preset record92 --ngram-rows 100000000000000", "--fit-memory chooses. By record 92's own runs"),
         ("--earlier-windows 2 6", "needs --windows"),
         ("--wd-mul up", "GROUP=X"),
         ("--beta2 up=1", "below 1"),

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -20,6 +21,10 @@ import train_gpt as tg
 from ..inference.inputs import Inputs, Runs, model_inputs
 from ..inference.kv_cache import Decoder, Past, cache_problem
 from ..inference.pointing import logits_at
+from ..inference.subclassing import KernelsMixin, with_mixin
+from .linear_modules import lent_back, move_into_modules
+from .resizing import resize_vocabulary
+from .trl_support import TokenScores, is_fused_forward, token_scores
 
 
 class LoopedGPTConfig(PreTrainedConfig):
@@ -41,20 +46,36 @@ class LoopedGPTConfig(PreTrainedConfig):
 
 @dataclass
 class _Generation:
-    """The KV cache of one call of `generate`. It is looked up by text, so beams need no reordering."""
+    """The KV cache of one call of `generate`. Its rows are looked up by text, so beams need no reordering."""
 
-    pasts: dict[tuple[int, ...], Past] = field(default_factory=dict)
+    texts: list[tuple[int, ...]] = field(default_factory=list)
+    past: Past | None = None
+
+    def past_of(self, texts: list[tuple[int, ...]]) -> Past | None:
+        if texts == self.texts or self.past is None:
+            return self.past
+        rows = {text: row for row, text in enumerate(self.texts)}
+        return self.past.of_texts([rows[text] for text in texts]) if rows.keys() >= set(texts) else None
+
+
+class _Recomputing(KernelsMixin):
+    """Activation checkpointing, of the MLPs alone: the rest of a layer reads what earlier ones have left behind."""
+
+    def mlp(self, mlp: tg.MLP, x: Tensor) -> Tensor:
+        return checkpoint(super().mlp, copy.copy(mlp), x, use_reentrant=False)  # the copy keeps the lent matrices
 
 
 class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = LoopedGPTConfig
     base_model_prefix = "gpt"
     _no_split_modules = ["GPT"]  # later layers read earlier ones, so it stays on one device
+    supports_gradient_checkpointing = True
+    gradient_checkpointing = False
 
     def __init__(self, config: LoopedGPTConfig) -> None:
         super().__init__(config)
-        self.settings = settings = tg.config_from_data(config.settings, "config.json")
-        self.plan = tg.validation_plan(settings, config.step)
+        settings = tg.config_from_data(config.settings, "config.json")
+        self.plan = tg.validation_plan(settings, config.step)._replace(tied=False)  # a checkpoint holds both tables
 
         # transformers builds models on the meta device, where a fork's constants would have no values.
         # So only the n-gram table is left to it: split over as many ranks as it has rows, it starts with one.
@@ -62,6 +83,7 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         with kernels.device:
             self.gpt = tg.GPT(settings, kernels, settings.ngram_rows)
             kernels.adapt_to(self.gpt)
+        kernels.changed.add("lookup")  # the faster one writes to .grad itself, unseen by DistributedDataParallel
         if self.gpt.ngram:
             self.gpt.ngram.table = nn.Parameter(torch.zeros(settings.ngram_rows, self.gpt.ngram.table.shape[1]))
         if settings.recipe.token_classes:
@@ -71,22 +93,42 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
 
         groups = settings.recipe.groups
         names = [name for name, _ in self.gpt.named_parameters()]
-        self._float32 = [f"gpt.{name}" for name in names if tg.group_of(name, groups).float32]
+        float32 = {name for name in names if tg.group_of(name, groups).float32}
+        self._moved = move_into_modules(self.gpt)
+        self._float32 = [f"gpt.{name}" for name, _ in self.gpt.named_parameters() if name in float32]
         self._keep_in_fp32_modules_strict = self._float32
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
         """GPT has done that."""
 
-    def get_input_embeddings(self) -> nn.Embedding:
-        """The token embedding, which is the head for as long as the two are tied."""
-        embedding = nn.Embedding(0, 0)
-        embedding.weight = self.gpt.head if self.plan.tied else self.gpt.embed
-        embedding.num_embeddings, embedding.embedding_dim = embedding.weight.shape
-        return embedding
+    @property
+    def settings(self) -> tg.Config:
+        return self.gpt.config
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name == "forward" and is_fused_forward(value)):
+            super().__setattr__(name, value)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.gpt.get_submodule("embed_tokens")
 
     def set_input_embeddings(self, value: nn.Module) -> None:
-        raise ValueError("this model's vocabulary cannot be replaced or resized: several of its tables depend on it")
+        if value.weight.shape != self.get_input_embeddings().weight.shape:
+            raise ValueError("several tables have a row for each token, so use resize_token_embeddings")
+        self.gpt.add_module("embed_tokens", value)
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.gpt.get_submodule("lm_head")
+
+    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> nn.Module:
+        """The tables are always padded to a multiple of 128, and new rows always start at the mean of the others."""
+        if new_num_tokens is not None and new_num_tokens != self.settings.vocab_size:
+            settings = resize_vocabulary(self.gpt, new_num_tokens)
+            self.config.settings |= {"vocab_size": settings.vocab_size, "document_start": settings.start_token}
+            self.config.vocab_size = settings.padded_vocab
+            self.generation_config.suppress_tokens = list(range(settings.vocab_size, settings.padded_vocab)) or None
+        return self.get_input_embeddings()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Behind `.to` and `.bfloat16`: what the trainer keeps in float32 stays so."""
@@ -119,7 +161,7 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         logits_to_keep: int = 0,
         generation: _Generation | None = None,
         **kwargs: Any,
-    ) -> CausalLMOutput | tuple[Tensor, ...]:
+    ) -> CausalLMOutput | TokenScores | tuple[Tensor, ...]:
         """input_ids, attention_mask and labels: (B, T) -> logits: (B, T, V), or those of the last `logits_to_keep`.
 
         Padding may be anywhere: it is taken out before the model runs, and its logits mean nothing. With a copy
@@ -131,29 +173,50 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
         if real.shape != input_ids.shape or not real.any():
             raise ValueError("attention_mask must have the shape of input_ids, and leave at least one token")
+        input_ids = self._known_ids(input_ids, real)
         spare_start = self._spare_starts(input_ids, real)
         real = real & ~spare_start
-        texts = [tuple(row[keep].tolist()) for row, keep in zip(input_ids.cpu(), real.cpu(), strict=True)]
 
-        if generation is not None and logits_to_keep == 1 and all(texts):
-            logits = self._last_logits(texts, generation)
-        else:
-            batch, plan, tables = self._inputs()([(*text, 0) for text in texts if text])
-            states = self.gpt(batch, plan, tables)
-            position = (real.flatten().cumsum(0) - 1).clamp(min=0).view_as(real)  # padding repeats a real one
-            position = position[:, -logits_to_keep:].to(states.device)
-            logits = logits_at(self.gpt, states, batch, position.flatten()).unflatten(0, position.shape)
+        # The model casts for itself, where it must.
+        with torch.autocast(input_ids.device.type, enabled=False), lent_back(self._moved):
+            logits = self._logits(input_ids, real, logits_to_keep, generation)
         spare_start = spare_start[:, -logits.shape[1] :, None]
         if spare_start.any():  # what follows it is the true start, which is no text, and so costs nothing
             is_start = torch.arange(logits.shape[-1], device=logits.device) == self.settings.start_token
             logits = torch.where(spare_start, torch.where(is_start, 0, -1e4).to(logits.dtype), logits)
 
-        loss = None
         if labels is not None:
             scored = real & real.roll(1, 1)  # a label counts if both it and the token that predicts it are real
-            loss = self.loss_function(logits, labels.masked_fill(~scored, -100), logits.shape[-1], **kwargs)
+            labels = labels.masked_fill(~scored, -100)
+        if kwargs.get("fused_lm_head"):
+            if labels is None or any(kwargs.get(name) is not None for name in ("support_ids", "score_ids")):
+                raise ValueError("under TRL this model scores only its labels")
+            return token_scores(logits, labels, kwargs.get("num_items_in_batch"))
+        loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)
         output = CausalLMOutput(loss=loss, logits=logits)
         return output.to_tuple() if kwargs.get("return_dict") is False else output
+
+    def _known_ids(self, input_ids: Tensor, real: Tensor) -> Tensor:
+        """`generate` fills a finished text with the padding token, which may have no row. Any other must have one."""
+        unknown = input_ids >= self.settings.vocab_size
+        if (unknown & real & (input_ids != self.config.pad_token_id)).any():
+            raise ValueError("the tokenizer has new tokens; call model.resize_token_embeddings(len(tokenizer))")
+        return input_ids.masked_fill(unknown, self.settings.start_token)
+
+    def _logits(self, input_ids: Tensor, real: Tensor, logits_to_keep: int, generation: _Generation | None) -> Tensor:
+        texts = [tuple(row[keep].tolist()) for row, keep in zip(input_ids.cpu(), real.cpu(), strict=True)]
+        if generation is not None and logits_to_keep == 1 and all(texts):
+            decoder = Decoder(self.gpt, self._inputs())
+            generation.past = decoder.advance(texts, generation.past_of([text[:-1] for text in texts]))
+            generation.texts = texts
+            return decoder.logits(texts, generation.past)[:, None]
+
+        batch, plan, tables = self._inputs()([(*text, 0) for text in texts if text])
+        model = with_mixin(self.gpt, _Recomputing) if self.gradient_checkpointing and self.training else self.gpt
+        states = model(batch, plan, tables)
+        position = (real.flatten().cumsum(0) - 1).clamp(min=0).view_as(real)  # padding repeats a real one
+        position = position[:, -logits_to_keep:].to(states.device)
+        return logits_at(self.gpt, states, batch, position.flatten()).unflatten(0, position.shape)
 
     def _spare_starts(self, input_ids: Tensor, real: Tensor) -> Tensor:
         """(B, T): the first token of each text that begins with two document starts.
@@ -163,12 +226,6 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         place = real.cumsum(1)  # from 1, within the text
         leading_starts = real & (place <= 2) & (input_ids == self.settings.start_token)
         return real & (place == 1) & (leading_starts.sum(1, keepdim=True) == 2)
-
-    def _last_logits(self, texts: list[tuple[int, ...]], generation: _Generation) -> Tensor:
-        """(B, 1, V)."""
-        decoder = Decoder(self.gpt, self._inputs())
-        generation.pasts = {text: decoder.advance(text, generation.pasts.get(text[:-1])) for text in set(texts)}
-        return torch.stack([decoder.logits(text, generation.pasts[text]) for text in texts])
 
     @functools.cached_property
     def _cache_works(self) -> bool:
@@ -185,6 +242,7 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         else:
             generation_config = copy.deepcopy(generation_config)
             generation_config.use_cache = False
-        if wanted and self._cache_works:
-            kwargs["generation"] = _Generation()
-        return super().generate(inputs, generation_config, *args, **kwargs)
+        with torch.no_grad(), lent_back(self._moved):  # so that an adapter's matrices are worked out only once
+            if wanted and self._cache_works:
+                kwargs["generation"] = _Generation()
+            return super().generate(inputs, generation_config, *args, **kwargs)

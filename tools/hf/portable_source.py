@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 WRAPPER = "modeling_looped_gpt"
+_FROM_HERE = (WRAPPER, "linear_modules", "resizing", "trl_support")
 _FROM_INFERENCE = ("inputs", "kv_cache", "pointing", "settling", "subclassing")
 
 _ALWAYS_THERE = {"torch", "numpy", *sys.stdlib_module_names}
@@ -21,7 +22,9 @@ def source_files(trainer_source: str) -> dict[str, str]:
     """File name -> text."""
     files = {"train_gpt.py": _with_optional_imports(trainer_source)}
     here = Path(__file__).parent
-    for path in (here / f"{WRAPPER}.py", *(here.parent / "inference" / f"{name}.py" for name in _FROM_INFERENCE)):
+    paths = [here / f"{name}.py" for name in _FROM_HERE]
+    paths += [here.parent / "inference" / f"{name}.py" for name in _FROM_INFERENCE]
+    for path in paths:
         text = path.read_text(encoding="utf-8").replace(_IMPORT_IN_PROJECT, _IMPORT_IN_FOLDER)
         files[path.name] = text.replace("from ..inference.", "from .")  # the folder is flat
     return files

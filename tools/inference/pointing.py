@@ -14,13 +14,20 @@ _NEVER = -1e4  # the gate's logit. With -inf, an entropy would be NaN
 
 
 def mixture_logits(model: tg.GPT, states: Tensor, keys: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
-    """Log-probabilities, (n, V), for n states that may copy m tokens, given their keys and visible: (n, m)."""
+    """Log-probabilities, (n, V), for n states that may each copy the visible ones, (n, m), of m tokens.
+
+    The tokens are (m,) and their keys (m, channels). Or each state has its own, and both start with an axis of n.
+    """
     assert model.pointer is not None
     trainer = sys.modules[type(model).__module__]  # it may be a fork
     q, _, sink_scores = model.pointer.project(states)
-    weights, sink = trainer.pointer_weights(q, keys, sink_scores, visible)
+    if keys.ndim == 2:
+        weights, sink = trainer.pointer_weights(q, keys, sink_scores, visible)
+    else:
+        weights, sink = torch.vmap(trainer.pointer_weights)(q[:, None], keys, sink_scores[:, None], visible[:, None])
+        weights, sink = weights[:, 0], sink[:, 0]
     softmax = model.logits(states).softmax(1)
-    copied = torch.zeros_like(softmax).index_add(1, tokens, weights.to(softmax))
+    copied = torch.zeros_like(softmax).scatter_add(1, tokens.long().expand_as(weights), weights.to(softmax))
 
     gate = model.config.vocab_size
     logits = trainer.mixture(softmax, softmax[:, gate, None], copied, sink[:, None]).clamp(min=1e-30).log()

@@ -1,4 +1,4 @@
-"""The pictures of a comparison: the loss curves, the runs' metrics, and the final loss over a grid of settings."""
+"""The pictures of a comparison: the loss curves, the runs' metrics, and the final loss by setting or by FLOPs."""
 
 import io
 import math
@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..common.cli import UsageError, need
 from ..common.files import write_whole
 from . import stats
 from .groups import Group
 from .metrics import Series
 from .report import printable
+from .scaling import Law
 
 
 def new_figure(path: Path, size: tuple[float, float]) -> Any:
@@ -104,6 +107,27 @@ def plot(groups: Sequence[Group], target: float, path: Path) -> None:
         panel.grid(alpha=0.25)
     by_step.set_ylabel("validation loss, mean ± sd")
     _legend_below(figure, handles, labels)
+    _save(figure, path)
+
+
+def plot_scaling(result: dict[str, Any], path: Path) -> None:
+    """The sizes' final losses against their FLOPs, with the laws of scaling.analyse."""
+    figure = new_figure(path, (6.5, 4.4))
+    panel = figure.add_subplot()
+    flops, losses = ([size[key] for size in result["sizes"]] for key in ("flops", "loss"))
+    span = np.geomspace(flops[0] / 1.3, flops[-1] * 2, 100)
+    law = Law(**result["law"])
+    panel.plot(span, law.loss(span), color="C0", linewidth=1.4, label=str(law))
+    if result["held_out"]:
+        predicted = Law(**result["held_out"]["law"]).loss(span)
+        panel.plot(span, predicted, color="C1", linestyle="--", linewidth=1.2, label="fitted without the largest")
+    panel.plot(flops, losses, "o", color="0.2", label="runs, by parameters outside the tables")
+    for size in result["sizes"]:
+        place = size["flops"], size["loss"]
+        panel.annotate(f"{size['parameters']:,}", place, (6, 5), textcoords="offset points", size=8)
+    panel.set(xscale="log", xlabel="training FLOPs", ylabel="final validation loss")
+    panel.grid(alpha=0.25)
+    panel.legend(frameon=False)
     _save(figure, path)
 
 

@@ -29,7 +29,7 @@ _Variants = dict[str, list[str]]
 _Grid = dict[str, list[str]]  # setting -> its values, as typed
 GridPoint = dict[str, str]  # setting -> one value
 
-_RECORD_FILES = {"readme.md", "loss.png", "grid.png", "accuracy.json"}
+_RECORD_FILES = {"readme.md", "loss.png", "grid.png", "scaling.png", "accuracy.json"}
 _FORK_FILE = ".fork.json"
 _MOST_VARIANTS = 1000
 _LONGEST_NAME = 255  # bytes, on most file systems
