@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # ./run.sh [flags]             set up, get data and train; ./run.sh --help lists the flags
-# ./run.sh test [pytest args]  lint, check types and test: about 6 minutes
+# ./run.sh test [pytest args]  lint, check types and test: about 8 minutes
 # ./run.sh test quick          lint, and the unit tests: about a minute
 # ./run.sh test all            with the slow tests too: kills, fuzzing, the wheel, lm-eval, compiled forks
 # ./run.sh test cuda           the CUDA path, on an emulated H100; installs 5 GB once

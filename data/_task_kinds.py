@@ -29,6 +29,7 @@ class Task(ABC):
     vocab_size: int
     chance: float  # about the accuracy of a model that skips one of the steps
     hardest: int = _limits.TASK_DIFFICULTY
+    caption = "White is chance."  # under a heat map
 
     @property
     def start_token(self) -> int:
@@ -78,6 +79,10 @@ class _Pointers(Task):
     vocab_size = first_pointer + farthest + 1
     chance = 1 / chains
     restart_rate = 0.2
+    caption = (
+        "White is chance: a guess among the three roots. Red is below it. Until a root's value has travelled to the "
+        f"end of its chain, the model has no root to guess from, and names any of the {answers} values."
+    )
 
     def instance(self, random: Random, difficulty: int) -> Instance:
         return self._draw(random, difficulty, restart_rate=0.0)

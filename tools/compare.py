@@ -7,6 +7,7 @@ import json
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 if __spec__ is None:  # started by path
@@ -70,6 +71,7 @@ def run(argv: Sequence[str]) -> None:
         "--metric", action="append", metavar="NAME", help="plot this of metrics.jsonl instead; repeat it, or use a *"
     )
     parser.add_argument("--split", action="store_true", help="also keep runs of different sources apart")
+    parser.add_argument("--best", action="store_true", help="take each run at its lowest validation, not its last")
     parser.add_argument("--scaling", action="store_true", help="fit loss against FLOPs, with a group for each size")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print one object")
@@ -89,6 +91,8 @@ def run(argv: Sequence[str]) -> None:
     need(*["scipy"] * tables, *["matplotlib"] * bool(args.plot))
 
     groups = [part for name in args.groups for part in kept_apart(read_group(name, note), by_source=args.split)]
+    if args.best:
+        groups = [replace(group, runs=[run.stopped_at_its_best() for run in group.runs]) for group in groups]
     if args.scaling:
         curve = scaling.analyse(scaling.sizes_of(groups))
         print(json.dumps(curve, indent=1) if args.json else scaling.render(curve, args.markdown))

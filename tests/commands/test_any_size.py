@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from experiment_support import compared, example, log_text, put
+from experiment_support import compared, log_text, put
 from support import config_of, refusal, run, toy_config, toy_flags, trainer_of, val_losses
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -35,13 +35,14 @@ def test_the_log_and_a_dry_run_give_the_size_of_the_checkpoint(recipe, data, tmp
 
 @pytest.mark.parametrize("loop", [{}, dict(loop_passes=3), dict(loop_passes=3, loop_backprop=1)])
 def test_the_flops_are_those_that_torch_counts(loop, data):
-    """With windows of one token, since the plain attention multiplies much that it then masks."""
+    """With windows of one token and without attention's products, which on a CPU include much that is masked."""
     config = toy_config(preset=["record88"], data=str(data), depth=4, heads=8, head_dim=32, windows=(1, 1), **loop)
-    trainer = trainer_of(config, tg.Kernels(torch.device("cpu")))
+    trainer = trainer_of(config)
     ((plan, work, _),) = trainer.loader.training([tg.plan_step(config, 0)], tg.Position())
     with FlopCounterMode(display=False) as counter:
         trainer.forward_backward(work.batches[0], plan, None)
-    counted = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    counts = counter.get_flop_counts()["Global"]
+    counted = sum(counts.values()) - counts.get(torch.ops.aten.bmm, 0)
     assert tg.flops_counter(trainer.model)(plan) * plan.micro_tokens[0] == pytest.approx(counted, rel=0.03)
 
 
@@ -190,11 +191,8 @@ def test_runs_that_make_no_curve_are_refused(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_manuals_sweep_of_sizes_draws_the_curve(data, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    words = example("--scaling --out")
+def test_a_sweep_of_sizes_draws_the_curve(data, tmp_path):
     variants = [f"--variant=s{steps}=--steps {steps}" for steps in (4, 8, 16)]
     flags = toy_flags(data=data, depth=2, repeat_data=True)
-    assert sweep.run([*words[:3], "--seeds", "1", *variants, "--", *flags]) == 0
-    folder = tmp_path / words[2]
-    assert "Fitted to all: loss = " in (folder / "README.md").read_text() and (folder / "scaling.png").exists()
+    assert sweep.run(["--scaling", "--out", str(tmp_path), "--seeds", "1", *variants, "--", *flags]) == 0
+    assert "Fitted to all: loss = " in (tmp_path / "README.md").read_text() and (tmp_path / "scaling.png").exists()

@@ -308,3 +308,12 @@ def test_a_missing_package_is_named(package, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     message = refusal(compare.main, monkeypatch, capsys, put(Path("a.txt"), LOG), "--plot", "a.png")
     assert message.endswith(f"pip install {package}")
+
+
+def test_best_takes_a_run_where_it_should_have_stopped(tmp_path, capsys):
+    overfitted = log_text(3.0).replace("val_loss:3.0000", "val_loss:4.9000")
+    unfinished = log_text(2.0).partition("step:10/10")[0]
+    logs = [put(tmp_path / f"{i}.txt", text) for i, text in enumerate((overfitted, log_text(3.2), unfinished))]
+    runs = [group["runs"][0] for group in compared(capsys, *logs, "--best")[0]["groups"]]
+    found = [(run["final_val_loss"], run["train_time_s"], run["steps"]) for run in runs]
+    assert found == [(3.5, 1.0, 5), (3.2, 2.0, 10), (None, None, 10)]

@@ -3,12 +3,13 @@
 import itertools
 import json
 import re
+import shlex
 
 import pytest
 import torch
 from checkpoint_support import load, small_tokenizer, text_checkpoint
 from experiment_support import compared
-from support import TOY, refusal, toy_flags, val_losses, write_shard
+from support import TOY, config_of, refusal, toy_flags, val_losses, write_shard
 
 import train_gpt as tg
 from tools import evaluate, sample
@@ -104,10 +105,12 @@ def test_the_gate_is_never_sampled(size, tmp_path):
 @pytest.fixture
 def little_memory(data, tmp_path, monkeypatch):
     """The flags of a toy run that leaves the table as its size has it, on a machine that cannot hold that."""
-    monkeypatch.setattr(tg, "_memory", lambda world: 6_000_000)
     flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4, checkpoint_every=3, val_tokens=200)
     at = flags.index("--ngram-rows")
-    return [*flags[:at], *flags[at + 2 :], "--preset", "tiny"]
+    flags = [*flags[:at], *flags[at + 2 :], "--preset", "tiny"]
+    need = tg.footprint(config_of(shlex.join(flags)), 1, 4)
+    monkeypatch.setattr(tg, "_memory", lambda world: sum(need) - need.table // 4)
+    return flags
 
 
 def test_the_default_shrinks_its_table_and_resumes_with_the_same_flags(little_memory, tmp_path, monkeypatch, capsys):

@@ -12,15 +12,15 @@ import train_gpt as tg
 def test_the_example(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data" / "other").mkdir(parents=True)
+    (tmp_path / "data" / "mine").symlink_to(data)
     for seed, name in enumerate(("val", "train")):  # the same language, but in other documents, and with other noise
         tokens = learnable_tokens(10 + seed, 9000)
         write_shard(tmp_path / "data" / "other" / f"{name}.bin", tokens[(tokens % 7 > 0) | (tokens == VOCAB - 1)])
     base, tuned, looped = training_example("--run-id tuned")
-    assert tg.run([*base, *toy_flags(data=data, preset="record88", depth=4, val_every=0)]) == 0
+    assert tg.run([*base, *toy_flags(preset="record88", depth=4, val_every=0)]) == 0
     assert tg.run(tuned) == 0 and tg.run([*looped, "--steps", "4"]) == 0
-    assert (
-        tg.run([*base, *toy_flags(data="data/other", preset="record88", depth=4, val_every=0, run_id="scratch")]) == 0
-    )
+    on_other = [word.replace("data/mine", "data/other") for word in base]
+    assert tg.run([*on_other, *toy_flags(preset="record88", depth=4, val_every=0, run_id="scratch")]) == 0
     losses = {path.stem: val_losses(path) for path in (tmp_path / "logs").glob("*.txt")}
     assert losses["looped"][0] == losses["base"][12]
     assert losses["tuned"][12] < losses["scratch"][12] - 0.1

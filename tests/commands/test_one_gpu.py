@@ -56,7 +56,8 @@ def test_what_a_flag_gives_is_kept(fitted_to):
 
 
 def test_when_memory_runs_out_one_line_gives_flags_that_fit(data, tmp_path, monkeypatch, capsys):
-    flags = toy_flags(data=data, out=tmp_path, depth=2, steps=4, step_tokens=8192, micro_batches=1, repeat_data=True)
+    flags = toy_flags(data=data, out=tmp_path, depth=2, steps=4, step_tokens=8192, micro_batches=1, fuse=1)
+    flags.append("--repeat-data")
     step, needs = tg.Trainer.step, []
 
     def short_of_memory(trainer, *args, **options):

@@ -66,9 +66,9 @@ def test_a_killed_commands_staging_folder_is_removed_but_a_live_one_is_waited_fo
 
 
 def test_a_full_disk_is_called_that(text, tmp_path, monkeypatch, capsys):
-    def writer_to_full_disk(folder, kind, limit):
+    def writer_to_full_disk(folder, kind, *sizes):
         (folder / f"{kind}_000000.bin").symlink_to("/dev/full")
-        return ShardWriter(folder, kind, limit)
+        return ShardWriter(folder, kind, *sizes)
 
     if not os.path.exists("/dev/full"):
         pytest.skip("no /dev/full")

@@ -47,7 +47,9 @@ def test_the_manuals_fork_runs_with_a_flag_of_its_own(data, capsys):
     field = "    smear: bool = setting("
     source = tg.own_source().replace(field, '    z_loss: float = setting(0.0, "an idea", least=0)\n' + field)
     put(Path("fork.py"), source)
-    args = ["--seeds", "1", *example("fork.py"), *toy_flags(data=data, depth=2, steps=4)]
+    Path("data").mkdir()
+    Path("data/demo").symlink_to(data)
+    args = ["--seeds", "1", *example("fork.py"), *toy_flags(depth=2, steps=4)]
     assert sweep.run(args) == 0
     (base,), (fork,) = (read_log(Path(f"sweeps/fork/{name}/seed1.txt")) for name in ("base", "z0.1"))
     assert (base.source, fork.source, fork.settings["z_loss"]) == (tg.own_source(), source, 0.1)

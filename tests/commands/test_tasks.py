@@ -97,7 +97,7 @@ def test_the_command_writes_shards_and_keeps_what_is_there(tmp_path, monkeypatch
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     out = tmp_path_factory.mktemp("demo")
-    line = [ROOT / "run.sh", "loop-demo", "--out", out, "--instances", "5", "--", "--steps", "12"]
+    line = [ROOT / "run.sh", "loop-demo", "--out", out, "--instances", "5", "--", "--steps", "20"]
     done = subprocess.run(line, env=ENV | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return out, done.stdout
@@ -105,7 +105,7 @@ def demo(tmp_path_factory):
 
 def test_the_demo_prints_and_draws_both_models(demo):
     out, printed = demo
-    assert printed.count("passes / hops") == 2 and "\nunlooped, trained for" in printed and " 10*" in printed
+    assert printed.count("passes / hops") == 2 and "\nunlooped, trained for" in printed and " 50*" in printed
     assert (out / "accuracy.png").read_bytes().startswith(b"\x89PNG")
     assert "\n  loop_moves:" in (out / "looped.txt").read_text()
 

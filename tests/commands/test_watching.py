@@ -36,7 +36,9 @@ def test_the_example_and_a_resume(wandb, data, tmp_path, monkeypatch):
     training, plotting = training_example("--tensorboard")
     if not wandb:
         training.remove("--wandb")
-    assert tg.run([*training, *toy_flags(data=data, depth=2, val_every=6, checkpoint_every=6)]) == 0
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "mine").symlink_to(data)
+    assert tg.run([*training, *toy_flags(depth=2, val_every=6, checkpoint_every=6)]) == 0
     folder = tmp_path / "logs" / "watched"
     whole = rows_of(folder)
     assert [row["step"] for row in whole] == [0, 4, 6, 8, 12]

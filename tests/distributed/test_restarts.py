@@ -209,12 +209,17 @@ def test_nodes_that_differ_say_so_and_never_hang(job, tmp_path):
     other = write_data(tmp_path / "other")
     write_shard(other / "toy_train_1.bin", learnable_tokens(9, 6000))
     fresh, nowhere = [*job, "--run-id", "y"], str(tmp_path / "nowhere")
+
+    def with_data(folder):
+        at = fresh.index("--data") + 1
+        return [*fresh[:at], str(folder), *fresh[at + 1 :]]
+
     cases = {
-        "the shard toy_train_1.bin differs": (fresh, [*fresh, "--data", str(other)]),
+        "the shard toy_train_1.bin differs": (fresh, with_data(other)),
         "--muon-lr differs from rank 0's (0.5 against 0.023)": (fresh, [*fresh, "--muon-lr", "0.5"]),
         "the checkpoint differs": ([*job, "--resume", "auto"], [*job, "--resume", "auto", "--out", nowhere]),
         "no checkpoint at": (["--resume", str(tmp_path / "x")], ["--resume", nowhere, "--device", "cpu"]),
-        "no shards match": (fresh, [*fresh, "--data", nowhere]),
+        "no shards match": (fresh, with_data(nowhere)),
     }
     probes = [socket.create_server(("127.0.0.1", 0)) for _ in cases]
     ports = [probe.getsockname()[1] for probe in probes]

@@ -19,6 +19,7 @@ from tools import compare, evaluate, export, sample, sweep, upgrade
 
 HERE = Path(__file__).parent
 FIRST = json.loads((HERE / "d7d8e98.json").read_text())
+RATES_THEN = "--lr-scale 1 --head-lr-scale 1"  # the changelog's upgrade step, for a width that is no preset's
 RELEASED = json.loads((HERE / "7286e40" / "figures.json").read_text())
 RUNS = [name for name in RELEASED if name != "sweep"]
 
@@ -112,6 +113,8 @@ def test_an_export_loads(stored, transformers):
 def test_a_sweep_goes_on_and_its_logs_compare(stored, monkeypatch, capsys):
     logs = {path: path.read_bytes() for path in Path("sweep").glob("*/seed*.txt")}
     line = RELEASED["sweep"].replace("--seeds 2", "--seeds 2 3")
+    assert "another value of --head-lr-scale" in refusal(sweep.main, monkeypatch, capsys, *line.split())
+    line += f" {RATES_THEN}"
     assert "another value of the recipe's name" in refusal(sweep.main, monkeypatch, capsys, *line.split())
     default_then = "b=--preset record88 --loop-passes 2 "  # that variant named no recipe
     sweep.run([default_then + word[2:] if word.startswith("b=") else word for word in line.split()])
@@ -154,6 +157,7 @@ def unzipped(name, folder):
 def test_each_preset_gives_the_losses_of_the_first_release(presets, data, tmp_path):
     recipe = {"preset": "record88"} if "record88" in presets else LOOPED_88  # which a size alone meant then
     flags = toy_flags(data=data, out=tmp_path, run_id="x", repeat_data=True, **recipe)
+    flags += RATES_THEN.split()
     flags += ["--long-documents", "cut"] if "full" in presets else []  # that release's default, on any data
     assert tg.run([*(word for name in presets.split() for word in ("--preset", name)), *flags]) == 0
     losses = {str(step): loss for step, loss in val_losses(tmp_path / "x.txt").items()}

@@ -223,7 +223,7 @@ def test_more_ranks_than_micro_batches_is_refused(monkeypatch, capsys):
 def test_running_out_of_memory_names_the_flag(data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tg.GPT, "loss", lambda *args: torch.empty(2**60, dtype=torch.uint8))
     message = refusal(tg.main, monkeypatch, capsys, *toy_flags(data=data, out=tmp_path))
-    assert "out of memory: raise --micro-batches" in message
+    assert "out of memory: use more devices, or a smaller model: lower --heads" in message
 
 
 @pytest.mark.parametrize(

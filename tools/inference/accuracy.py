@@ -1,6 +1,7 @@
 """Accuracy on a synthetic task by difficulty and by loop passes: as an object, a table and a heat map."""
 
 import importlib
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,10 +126,10 @@ def _count_right(trained: Trained, task: "tasks.Task", instances: Sequence["task
 
 
 def plot_accuracy(results: Mapping[str, Accuracy], path: Path) -> None:
-    """Heat maps side by side, one for each title, on one scale from chance to 1."""
+    """Heat maps side by side, one for each title, on one scale: blue above chance, white at it, and red below."""
     widths = [len(result.difficulties) for result in results.values()]
     height = max(len(result.passes) for result in results.values())
-    size = 1 + sum(0.8 + 0.42 * max(width, 6) for width in widths), 1.5 + 0.34 * max(height, 4)
+    size = 1 + sum(0.8 + 0.42 * max(width, 6) for width in widths), 2.1 + 0.34 * max(height, 4)
     try:
         figure = new_figure(path, size)
     except cli.UsageError as error:
@@ -140,15 +141,21 @@ def plot_accuracy(results: Mapping[str, Accuracy], path: Path) -> None:
         _mark_training_range(panel, result)
         panel.set_title(printable(title), parse_math=False, pad=18)  # a name may hold $
     bar = figure.colorbar(image, ax=panels, pad=0.02)
-    bar.set_label("accuracy", labelpad=-25)  # into the gap between the two ticks
-    bar.set_ticks([chance, 1], labels=[f"chance\n{chance:.2f}", "1"])
+    bar.set_label("accuracy", labelpad=-15)  # into the gap between the ticks
+    bar.set_ticks([0, chance, 1], labels=["0", f"chance\n{chance:.2f}", "1"])
+    bar.ax.axhline(chance, color="0.2", linewidth=1)
+    caption = " ".join(dict.fromkeys(result.task.caption for result in results.values()))
+    figure.supxlabel(textwrap.fill(caption, int(13 * size[0])), size=9)
     figure.savefig(path)
 
 
 def _draw_scores(panel: Any, result: Accuracy, chance: float) -> Any:
-    image = panel.imshow(result.scores, cmap="Blues", vmin=chance, vmax=1, origin="lower", aspect="auto")
+    from matplotlib.colors import TwoSlopeNorm
+
+    scale = TwoSlopeNorm(chance, vmin=0, vmax=1)
+    image = panel.imshow(result.scores, cmap="RdBu", norm=scale, origin="lower", aspect="auto")
     for (row, column), score in np.ndenumerate(result.scores):
-        dark = score > (chance + 1) / 2
+        dark = abs(scale(score) - 0.5) > 0.3
         panel.text(column, row, f"{score:.2f}", ha="center", va="center", size=8, color="white" if dark else "0.2")
     panel.set_xticks(range(len(result.difficulties)), result.difficulties)
     panel.set_yticks(range(len(result.passes)), result.passes)

@@ -22,19 +22,21 @@ from ..inference.trained import Trained
 from ..runs.logs import read_log
 
 _SMALL_MODEL = (
-    "--preset tiny --preset record88 --device cpu --no-compile --depth 2 --no-bigram --mlp-dim 32 "
-    "--rope-base 8 --attention-scale 0.3 --step-tokens 256 --micro-batches 1 --cooldown-frac 0.8 "
-    "--lr-mul attention=1.5 head=4 --val-tokens 2048 --val-every 200"
+    "--preset tiny --preset record88 --device cpu --no-compile --layers single --no-bigram --heads 4 --mlp-dim 128 "
+    "--rope-base 8 --step-tokens 512 --micro-batches 1 --lr-scale 1 --lr-mul attention=1.5 --warmup-frac 0.1 "
+    "--cooldown-frac 0.8 --final-lr-frac 0 --val-tokens 2048 --val-every 0"
 )
-# The looped model sees only 7 tokens back in each pass, so it has to go hop by hop. Such windows would keep the
-# unlooped one from ever reaching a root, so it gets the usual ones. It also gets more steps, to make up the time.
+# The looped model sees only 7 tokens back in each pass, so it has to go hop by hop. Sharp attention and a slow LM head
+# keep a value from blurring on its way. Such windows would keep the unlooped model from ever reaching a root, so it
+# gets the usual ones, with settings that suit it, and more steps, to make up the time.
 _MODELS = {
-    "looped": "--preset recurrent --loop-layers 0 --windows 14 1 --steps 800",
-    "unlooped": "--loop-passes 1 --loop-gate none --steps 1500",
+    "looped": "--preset recurrent --windows 7 7 --steps 1200 --attention-scale 3.5 --lr-mul head=0.35 "
+    "--no-smear --set layers.0.key_shift=false",
+    "unlooped": "--steps 2600 --attention-scale 0.3 --lr-mul head=4 --extension-steps 0",
 }
 _TRAINED_HOPS = range(1, 6)
-_TESTED_HOPS = range(1, 11)
-_TESTED_PASSES = {"looped": [1, 2, 3, 4, 5, 6, 8, 10, 12, 16], "unlooped": [1]}
+_TESTED_HOPS = [1, 2, 3, 4, 5, 7, 10, 20, 30, 50]
+_TESTED_PASSES = {"looped": [1, 2, 3, 4, 6, 8, 12, 24, 36, 56], "unlooped": [1]}
 
 
 def _train_both(common: Sequence[str], extra: Sequence[str]) -> None:
@@ -57,7 +59,7 @@ def _train_both(common: Sequence[str], extra: Sequence[str]) -> None:
 def run(argv: Sequence[str]) -> None:
     parser = tg.Parser(description=__doc__, epilog="Flags after -- go to both runs.", allow_abbrev=False)
     parser.add_argument("--out", type=Path, metavar="DIR", help="a new folder; unset: one under logs/")
-    parser.add_argument("--instances", type=int, default=200, metavar="N", help="fresh ones behind each figure (200)")
+    parser.add_argument("--instances", type=int, default=100, metavar="N", help="fresh ones behind each figure (100)")
     cut = argv.index("--") if "--" in argv else len(argv)
     args = parser.parse_args(argv[:cut])
     tg.require(args.instances >= 1, f"--instances {args.instances}: must be at least 1")
@@ -69,7 +71,7 @@ def run(argv: Sequence[str]) -> None:
         raise tg.UsageError(str(error)) from error
 
     task = accuracy.tasks.TASKS["pointers"]
-    accuracy.tasks.write_task(task, _TRAINED_HOPS, out / "data", tokens=1_000_000, seed=0)
+    accuracy.tasks.write_task(task, _TRAINED_HOPS, out / "data", tokens=2_000_000, seed=0)
     places = ["--data", str(out / "data"), "--repeat-data", "--out", str(out)]
     _train_both([*_SMALL_MODEL.split(), *task.trainer_flags, *places], argv[cut + 1 :])
 

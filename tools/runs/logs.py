@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -145,6 +145,15 @@ class Run:
     @property
     def final(self) -> Point | None:
         return self.validations[max(self.validations)] if self.status == "finished" else None
+
+    def stopped_at_its_best(self) -> "Run":
+        """As if it had ended at its lowest validation. One that is unfinished may yet go lower, and stays as it is."""
+        sound = {step: point for step, point in self.validations.items() if abs(point.loss) < _LARGEST_LOSS}
+        if self.status == "unfinished" or not sound:
+            return self
+        best = min(sound, key=lambda step: sound[step].loss)
+        kept = {step: point for step, point in sound.items() if step <= best}
+        return replace(self, validations=kept, last_step=best, planned_steps=best, blew_up=False)
 
 
 def _split_prefix(line: str) -> tuple[str, str]:
