@@ -5623,7 +5623,7 @@ def _joint_norm(tensors: Sequence[Tensor]) -> Tensor:
 # 12. Data: shards of tokens, packing, and the loader
 
 # The two formats of llm.c: how a token is stored -> the magic number and the version that start the header.
-SHARD_FORMATS = {np.dtype("<u2"): (20240520, 1), np.dtype("<u4"): (20240801, 7)}
+SHARD_FORMATS: dict[np.dtype, tuple[int, int]] = {np.dtype("<u2"): (20240520, 1), np.dtype("<u4"): (20240801, 7)}
 SHARD_HEADER_BYTES = 1024
 TOKENIZER_BYTES = 100_000_000  # the most that a tokenizer's file may have
 # The SHA-256 of GPT-2's tokens with their ids, and of its merges, however a file lays them out.
@@ -7069,7 +7069,7 @@ def advising_on_memory(config: Config, world: World, resumed: bool) -> Iterator[
     except (RuntimeError, MemoryError) as error:
         if not _is_out_of_memory(error):
             raise
-        memory = _memory(world)
+        memory: float = _memory(world)
         if world.device.type == "cuda":  # another program may hold some of it
             memory = torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device)
         size = _weight_bytes(config, world)

@@ -20,6 +20,7 @@ from .trained import Trained
 
 if TYPE_CHECKING:
     from data import tasks
+    from data._task_kinds import Instance
 else:  # the sibling package is `data` in a checkout, and `looped_nanogpt_data` once installed
     tasks = importlib.import_module(__name__.replace("tools.inference.accuracy", "data.tasks"))
 
@@ -109,7 +110,7 @@ def measure(
 
 
 @torch.no_grad()
-def _count_right(trained: Trained, task: "tasks.Task", instances: Sequence["tasks.Instance"], passes: int) -> int:
+def _count_right(trained: Trained, task: "tasks.Task", instances: Sequence["Instance"], passes: int) -> int:
     """How many of the instances the model answers rightly."""
     # A run's last token is only a target. Writing the likeliest tokens gives the answer if and only if each of its
     # tokens is the likeliest after the true ones before it, so one forward pass settles that.
