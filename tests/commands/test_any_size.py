@@ -43,7 +43,7 @@ def test_the_flops_are_those_that_torch_counts(loop, data):
         trainer.forward_backward(work.batches[0], plan, None)
     counts = counter.get_flop_counts()["Global"]
     counted = sum(counts.values()) - counts.get(torch.ops.aten.bmm, 0)
-    assert tg.flops_counter(trainer.model)(plan) * plan.micro_tokens[0] == pytest.approx(counted, rel=0.03)
+    assert tg.flops_counter(trainer.model)(plan) * sum(plan.micro_tokens) == pytest.approx(counted, rel=0.03)
 
 
 def test_the_progress_bar_shows_the_loss(data, tmp_path, monkeypatch):

@@ -77,7 +77,7 @@ def test_a_run_is_stopped_resumed_scored_sampled_exported_and_fine_tuned(text_da
 
 def test_a_vocabulary_past_16_bits_agrees_with_the_cpu(tmp_path):
     shards = multilingual_shards(tmp_path)
-    run_check(f"--preset pr393 --depth 2 --no-compile --steps 4 --data {shards} --repeat-data --val-tokens 256")
+    run_check(f"--preset pr393 --depth 4 --no-compile --steps 4 --data {shards} --repeat-data --val-tokens 256")
 
 
 def test_clipped_gradients_agree_with_the_cpu_on_two_ranks():

@@ -142,7 +142,7 @@ def plot_accuracy(results: Mapping[str, Accuracy], path: Path) -> None:
         _mark_training_range(panel, result)
         panel.set_title(printable(title), parse_math=False, pad=18)  # a name may hold $
     bar = figure.colorbar(image, ax=panels, pad=0.02)
-    bar.set_label("accuracy", labelpad=-15)  # into the gap between the ticks
+    bar.ax.set_title("accuracy", size=9)
     bar.set_ticks([0, chance, 1], labels=["0", f"chance\n{chance:.2f}", "1"])
     bar.ax.axhline(chance, color="0.2", linewidth=1)
     caption = " ".join(dict.fromkeys(result.task.caption for result in results.values()))
