@@ -2348,32 +2348,13 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
     """The training loop: from `progress` to the end, or to a signal. Returns the exit status."""
     config = trainer.config
     monitor = Monitor(trainer.world, log, progress)  # watches for a loss that is not finite, and for signals
-    clock = Clock(trainer.world, progress)  # as in the speedrun, it stops for validations and checkpoints
+    clock = Clock(trainer.world, progress)
     metrics = Metrics(trainer, log, progress)  # writes metrics.jsonl
+    pauses = Pauses(trainer, log, progress, monitor, clock, metrics)  # validations and checkpoints
     plans = (plan_step(config, step) for step in range(progress.step, config.steps))
-    checkpoint = None
-
-    def due(every: int) -> bool:
-        return every > 0 and progress.step % every == 0
-
-    def validate(timed: bool = False, pair_mask: Tensor | None = None) -> None:
-        plan = validation_plan(config, progress.step)
-        pair_mask = mask_if_it_holds(pair_mask, trainer.loader.validation_tokens(), trainer.notes)
-        losses = trainer.validate(plan, clock=clock if timed else None, pair_mask=pair_mask)
-        figures = losses | vital_signs(trainer, plan)
-        metrics.validated(progress, figures)
-        log_validation(log, trainer, progress, plan, figures)
-        monitor.check("validation", losses["val_loss"], progress.step)
 
     with monitor.catching_signals(), log.progress(progress) as advance_bar, _without_gc_pauses(), metrics:
-        if progress.step == 0:
-            validate()
-        clock.start()
-        finish_pair_mask = start_pair_mask(config, trainer.world.device)  # built beside the steps, and on the clock
-        if progress.step == config.steps:  # resumed from its last checkpoint
-            validate(pair_mask=finish_pair_mask())
-        if progress.step == 0:  # the records build this table on the clock, so warm-up's copy does not count
-            trainer.loader.prefixes = prefix_table(config)
+        pauses.start_clock()
         for plan, work, data_position in trainer.loader.training(plans, position):
             loss, squared_norms = trainer.step(work, plan, measure=metrics.due(plan))
             progress.step = plan.step + 1
@@ -2382,29 +2363,77 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
             log.step(progress.step, clock.read())
             advance_bar(plan)
             monitor.read(leave=1)  # the step before, so that the GPU is never left idle
-
-            last = progress.step == config.steps
-            if last or monitor.stop_signal or due(config.val_every) or due(config.checkpoint_every):
-                pair_mask = finish_pair_mask() if last else None
-                clock.stop()
-                monitor.read(leave=0)
-                if last or due(config.val_every):
-                    timed = last and config.ngram  # as record 92 is charged for its one validation's rows
-                    validate(timed, pair_mask)
-                metrics.write()
-                if monitor.stop_signal or due(config.checkpoint_every) or (last and config.checkpoint_at_end):
-                    log.announce_checkpoint(trainer.optimizer)
-                    checkpoint = save_checkpoint(trainer, progress, data_position, shards)
-                    log.line(f"checkpoint: {checkpoint}")
-                if monitor.stop_signal and not last:
-                    log.line(f"stopped by a signal; continue with --resume {shlex.quote(str(run_folder(config)))}")
-                    return 128 + monitor.stop_signal
-                clock.start()
+            pauses.after_step(data_position, shards)
+            if monitor.stop_signal and progress.step < config.steps:
+                log.line(f"stopped by a signal; continue with --resume {shlex.quote(str(run_folder(config)))}")
+                return 128 + monitor.stop_signal
 
     log.line("peak memory allocated: {} MiB reserved: {} MiB".format(*peak_memory_mib(trainer.world.device)))
-    if checkpoint and log.active and (config.gpt2_vocab or trainer.tokenizer):
-        log.show(f"Sample from it: {sample_command(config, checkpoint)}")
+    if pauses.checkpoint and log.active and (config.gpt2_vocab or trainer.tokenizer):
+        log.show(f"Sample from it: {sample_command(config, pauses.checkpoint)}")
     return 0
+
+
+@dataclass
+class Pauses:
+    """What comes between the steps. As in the speedrun, the clock stops for validations and checkpoints."""
+
+    trainer: Trainer
+    log: Log
+    progress: Progress
+    monitor: Monitor
+    clock: Clock
+    metrics: Metrics
+    checkpoint: Path | None = None  # the latest one
+
+    def start_clock(self) -> None:
+        """After the first validation, and before the tables that the records build on the clock."""
+        config = self.trainer.config
+        if self.progress.step == 0:
+            self.validate()
+        self.clock.start()
+        self.finish_pair_mask = start_pair_mask(config, self.trainer.world.device)  # built beside the steps
+        if self.progress.step == config.steps:  # resumed from its last checkpoint
+            self.validate(pair_mask=self.finish_pair_mask())
+        if self.progress.step == 0:  # warm-up's copy does not count
+            self.trainer.loader.prefixes = prefix_table(config)
+
+    def after_step(self, position: Position, shards: dict[str, list[int]]) -> None:
+        """Validate and save, if either is due."""
+        config, step = self.trainer.config, self.progress.step
+        last = step == config.steps
+
+        def due(every: int) -> bool:
+            return every > 0 and step % every == 0
+
+        validating = last or due(config.val_every)
+        saving = due(config.checkpoint_every) or (last and config.checkpoint_at_end)
+        if not (validating or saving or self.monitor.stop_signal):
+            return
+
+        pair_mask = self.finish_pair_mask() if last else None
+        self.clock.stop()
+        self.monitor.read(leave=0)
+        if validating:
+            timed = last and config.ngram  # as record 92 is charged for its one validation's rows
+            self.validate(timed, pair_mask)
+        self.metrics.write()
+        if saving or self.monitor.stop_signal:
+            self.log.announce_checkpoint(self.trainer.optimizer)
+            self.checkpoint = save_checkpoint(self.trainer, self.progress, position, shards)
+            self.log.line(f"checkpoint: {self.checkpoint}")
+        if last or not self.monitor.stop_signal:
+            self.clock.start()
+
+    def validate(self, timed: bool = False, pair_mask: Tensor | None = None) -> None:
+        trainer, progress = self.trainer, self.progress
+        plan = validation_plan(trainer.config, progress.step)
+        pair_mask = mask_if_it_holds(pair_mask, trainer.loader.validation_tokens(), trainer.notes)
+        losses = trainer.validate(plan, clock=self.clock if timed else None, pair_mask=pair_mask)
+        figures = losses | vital_signs(trainer, plan)
+        self.metrics.validated(progress, figures)
+        log_validation(self.log, trainer, progress, plan, figures)
+        self.monitor.check("validation", losses["val_loss"], progress.step)
 
 
 ########################################################################################################################
@@ -3608,6 +3637,27 @@ def _centred_sigmoid(
 
 
 @_triton_jit
+def _pointer_mixture(
+    softmax: tl.tensor, alpha: tl.tensor, weight: tl.tensor, copy: tl.tensor, copy_grad: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As _pointer_terms and plain_loss, for one position. `softmax` is the next token's share, and `alpha` the gate's.
+
+    Stores the gradient of `copy`. Returns the mixture's cross-entropy, and the weights that give its gradient as that
+    of two plain cross-entropies: the next token's and the gate's.
+    """
+    copied = tl.load(copy)
+    sink = tl.load(copy + 1)
+    inverse = 1 / tl.maximum(1 - alpha, 1e-6)
+    from_softmax = softmax * (1 + alpha * sink * inverse)
+    by_alpha = softmax * sink * inverse * tl.where(1 - alpha < 1e-6, 1.0, inverse) + copied
+    probability = from_softmax + alpha * copied + 1e-9
+    share = tl.load(weight) / probability
+    tl.store(copy_grad, -share * alpha)
+    tl.store(copy_grad + 1, -share * softmax * alpha * inverse)
+    return -tl.log(probability), share * from_softmax, share * alpha * by_alpha
+
+
+@_triton_jit
 def loss_kernel(
     logits: tl.tensor, ids: tl.tensor, weights: tl.tensor, losses: tl.tensor, grad: tl.tensor,
     copy: tl.tensor, copy_grad: tl.tensor, V: tl.constexpr, K: tl.constexpr, GATE: tl.constexpr,
@@ -3640,22 +3690,12 @@ def loss_kernel(
     target_odds = tl.exp2(EXPONENT * target_t)
     cross_entropies = tl.log(total) - CAP / 2 * target_t
     slope_weights = target_weights
-    if copy is not None:  # as _pointer_terms and plain_loss. The gate is target K
+    if copy is not None:  # the gate is target K
         softmax = tl.sum(tl.where(k == 0, target_odds, 0.0)) / total
         alpha = tl.sum(tl.where(k == K, target_odds, 0.0)) / total
-        copied = tl.load(copy + 2 * row)
-        sink = tl.load(copy + 2 * row + 1)
-        inverse = 1 / tl.maximum(1 - alpha, 1e-6)
-        from_softmax = softmax * (1 + alpha * sink * inverse)
-        by_alpha = softmax * sink * inverse * tl.where(1 - alpha < 1e-6, 1.0, inverse) + copied
-        probability = from_softmax + alpha * copied + 1e-9
-        share = tl.load(weights) / probability
-        tl.store(copy_grad + 2 * row, -share * alpha)
-        tl.store(copy_grad + 2 * row + 1, -share * softmax * alpha * inverse)
-        cross_entropies = tl.where(k == 0, -tl.log(probability), cross_entropies)
-        slope_weights = tl.where(
-            k == 0, share * from_softmax, tl.where(k == K, share * alpha * by_alpha, target_weights)
-        )
+        mixed, on_token, on_gate = _pointer_mixture(softmax, alpha, weights, copy + 2 * row, copy_grad + 2 * row)
+        cross_entropies = tl.where(k == 0, mixed, cross_entropies)
+        slope_weights = tl.where(k == 0, on_token, tl.where(k == K, on_gate, target_weights))
     tl.store(losses + row, tl.sum(target_weights * cross_entropies))
     odds_factor = tl.sum(slope_weights) / total * SLOPE
 
