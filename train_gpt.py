@@ -8475,7 +8475,7 @@ def _flag_options(hint: Any) -> dict[str, Any]:
         return {"choices": arguments}
     options = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
     if origin is tuple:
-        options |= {"action": "extend", "nargs": "+"}
+        options["nargs"] = "+"
     return options
 
 
@@ -8497,6 +8497,8 @@ def settings_parser(description: str) -> Parser:
         how: dict[str, Any] = {"metavar": "NAME"} if name == "layers" else _flag_options(tuple[str, ...])
         if name not in ("layers", "set"):  # all in one list, each with its flag, so that the last typed counts
             how |= {"dest": "set", "type": f"{flag(name)} {{}}".format}
+        if name != "layers":  # edits add up, where a setting given again replaces its values
+            how["action"] = "extend"
         actions.append(group.add_argument(flag(name), help=text, **how))
     bare = preset_config("full", None)
     for title, items in settings_by_title().items():

@@ -35,6 +35,18 @@ def test_the_last_size_holds_and_flags_come_last():
     assert config_of("--steps 77 --preset tiny --preset pr393") == expected
 
 
+@pytest.mark.parametrize(
+    ("line", "name", "values"),
+    [
+        ("--windows 14 1 --windows 7 7", "windows", (7, 7)),
+        ("--windows 7 7 --earlier-windows 1 2 --earlier-windows 3 4", "earlier_windows", (3, 4)),
+        ("--candidates 16 32 48 --candidates 32 64 96", "candidates", (32, 64, 96)),
+    ],
+)
+def test_a_setting_of_several_values_given_again_is_replaced(line, name, values):
+    assert getattr(config_of(line), name) == values
+
+
 @pytest.mark.parametrize("size", tg.SIZES)
 def test_a_size_alone_is_pr393_with_the_loop(size):
     assert config_of(f"--preset {size}") == config_of(f"--preset {size} --preset pr393 --loop-passes 2 --fit-memory")
