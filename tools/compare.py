@@ -64,7 +64,7 @@ def extract(groups: Sequence[Group], folder: Path) -> None:
 
 def run(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("groups", nargs="+", metavar="GROUP", help="a log, a folder of logs, or a published result")
+    parser.add_argument("groups", nargs="+", metavar="GROUP", help="a log, a folder or .tar.xz, or a published result")
     parser.add_argument("--target", type=float, default=3.28, help="the loss to get below (3.28)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the curves to a .png, .svg or .pdf")
     parser.add_argument(

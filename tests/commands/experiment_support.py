@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 
 from support import ROOT
 
@@ -40,6 +41,13 @@ def example(words):
     lines = (ROOT / "docs" / "experiments.md").read_text("utf-8").splitlines()
     (line,) = [line for line in lines if line.startswith("    python tools/") and words in line]
     return shlex.split(line)[2:]
+
+
+def pack(folder, check=True):
+    """With the command of docs/experiments.md."""
+    paragraphs = (ROOT / "docs" / "experiments.md").read_text("utf-8").split("\n\n")
+    (command,) = [paragraph for paragraph in paragraphs if "tar -cJf" in paragraph]
+    subprocess.run(command, shell=True, cwd=folder, check=check)
 
 
 def training_example(words):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from checkpoint_support import random_checkpoint, small_tokenizer, text_checkpoint
-from experiment_support import example, put
+from experiment_support import example, pack, put
 from support import ROOT, refusal, toy_flags, val_losses
 from sweep_support import QUICK, enter_scratch
 
@@ -161,6 +161,15 @@ def test_a_forks_name_is_not_reused_for_something_else(capsys, monkeypatch):
     put(Path("stand_in.py"), STAND_IN + "# edited\n")
     assert sweep.run([*QUICK, "--variant", "a="]) == 0
     assert "may have been run with another stand_in.py" in capsys.readouterr().err
+
+
+def test_a_packed_sweep_goes_on(capsys, monkeypatch):
+    assert sweep.run([*QUICK, "--variant", "a="]) == 0
+    pack(Path("s"))
+    assert "other flags" in refusal(sweep.main, monkeypatch, capsys, *QUICK, "--variant", "a=--muon-lr 1")
+    assert sweep.run([*QUICK, "--variant", "a=", "--seeds", "1", "2"]) == 0
+    assert [log.name for log in Path("s/a").glob("*.txt")] == ["seed2.txt"]
+    assert "| a | 2 |" in Path("s/README.md").read_text("utf-8")
 
 
 def test_what_a_person_wrote_in_the_readme_stays():

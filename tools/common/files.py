@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
+from . import archive
 from .cli import UsageError, cause_of, need
 
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
@@ -22,9 +23,9 @@ def plain_name(path: Path) -> Path:
 
 
 def stored_file(path: Path) -> Path | None:
-    """The file, or the one that it was compressed to."""
+    """The file, or the one that it was compressed to. It may be in an archive."""
     candidates = [path.with_name(path.name + suffix) for suffix in ("", *_COMPRESSIONS)]
-    return next(filter(Path.is_file, candidates), None)
+    return next(filter(Path.is_file, candidates), None) or next(filter(archive.is_file, candidates), None)
 
 
 def _decoded_lines(path: Path) -> Iterator[str]:
@@ -32,7 +33,7 @@ def _decoded_lines(path: Path) -> Iterator[str]:
     from xopen import xopen
 
     try:
-        with xopen(path, "rb", threads=0) as raw:
+        with xopen(archive.packed_file(path) or path, "rb", threads=0) as raw:
             stream = io.BufferedReader(cast(io.RawIOBase, raw))
             if stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's > writes
                 raise UsageError(f"{path} is UTF-16 text; save it as UTF-8")

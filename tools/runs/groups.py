@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..common import archive
 from ..common.cli import UsageError, need
 from ..common.files import plain_name, stored_file
 from .likeness import by_experiment, without_copies
@@ -48,19 +49,19 @@ def _log_of(folder: Path) -> Path | None:
 
 
 def _is_run_folder(path: Path) -> bool:
-    if not path.is_dir():
+    if not archive.is_dir(path):
         return False
-    only_a_lock = not any(path.glob("[!.]*"))
+    only_a_lock = not archive.entries(path, "[!.]*")
     return bool(only_a_lock or _log_of(path) or stored_file(path / "metrics.jsonl") or any(path.glob("step_*")))
 
 
 def _may_be_log(path: Path) -> bool:
-    return path.is_file() and plain_name(path).suffix.lower() in _LOG_SUFFIXES
+    return archive.is_file(path) and plain_name(path).suffix.lower() in _LOG_SUFFIXES
 
 
 def _read_folder(folder: Path, note: Callable[[str], None]) -> list[Run]:
     runs = []
-    for file in sorted(folder.iterdir()):
+    for file in archive.entries(folder):
         try:
             if _is_run_folder(file):
                 continue
@@ -69,7 +70,7 @@ def _read_folder(folder: Path, note: Callable[[str], None]) -> list[Run]:
             note(f"skipped {file}: {error}")
             continue
         if not found and not file.name.startswith("."):
-            note(f"skipped {file}: {'a folder; name it to read it' if file.is_dir() else 'not a log'}")
+            note(f"skipped {file}: {'a folder; name it to read it' if archive.is_dir(file) else 'not a log'}")
         runs += found
     return runs
 
@@ -77,7 +78,7 @@ def _read_folder(folder: Path, note: Callable[[str], None]) -> list[Run]:
 def read_group(name: str, note: Callable[[str], None]) -> Group:
     path = Path(name)
     published = {file.stem: file for file in PUBLISHED.glob("*.json")}
-    if not path.exists():
+    if not archive.exists(path):
         if name not in published:
             raise UsageError(f"{name} is no file, folder or published result ({', '.join(sorted(published))})")
         return Group(name, [], json.loads(published[name].read_text(encoding="utf-8")))
@@ -86,9 +87,9 @@ def read_group(name: str, note: Callable[[str], None]) -> Group:
     # A run's folder, or the metrics in it, stand for the run.
     if plain_name(path).name == "metrics.jsonl":
         path = _log_of(path.parent) or path
-    elif path.is_dir() and not any(map(_may_be_log, path.glob("[!.]*"))):
+    elif archive.is_dir(path) and not any(map(_may_be_log, archive.entries(path, "[!.]*"))):
         path = _log_of(path) or path
-    runs = _read_folder(path, note) if path.is_dir() else read_runs(path)
+    runs = _read_folder(path, note) if archive.is_dir(path) else read_runs(path)
     if runs is None:
         raise UsageError(f"{name} holds no run: it has NUL bytes, so it is a binary file or UTF-16")
     if not runs:

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import train_gpt as tg
 
+from ..common import archive
 from ..common.cli import UsageError, note
 from ..common.files import stored_file, write_whole
 from ..runs.logs import Run, read_log
@@ -157,7 +158,7 @@ class Stock:
         self.fitted = tg.free_to_fit(self.config, vars(tg.settings_parser(name).parse_args(flags)))
 
     def check_folder(self, folder: Path) -> None:
-        if (folder / _FORK_FILE).exists() and any(folder.glob("seed*")):
+        if (folder / _FORK_FILE).exists() and archive.entries(folder, "seed*"):
             raise UsageError(f"{folder} was run with another script; rename the variant or change --out")
 
     def check_done(self, log: Path, run: Run) -> None:
@@ -194,7 +195,7 @@ class Fork:
             raise UsageError(f"variant {name}: the sweep sets --seed, --out, --run-id and --resume itself")
 
     def check_folder(self, folder: Path) -> None:
-        if not any(folder.glob("seed*")):
+        if not archive.entries(folder, "seed*"):
             return
         kept = folder / _FORK_FILE
         try:
@@ -225,7 +226,7 @@ class Fork:
         if done.returncode:
             cause = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ") or f"status {done.returncode}"
             raise UsageError(f"variant {self.name}: {self.script.name} --dry-run: {cause}")
-        if not any(folder.glob("seed*")):
+        if not archive.entries(folder, "seed*"):
             folder.mkdir(parents=True, exist_ok=True)
             kept = {"script": self.script.name, "sha256": self.digest, "flags": self.flags}
             write_whole(folder / _FORK_FILE, json.dumps(kept).encode() + b"\n")
