@@ -9,6 +9,7 @@ from typing import TypeVar
 from train_gpt import UsageError, require
 
 from . import _limits
+from ._configurations import one_configuration
 from ._formats import ENDINGS, format_of
 from ._hub import HubPath, Place, files_of
 from ._output import OWN_SHARD_NAME, RECORD_NAMES, record_files
@@ -84,15 +85,16 @@ def _files_in(folder: Path, skipped: Skipped, format: str | None) -> list[Path]:
     return files
 
 
-def _files_on_hub(given: HubPath, skipped: Skipped, format: str | None) -> list[HubPath]:
+def _files_on_hub(given: HubPath, note: Callable[[str], None], skipped: Skipped, format: str | None) -> list[HubPath]:
     """As in a folder, but there a README is always the data set's card."""
-    files = files_of(given)
+    files, card = files_of(given)
     if files == [given]:
         return files
     with_shards = {file.path.parent for file in files if OWN_SHARD_NAME.fullmatch(file.name)}
     files = [file for file in files if not (file.name in RECORD_NAMES and file.path.parent in with_shards)]
     cards = {file for file in files if ABOUT_THE_DATA.fullmatch(file.name)}
-    return _wanted(_without(files, cards, "it describes the data set", skipped), given, skipped, format)
+    files = _without(files, cards, "it describes the data set", skipped)
+    return _wanted(one_configuration(given, files, card, note), given, skipped, format)
 
 
 def _without(files: list[_Kind], unwanted: set[_Kind], why: str, skipped: Skipped) -> list[_Kind]:
@@ -122,7 +124,7 @@ def find_files(inputs: list[Place], note: Callable[[str], None], format: str | N
     files: list[Place] = []
     for given in inputs:
         if isinstance(given, HubPath):
-            found = _files_on_hub(given, skipped, format)
+            found = _files_on_hub(given, note, skipped, format)
             size = sum(file.size for file in found)
             note(f"{given}: {len(found)} file(s), {size / 1e6:,.1f} MB, at revision {found[0].commit}")
             files += found

@@ -8,22 +8,26 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
-from urllib.parse import unquote
+from typing import Any, Literal
+from urllib.parse import quote, unquote
 
-from huggingface_hub import HfApi, constants, hf_hub_url
+from huggingface_hub import constants, hf_hub_url
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
 from train_gpt import UsageError, require
 
 from . import _limits
 
-ADDRESS = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/+(.*))?")
+ADDRESS = re.compile(
+    r"hf://datasets/(?P<repository>[\w.-]+/[\w.-]+)"
+    r"(?::(?P<configuration>[^@/]+))?"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?"
+    r"(?:/+(?P<path>.*))?"
+)
 WILDCARD = re.compile(r"[*?\[]")
 BLOCK_BYTES = 1 << 23
-TRY_AGAIN = (408, 429, 500, 502, 503, 504)
+TRY_AGAIN = (408, 429, *range(500, 600))
 CAUSES = {  # the first that fits
     GatedRepoError: "the data set is gated; accept its terms on the hub, and run: hf auth login",
     RepositoryNotFoundError: "the hub has no such data set; if it is private, run: hf auth login",
@@ -39,14 +43,16 @@ class HubPath:
     repository: str
     revision: str  # as it was typed, if it was
     path: PurePosixPath
+    configuration: str = ""  # only an input has one
     # Only a file has these.
     given: "HubPath | None" = dataclasses.field(default=None, compare=False)
     commit: str = dataclasses.field(default="", compare=False)
     size: int = dataclasses.field(default=0, compare=False)
 
     def __str__(self) -> str:
+        configuration = f":{self.configuration}" if self.configuration else ""
         revision = f"@{self.revision}" if self.revision else ""
-        return "/".join(["hf://datasets", self.repository + revision, *self.path.parts])
+        return "/".join(["hf://datasets", self.repository + configuration + revision, *self.path.parts])
 
     @property
     def name(self) -> str:
@@ -80,8 +86,10 @@ Place = Path | HubPath
 def parse_address(text: str) -> HubPath:
     found = ADDRESS.fullmatch(text)
     if not found or ".." in text.split("/"):
-        raise UsageError(f"{text}: a data set on the hub is written hf://datasets/OWNER/NAME[@REVISION][/PATH]")
-    return HubPath(found[1], found[2] or "", PurePosixPath(found[3] or ""))
+        form = "hf://datasets/OWNER/NAME[:CONFIGURATION][@REVISION][/PATH]"
+        raise UsageError(f"{text}: a data set on the hub is written {form}")
+    parts = found.groupdict("")
+    return HubPath(parts["repository"], parts["revision"], PurePosixPath(parts["path"]), parts["configuration"])
 
 
 @contextlib.contextmanager
@@ -92,6 +100,47 @@ def _asking_for(place: HubPath) -> Iterator[None]:
         said = str(error).strip().partition("\n")[0] or type(error).__name__
         cause = next((cause for kind, cause in CAUSES.items() if isinstance(error, kind)), said)
         raise UsageError(f"cannot fetch {place}: {cause}") from error
+
+
+def _request(method: Literal["GET", "POST"], url: str, headers: dict[str, str] | None = None, **options: Any) -> Any:
+    """Every call goes through here, and not through the client's HfApi, which tries only some of them again."""
+    response = http_backoff(
+        method,
+        url,
+        headers=build_hf_headers() | (headers or {}),
+        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        retry_on_status_codes=TRY_AGAIN,
+        **options,
+    )
+    hf_raise_for_status(response)
+    return response
+
+
+def _api_url(place: HubPath, *parts: str) -> str:
+    quoted = [quote(part, safe="") for part in parts]
+    return "/".join([constants.ENDPOINT, "api/datasets", place.repository, *quoted])
+
+
+def _info(place: HubPath) -> dict[str, Any]:
+    revision = ["revision", unquote(place.revision)] if place.revision else []
+    return _request("GET", _api_url(place, *revision), params={"expand": ["sha", "cardData"]}).json()
+
+
+def _entries_at(place: HubPath, commit: str, paths: list[str]) -> list[dict[str, Any]]:
+    return _request("POST", _api_url(place, "paths-info", commit), data={"paths": paths}).json()
+
+
+def _entries_below(place: HubPath, commit: str, top: list[str]) -> Iterator[dict[str, Any]]:
+    page = _request("GET", _api_url(place, "tree", commit, *top), params={"recursive": True})
+    yield from page.json()
+    while "next" in page.links:
+        page = _request("GET", page.links["next"]["url"])
+        yield from page.json()
+
+
+def _sizes(entries: list[dict[str, Any]]) -> dict[PurePosixPath, int]:
+    """Of those that are files."""
+    return {PurePosixPath(entry["path"]): entry["size"] for entry in entries if entry["type"] == "file"}
 
 
 class _Blocks(io.RawIOBase):
@@ -119,14 +168,7 @@ class _Blocks(io.RawIOBase):
         with _asking_for(file):
             url = hf_hub_url(file.repository, str(file.path), repo_type="dataset", revision=file.commit)
             headers = {"Range": f"bytes={self.at}-{self.at + size - 1}", "Accept-Encoding": "identity"}
-            response = http_backoff(
-                "GET",
-                url,
-                headers=build_hf_headers() | headers,
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-                retry_on_status_codes=TRY_AGAIN,
-            )
-            hf_raise_for_status(response)
+            response = _request("GET", url, headers)
             sent = len(response.content)
             require(sent == size, f"the server sent {sent:,} bytes for a range of {size:,}")
         buffer[:size] = response.content
@@ -134,49 +176,43 @@ class _Blocks(io.RawIOBase):
         return size
 
 
-def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+def matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     """Is this the path that the pattern names, or one below it? ** stands for any folders."""
     if not pattern or not parts:
         return not pattern
     if pattern[0] == "**":
-        return any(_matches(parts[skip:], pattern[1:]) for skip in range(len(parts)))
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+        return any(matches(parts[skip:], pattern[1:]) for skip in range(len(parts)))
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and matches(parts[1:], pattern[1:])
 
 
-def files_of(given: HubPath) -> list[HubPath]:
-    """The file itself, or else those that are not hidden, in name order. All are of one commit."""
-    api = HfApi()
-    top = str(given.fixed) if given.fixed.parts else None
+def files_of(given: HubPath) -> tuple[list[HubPath], dict[str, Any]]:
+    """The file itself, or else those that are not hidden, in name order; and the card. All are of one commit."""
+    top = [str(given.fixed)] if given.fixed.parts else []
     with _asking_for(given):
-        revision = unquote(given.revision) or None
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        commit = api.dataset_info(given.repository, revision=revision, timeout=timeout, expand=["sha"]).sha
+        info = _info(given)
+        commit = info.get("sha")
         if not commit:
             raise UsageError("the server names no commit")
-        where: dict[str, Any] = {"repo_type": "dataset", "revision": commit}
-        entries = api.get_paths_info(given.repository, [top], **where) if top else []
-        if not any(isinstance(entry, RepoFile) for entry in entries):
-            tree = api.list_repo_tree(given.repository, top, recursive=True, **where)
-            entries = list(itertools.islice(tree, _limits.FILES + 1))
+        entries = _entries_at(given, commit, top) if top else []
+        if not _sizes(entries):
+            entries = list(itertools.islice(_entries_below(given, commit, top), _limits.FILES + 1))
+        sizes = _sizes(entries)
     require(len(entries) <= _limits.FILES, f"{given} holds more than the limit of {_limits.FILES:,} files; name a part")
 
     files = []
-    for entry in entries:
-        path = PurePosixPath(entry.path)
+    for path, size in sizes.items():
         is_hidden = any(part.startswith(".") for part in path.parts[len(given.fixed.parts) :])
-        if isinstance(entry, RepoFile) and not is_hidden and _matches(path.parts, given.path.parts):
-            files.append(dataclasses.replace(given, path=path, given=given, commit=commit, size=entry.size))
+        if not is_hidden and matches(path.parts, given.path.parts):
+            files.append(HubPath(given.repository, given.revision, path, given=given, commit=commit, size=size))
     require(files, f"{given} stands for no file")
-    return sorted(files)
+    return sorted(files), info.get("cardData") or {}
 
 
 def copy_beside(file: HubPath, names: Sequence[str], limit: int, folder: Path) -> None:
     """Those of these small files that lie beside `file`, into `folder`. Of a longer one, a byte beyond `limit`."""
     paths = [str(file.path.with_name(name)) for name in names]
     with _asking_for(file):
-        entries = HfApi().get_paths_info(file.repository, paths, repo_type="dataset", revision=file.commit)
-    for entry in entries:
-        if isinstance(entry, RepoFile):
-            found = dataclasses.replace(file, path=PurePosixPath(entry.path), size=entry.size)
-            with found.open("rb") as stream:
-                (folder / found.name).write_bytes(stream.read(limit + 1))
+        sizes = _sizes(_entries_at(file, file.commit, paths))
+    for path, size in sizes.items():
+        with dataclasses.replace(file, path=path, size=size).open("rb") as stream:
+            (folder / path.name).write_bytes(stream.read(limit + 1))

@@ -42,6 +42,11 @@ def _parse(name: str) -> _Name:
     return _Name("test" if "test" in splits else "val" if splits else None, rest)
 
 
+def split_named(name: str) -> str | None:
+    """The split that a word of the name stands for: train, val or test."""
+    return _parse(name).split
+
+
 def _labels(siblings: Iterable[Path], is_near: Callable[[Path], bool]) -> dict[Path, str]:
     """A word such as "test" may be just a word. It names a split if it is all that the name says, if "train" stands
     beside it, or if another name differs in nothing else: ptb.test.txt and ptb.train.txt."""

@@ -22,6 +22,7 @@ from data import _hub, _limits, prepare
 SET = "hf://datasets/us/notes"
 COMMIT = "c" * 40
 BLOCK = 1 << 16
+PAGE = 3  # entries of a listing
 
 
 def parquet(texts):
@@ -39,7 +40,10 @@ PACKED = {
 
 
 class Hub(BaseHTTPRequestHandler):
-    """The fixture gives each test its own `files`, `sent` and `faults`."""
+    """The fixture gives each test its own `files`, `card`, `sent`, `faults` and `outages`."""
+
+    card = None
+    outages = ()  # each is a part of a URL, and the status to answer it with once
 
     def log_message(self, *args):
         pass
@@ -68,7 +72,17 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(503)
         return self.answer(206, body[:-1] if fault == "cut" else body, Content_Length=len(body))
 
+    def send_page(self, entries):
+        url = urlsplit(self.path)
+        start = int(parse_qs(url.query).get("cursor", [0])[0])
+        link = f'<{constants.ENDPOINT}{url.path}?cursor={start + PAGE}>; rel="next"'
+        more = {"Link": link} if start + PAGE < len(entries) else {}
+        return self.answer(200, entries[start : start + PAGE], **more)
+
     def do_GET(self):
+        form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+        if self.outages and self.outages[-1][0] in self.path:
+            return self.answer(self.outages.pop()[1])
         path = unquote(urlsplit(self.path).path)
         if path.startswith("/storage/"):
             return self.send_range(path.removeprefix("/storage/"))
@@ -79,16 +93,17 @@ class Hub(BaseHTTPRequestHandler):
         if call in ("", "revision"):
             is_known = rest in ("", "v1", "refs/convert/parquet", COMMIT)
             info = {"id": repository, "sha": COMMIT}
+            if "expand=cardData" in self.path:
+                info["cardData"] = self.card
             return self.answer(200, info) if is_known else self.answer(404, X_Error_Code="RevisionNotFound")
         commit, _, name = rest.partition("/")
         if commit != COMMIT:
             return self.answer(400)
         if call == "paths-info":
-            names = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
-            return self.answer(200, self.entries(names.__contains__))
+            return self.answer(200, self.entries(form["paths"].__contains__))
         if call == "tree":
             below = self.entries(lambda file: not name or file.startswith(name + "/"))
-            return self.answer(200, below) if below else self.answer(404, X_Error_Code="EntryNotFound")
+            return self.send_page(below) if below else self.answer(404, X_Error_Code="EntryNotFound")
         if repository == "us/gated" and self.headers["Authorization"] != "Bearer hf_ours":
             return self.answer(401, X_Error_Code="GatedRepo")
         return self.answer(302, Location="/storage/" + self.path.partition(COMMIT + "/")[2])
@@ -99,7 +114,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch):
     tg.load_tokenizer(None)  # now, since our hub has none
-    handler = type("OneHub", (Hub,), {"files": {}, "sent": Counter(), "faults": []})
+    handler = type("OneHub", (Hub,), {"files": {}, "sent": Counter(), "faults": [], "card": {}, "outages": []})
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -192,6 +207,99 @@ def test_passing_faults_are_ridden_out_and_a_token_opens_a_gate(hub, tmp_path, m
     monkeypatch.setenv("HF_TOKEN", "hf_ours")
     out = prepared(tmp_path, "hf://datasets/us/gated")
     assert sorted(texts_in(out, "train") + texts_in(out, "val")) == sorted(notes(50)) and not hub.faults
+
+
+@pytest.mark.parametrize("status", [429, 502, 520])
+@pytest.mark.parametrize("call", ["notes?expand", "/paths-info/", "/tree/", "cursor", "/resolve/"])
+def test_every_call_is_tried_again_five_times(call, status, hub, tmp_path, monkeypatch, capsys):
+    texts = list("abcde")
+    hub.files.update({f"data/{text}.txt": text.encode() for text in texts})
+    flags = f"{SET}/data", "--val", saved(tmp_path / "val.txt", "Held out.")
+    hub.outages.extend([(call, status)] * 5)
+    assert texts_in(prepared(tmp_path, *flags), "train") == texts and not hub.outages
+
+    hub.outages.extend([(call, status)] * 6)
+    message = refusal(prepare.main, monkeypatch, capsys, *flags, "--out", tmp_path / "again")
+    assert message.startswith(f"error: cannot fetch {SET}/data") and str(status) in message
+
+
+def add_named_texts(hub, names):
+    """Each file's text is its name."""
+    hub.files.update({f"{name}.txt": name.encode() for name in names.split()})
+
+
+def texts_read(tmp_path, address):
+    out = prepared(tmp_path, address, "--ignore-splits", "--val", saved(tmp_path / "val.txt", "Held out."))
+    return " ".join(texts_in(out, "train"))
+
+
+CONFIGURATIONS = [
+    {"config_name": "small", "data_files": "sample/small/*"},
+    {"config_name": "large", "data_dir": "sample/large"},
+    {"config_name": "2013", "data_files": ["data/2013/*.txt"]},
+    {"config_name": "all", "data_files": [{"split": "train", "path": "data/*/*"}]},
+]
+
+
+@pytest.mark.parametrize(
+    ("default", "tail", "wanted"),
+    [
+        ({"default": True}, "", "data/2013/a data/2014/a"),
+        ({"config_name": "default"}, "", "data/2013/a data/2014/a"),
+        ({"default": True}, ":small", "sample/small/a"),
+        ({}, ":large@v1", "sample/large/a sample/large/b"),
+        ({}, ":all/data/2014", "data/2014/a"),
+        ({}, "/data", "data/2013/a data/2014/a"),
+        ({}, "/sample/large", "sample/large/a sample/large/b"),
+        ({}, "/sample/*", "sample/large/a sample/large/b sample/small/a"),
+    ],
+)
+def test_one_configuration_of_the_card_is_read(default, tail, wanted, hub, tmp_path):
+    add_named_texts(hub, "data/2013/a data/2014/a sample/small/a sample/large/a sample/large/b")
+    hub.card["configs"] = [*CONFIGURATIONS[:-1], CONFIGURATIONS[-1] | default]
+    assert texts_read(tmp_path, SET + tail) == wanted
+
+
+def test_files_outside_the_only_configuration_are_left_out(hub, tmp_path, capsys):
+    add_named_texts(hub, "data/2013/a raw/a")
+    hub.card["configs"] = CONFIGURATIONS[2:3]
+    assert texts_read(tmp_path, SET) == "data/2013/a"
+    assert "reading the configuration 2013, which has 1 of its 2 files" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("card", "tail", "names", "listed", "first"),
+    [
+        (CONFIGURATIONS, "", "sample/small/a data/2014/a", "small, all", "sample/small/a"),
+        (CONFIGURATIONS, "/sample", "sample/small/a sample/large/a", "small, large", "sample/small/a"),
+        ([], "", "raw/test raw/train v1/test v1/train", "raw, v1", "raw/test raw/train"),
+        ([], "@refs/convert/parquet", "de/train/0 en/train/0", "de, en", "de/train/0"),
+    ],
+)
+def test_with_no_default_the_refusal_shows_how_to_choose(
+    card, tail, names, listed, first, hub, tmp_path, monkeypatch, capsys
+):
+    add_named_texts(hub, names)
+    hub.card["configs"] = card
+    message = refusal(prepare.main, monkeypatch, capsys, SET + tail, "--out", tmp_path / "out")
+    assert f"has 2 configurations and no default: {listed};" in message and not hub.sent
+    one, every = re.findall(r"hf://[^\s',]+", message)[1:]
+    assert texts_read(tmp_path / "one", one) == first
+    assert texts_read(tmp_path / "every", every).split() == sorted(names.split())
+    assert f"there are {listed}" in refusal(prepare.main, monkeypatch, capsys, f"{SET}:no{tail}", "--out", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "CC-MAIN-2013/train-0 CC-MAIN-2014/train-0",
+        "data/CC-MAIN-2013/test data/CC-MAIN-2013/train data/CC-MAIN-2014/test data/CC-MAIN-2014/train",
+        "test/a train/a",
+    ],
+)
+def test_mere_folders_are_not_configurations(names, hub, tmp_path):
+    add_named_texts(hub, names)
+    assert texts_read(tmp_path, SET) == names
 
 
 @pytest.mark.parametrize("ending", ["jsonl.gz", "parquet"])
