@@ -46,8 +46,8 @@ import importlib.util
 import itertools
 import json
 import math
-import mmap
 import os
+import pickle
 import platform
 import re
 import resource
@@ -55,8 +55,10 @@ import shlex
 import shutil
 import signal
 import struct
+import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 import types
 import typing
@@ -163,7 +165,7 @@ class Config:
     mix_groups: int | None = setting(None, "those groups; unset: the width's largest divisor to 12", least=1)
 
     # The loop: a span of layers that runs several times, with the same weights
-    loop_layers: str | None = setting(None, "the looped span, both ends included; unset: 4-5, scaled to the depth")
+    loop_layers: str | None = setting(None, "the span, as FIRST-LAST; unset: 4-5 by depth, or 5 with no recipe named")
     loop_passes: int = setting(2, "times the span runs", least=1)
     loop_min_passes: int | None = setting(None, "draw each step's passes from this number up", least=1)
     loop_backprop: int | None = setting(None, "backpropagate through only this many last passes", least=1)
@@ -677,6 +679,10 @@ PR_393 = shortened(PR_393, durations=(280, 315, 379, 59), tiny_steps=153)
 
 # A run that names no recipe takes the first, with the loop. Naming one switches the loop off: it is then as published.
 RECIPES = {recipe.name: recipe for recipe in (PR_393, PR_391, RECORD_92, RECORD_88)}
+
+# The loop of a run that names no recipe: layer 5 runs once without gradients, and then again, reading that first result
+# through the gate. While the gate is closed, as it is at the start, that is exactly the recipe's own model.
+DEFAULT_LOOP: dict[str, Any] = dict(loop_carry="restart", loop_backprop=1)
 
 # Each size says how it differs from Config's defaults.
 SIZES: dict[str, dict[str, Any]] = {
@@ -1416,7 +1422,7 @@ class Attention(nn.Module):
         self.value_gate = constant(0, config.heads, GATE_CHANNELS) if layer.value_embed and not layer.mudd else None
 
     def forward(self, x: Tensor, context: Context, mix: Coefficients, recall: Recall | None) -> Tensor:
-        """x: (T, d) -> (T, d). `recall` comes from the loop, in the layers of its span."""
+        """x: (T, d) -> what the layer adds to it, (T, d). `recall` comes from the loop, in the layers of its span."""
         layer, kernels = self.layer, context.kernels
         attn_input = rms(context.saved[layer.reads] if layer.reads else x)
         if recall is not None:
@@ -1448,7 +1454,12 @@ class Attention(nn.Module):
         if layer.head_gate:
             opening = mix["head_gate"] if self.head_gate is None else gate(attn_input, self.head_gate)  # (T, H)
             y = y * opening[..., None]
-        return F.linear(y.flatten(1), self.o_scale * self.o)
+
+        # The output projection, times attn_add. To scale the matrix is cheaper than to scale the result.
+        y = y.flatten(1)  # (T, H D)
+        if mix["attn_add"].ndim == 0:
+            return F.linear(y, mix["attn_add"] * self.o_scale * self.o)
+        return mix["attn_add"] * F.linear(y, self.o_scale * self.o)  # with MUDD, each token has its own
 
     def qkv(self, attn_input: Tensor, view: View, first: Tensor, kernels: Kernels) -> Sequence[Tensor]:
         """Queries and keys that are ready for attention, and values."""
@@ -1561,8 +1572,7 @@ class Block(nn.Module):
             x = x + self.skip(context.saved[self.layer.skip_from], context.x0, mix)
 
         if self.attention is not None:
-            attended = self.attention(x, context, mix, recall)
-            x = mix["attn_keep"] * x + mix["attn_add"] * attended
+            x = mix["attn_keep"] * x + self.attention(x, context, mix, recall)  # which applies attn_add itself
         elif "attn_keep" in mix:
             x = mix["attn_keep"] * x
 
@@ -1864,8 +1874,9 @@ class GPT(nn.Module):
         x = span_input
         early_passes = max(0, passes - (self.config.loop_backprop or passes)) if torch.is_grad_enabled() else 0
         if early_passes:
-            with torch.no_grad():
-                x = self.kernels.loop(one_pass, x, early_passes, context)
+            # Most fast kernels serve only where gradients are on, and the compiler keeps nothing of what is detached.
+            with torch.set_grad_enabled(torch.compiler.is_compiling()):
+                x = self.kernels.loop(one_pass, x, early_passes, context).detach()
             if not restart:
                 x = x + (span_input - span_input.detach())  # adds zero, and lets the gradient on to the layers before
         return self.kernels.loop(one_pass, x, passes - early_passes, context)
@@ -2055,6 +2066,9 @@ ANVIL_STEPS = {
         (2.507712624527, -1.782373685650, 0.401358534767),
     ),
 }
+# The six steps diverge from a singular value of 0.9525. An update of rank one starts at 0.9524, and bfloat16 rounds it
+# over that edge. So they are given none above this. The four steps have room up to 1.02.
+SIX_STEPS_LIMIT = 0.92
 
 
 class Parameters(NamedTuple):
@@ -2085,11 +2099,19 @@ class Now(NamedTuple):
     age: Tensor  # the sum of that over the group's updates, this one included
 
 
-def orthogonalise(x: Tensor, steps: Sequence[tuple[float, float, float]]) -> Tensor:
-    """Newton-Schulz, on each of (n, rows, columns) matrices of norm at most 1: push its singular values toward 1."""
+def orthogonalise(x: Tensor, steps: Sequence[tuple[float, float, float]], limit: float | None = None) -> Tensor:
+    """Newton-Schulz, on each of (n, rows, columns) matrices of norm at most 1: push its singular values toward 1.
+
+    A matrix that may have one above `limit` is first scaled down. That takes nearly all of its norm in one direction.
+    """
     tall = x.shape[1] >= x.shape[2]  # then use A = X^T X, the smaller of the two, and multiply from the right
-    for a, b, c in steps:
+    for step, (a, b, c) in enumerate(steps):
         gram = x.mT @ x if tall else x @ x.mT
+        if step == 0 and limit is not None:
+            largest = gram.float().norm(dim=(1, 2), keepdim=True).sqrt()  # (n, 1, 1); no singular value is larger
+            shrink = (limit / largest).clamp(max=1)
+            x = (shrink * x).to(x.dtype)
+            gram = (shrink.square() * gram).to(x.dtype)
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, x, polynomial, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
     return x
@@ -2153,13 +2175,11 @@ def anvil_step(p: Parameters, config: Config, now: Now, rate_by_shape: bool, exp
     # An expert that saw one token has an update of rank one, whose singular value is all of its norm: leave more room.
     x = x / ((1.1 if experts else 1.05) * x.norm(dim=(1, 2), keepdim=True) + 1e-6)
 
-    # On such an update the steps can still blow up in bfloat16: in a matrix smaller than the record's, or with all six.
-    rows, columns = p.weight.shape[1:]
     rounds = config.recipe.anvil_rounds
-    fragile = rows * columns < 128 * 768 or (experts and rounds == 6)
-    x = x.to(torch.float32 if fragile else p.weight.dtype)
-    update = normalise_neurons(orthogonalise(x, ANVIL_STEPS[rounds]), p.state["variance"], p.beta2)
+    x = orthogonalise(x.to(p.weight.dtype), ANVIL_STEPS[rounds], limit=SIX_STEPS_LIMIT if rounds == 6 else None)
+    update = normalise_neurons(x, p.state["variance"], p.beta2)
 
+    rows, columns = p.weight.shape[1:]
     base_lr = config.muon_lr * now.lr
     lr = base_lr * p.lr_mul * ((rows / columns) ** 0.5 if rate_by_shape else 1)
     decay = base_lr * config.muon_weight_decay * p.wd_mul
@@ -2277,13 +2297,13 @@ class Trainer:
     """The model, its optimizer and its data.
 
     A `Work` holds this rank's micro-batches of one step. A `Position` is how far the loader has read in the data files,
-    which are called shards. `prefixes`, (V,), holds each token's prefix target, or -1.
+    which are called shards. `prefixes` gives each token's prefix target, or -1.
     """
 
     tokenizer: str | None = None  # the text of the data's tokenizer.json, if it has one; checkpoints keep it
     origin: dict[str, str] = {}  # what tells this run from others of its name, for the log and the checkpoints
 
-    def __init__(self, config: Config, world: World, kernels: FastKernels, prefixes: np.ndarray) -> None:
+    def __init__(self, config: Config, world: World, kernels: FastKernels, prefixes: Prefixes) -> None:
         self.config = config
         self.world = world
         self.kernels = kernels
@@ -2353,7 +2373,7 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, sh
     pauses = Pauses(trainer, log, progress, monitor, clock, metrics)  # validations and checkpoints
     plans = (plan_step(config, step) for step in range(progress.step, config.steps))
 
-    with monitor.catching_signals(), log.progress(progress) as advance_bar, _without_gc_pauses(), metrics:
+    with monitor.catching_signals(), log.progress(progress) as advance_bar, _without_gc_pauses(), metrics, pauses:
         pauses.start_clock()
         for plan, work, data_position in trainer.loader.training(plans, position):
             loss, squared_norms = trainer.step(work, plan, measure=metrics.due(plan))
@@ -2385,6 +2405,16 @@ class Pauses:
     clock: Clock
     metrics: Metrics
     checkpoint: Path | None = None  # the latest one
+    mask_builder: PairMaskBuilder | None = None
+    last_batches: Future[Any] | None = None  # of the last validation
+
+    def __enter__(self) -> None:
+        if has_pair_mask(self.trainer.config):
+            self.mask_builder = PairMaskBuilder(self.trainer.config, self.trainer.world, self.trainer.notes)
+
+    def __exit__(self, *error: Any) -> None:
+        if self.mask_builder:
+            self.mask_builder.stop()
 
     def start_clock(self) -> None:
         """After the first validation, and before the tables that the records build on the clock."""
@@ -2392,10 +2422,11 @@ class Pauses:
         if self.progress.step == 0:
             self.validate()
         self.clock.start()
-        self.finish_pair_mask = start_pair_mask(config, self.trainer.world.device)  # built beside the steps
+        if self.mask_builder:
+            self.mask_builder.start()
         if self.progress.step == config.steps:  # resumed from its last checkpoint
-            self.validate(pair_mask=self.finish_pair_mask())
-        if self.progress.step == 0:  # warm-up's copy does not count
+            self.validate(pair_mask=self.mask_builder.finish() if self.mask_builder else None)
+        if self.progress.step == 0:  # what warm-up has found of it does not count
             self.trainer.loader.prefixes = prefix_table(config)
 
     def after_step(self, position: Position, shards: dict[str, list[int]]) -> None:
@@ -2406,17 +2437,22 @@ class Pauses:
         def due(every: int) -> bool:
             return every > 0 and step % every == 0
 
+        # With an n-gram table the clock counts loading the last validation, as record 92's does. So that begins early.
+        if config.ngram and self.last_batches is None and step >= 0.75 * config.steps:
+            self.last_batches = self.trainer.loader.prepare_validation(validation_plan(config, config.steps))
+
         validating = last or due(config.val_every)
         saving = due(config.checkpoint_every) or (last and config.checkpoint_at_end)
         if not (validating or saving or self.monitor.stop_signal):
             return
 
-        pair_mask = self.finish_pair_mask() if last else None
+        pair_mask = self.mask_builder.finish() if last and self.mask_builder else None
+        if self.last_batches:
+            self.last_batches.result()  # none of that work may go on while the clock stands
         self.clock.stop()
         self.monitor.read(leave=0)
         if validating:
-            timed = last and config.ngram  # as record 92 is charged for its one validation's rows
-            self.validate(timed, pair_mask)
+            self.validate(timed=last and config.ngram, pair_mask=pair_mask)
         self.metrics.write()
         if saving or self.monitor.stop_signal:
             self.log.announce_checkpoint(self.trainer.optimizer)
@@ -2460,8 +2496,16 @@ def _as_operator(function: Any, arguments: str, results: str = "Tensor") -> Call
     return getattr(torch.ops.looped_nanogpt, name).default
 
 
+def grad_sums(table: Tensor) -> Any:
+    """Where the gradients of a table's rows add up: table.grad, unless RowBank has given it `float16_sums`.
+
+    Those are an attribute of their own because torch.compile refuses a .grad of another dtype.
+    """
+    return table.float16_sums if hasattr(table, "float16_sums") else table.grad
+
+
 class TakeRows(torch.autograd.Function):
-    """table[rows], whose gradient goes straight into table.grad: autograd would build one of the table's size."""
+    """table[rows], whose gradient goes straight into grad_sums(table): autograd would build one of the table's size."""
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, rows: Tensor) -> Tensor:
@@ -2471,10 +2515,11 @@ class TakeRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        if ctx.table.grad is None:  # zero_grad() came between forward and backward
+        if grad_sums(ctx.table) is None:  # zero_grad() came between forward and backward
             ctx.table.grad = torch.zeros_like(ctx.table)
         # Through .data, because the compiled model may have saved this gradient, to add to it too: the tied LM head's.
-        ctx.table.grad.data.index_add_(0, ctx.rows, grad)
+        sums = grad_sums(ctx.table).data
+        sums.index_add_(0, ctx.rows, grad.to(sums.dtype))
         return None, None
 
 
@@ -2489,7 +2534,8 @@ class _TracedTakeRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
         table_grad, rows = ctx.saved_tensors
-        table_grad.index_put_((rows,), grad, accumulate=True)  # index_add_ would be compiled to a copy of it all
+        # index_add_ would be compiled to a copy of it all.
+        table_grad.index_put_((rows,), grad.to(table_grad.dtype), accumulate=True)
         return None, None, None
 
 
@@ -2497,10 +2543,10 @@ _traced_take_rows = _as_operator(_TracedTakeRows, "Tensor table, Tensor table_gr
 
 
 def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
-    if not table.is_leaf or table.grad is None:
+    if not table.is_leaf or grad_sums(table) is None:
         return table.index_select(0, rows)
     if torch.compiler.is_compiling():
-        return _traced_take_rows(table, table.grad, rows)
+        return _traced_take_rows(table, grad_sums(table), rows)
     return TakeRows.apply(table, rows)
 
 
@@ -2993,16 +3039,17 @@ def _fp8_hidden_kernel(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, out_transposed: tl.tensor, amax: tl.tensor,
     factors: tl.tensor, hidden: tl.tensor, N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of _fp8_hidden, and that tile's amax."""
+    """One tile of _fp8_hidden, and that tile's amax.
+
+    As in pull request 393, the tensor cores accumulate in their own precision, backward too. A second sum in float32
+    would take so many registers that only one program fitted on a multiprocessor.
+    """
     TILE: tl.constexpr = out.block_shape[0]
     row = tl.program_id(0) // tl.cdiv(N, TILE) * TILE
     column = tl.program_id(0) % tl.cdiv(N, TILE) * TILE
     product = tl.zeros((TILE, TILE), tl.float32)
     for k in range(0, K, a.block_shape[1]):
-        if hidden is None:
-            product = tl.dot(a.load([row, k]), b.load([column, k]).T, product)
-        else:  # gradients must not use fast accumulation, so each block's sum is added in float32
-            product = tl.dot(a.load([row, k]), b.load([column, k]).T, product, max_num_imprecise_acc=128)
+        product = tl.dot(a.load([row, k]), b.load([column, k]).T, product)
     product *= tl.load(factors)
     if hidden is None:
         relu = tl.maximum(product, 0.0)
@@ -3124,7 +3171,7 @@ def _expert_rows(choice: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
 @_triton_jit
 def _product_of_tiles(
     a_rows: tl.tensor, a_inside: tl.tensor, b_rows: tl.tensor, b_inside: tl.tensor,
-    start: tl.tensor, end: tl.tensor, TILE: tl.constexpr, FAST: tl.constexpr,
+    start: tl.tensor, end: tl.tensor, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """a @ b.T over the columns from `start` to `end`, given the addresses of their rows, (TILE, 1)."""
     DEPTH: tl.constexpr = 1024 // a_rows.dtype.element_ty.primitive_bitwidth
@@ -3133,10 +3180,7 @@ def _product_of_tiles(
         columns = k + tl.arange(0, DEPTH)[None, :]
         a = tl.load(a_rows + columns, a_inside & (columns < end), 0.0)
         b = tl.load(b_rows + columns, b_inside & (columns < end), 0.0)
-        if FAST or DEPTH < 128:
-            product = tl.dot(a, b.T, product, input_precision="ieee")
-        else:  # FP8 gradients must not use fast accumulation
-            product = tl.dot(a, b.T, product, max_num_imprecise_acc=128)
+        product = tl.dot(a, b.T, product, input_precision="ieee")
     return product
 
 
@@ -3144,8 +3188,7 @@ def _product_of_tiles(
 def _experts_kernel(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, factors: tl.tensor, source: tl.tensor, owner: tl.tensor,
     out_transposed: tl.tensor, out_scale: tl.tensor, amax: tl.tensor, hidden: tl.tensor, R: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, B_EXPERT: tl.constexpr, B_ROW: tl.constexpr,
-    FAST: tl.constexpr, TILE: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, B_EXPERT: tl.constexpr, B_ROW: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of factors[e] * a @ b[e].T, with b: (E, N, K).
 
@@ -3159,7 +3202,7 @@ def _experts_kernel(
     column = tl.program_id(0) % tl.cdiv(N, TILE) * TILE + tl.arange(0, TILE)
     a_rows = a + (row if out_transposed is None else token) * K
     b_rows = b + expert * B_EXPERT + column[:, None] * B_ROW
-    product = _product_of_tiles(a_rows, token >= 0, b_rows, column[:, None] < N, 0, K, TILE, FAST)
+    product = _product_of_tiles(a_rows, token >= 0, b_rows, column[:, None] < N, 0, K, TILE)
     product *= tl.load(factors + expert)
 
     column = column[None, :]
@@ -3195,20 +3238,18 @@ def _experts_weight_grad_kernel(
     column = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     start = tl.load(row_starts + expert) // TILE * TILE  # so the compiler knows that the loads are aligned
     end = tl.load(row_starts + expert + 1) // TILE * TILE
-    product = _product_of_tiles(
-        a + row * R, row < M, b + column[:, None] * R, column[:, None] < N, start, end, TILE, False
-    )
+    product = _product_of_tiles(a + row * R, row < M, b + column[:, None] * R, column[:, None] < N, start, end, TILE)
     result = (product * tl.load(factor)).to(out.dtype.element_ty)
     tl.store(out + (expert * M + row) * N + column[None, :], result, (row < M) & (column[None, :] < N))
 
 
-def _launch_experts(a: Tensor, b: Tensor, out: Tensor, tensors: Sequence[Any], fast: bool) -> None:
+def _launch_experts(a: Tensor, b: Tensor, out: Tensor, tensors: Sequence[Any]) -> None:
     """The tensors are the kernel's, from `factors` to `hidden`."""
     assert b.stride(2) == 1
     source, owner = tensors[1:3]
     _experts_kernel[(len(owner) * math.ceil(b.shape[1] / _EXPERT_TILE),)](
         a.contiguous(), b, out, *tensors, len(source), N=b.shape[1], K=b.shape[2], B_EXPERT=b.stride(0),
-        B_ROW=b.stride(1), FAST=fast, TILE=_EXPERT_TILE, **_EXPERT_LAUNCH,
+        B_ROW=b.stride(1), TILE=_EXPERT_TILE, **_EXPERT_LAUNCH,
     )  # fmt: skip
 
 
@@ -3217,7 +3258,7 @@ def _experts_hidden(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As _fp8_hidden, from tokens to rows."""
     out, transposed, amax = _experts_hidden_outputs(a, b, factors, source, owner)
-    _launch_experts(a, b, out, (factors, source, owner, transposed, out_scale, amax, hidden), fast=hidden is None)
+    _launch_experts(a, b, out, (factors, source, owner, transposed, out_scale, amax, hidden))
     return out, transposed, amax
 
 
@@ -3229,18 +3270,14 @@ def _experts_hidden_outputs(
     return a.new_empty(rows, columns), a.new_empty(columns, rows), factors.new_empty(tiles)
 
 
-def _experts_out(
-    a: Tensor, b: Tensor, factors: Tensor, source: Tensor, owner: Tensor, tokens: int, fast: bool
-) -> Tensor:
+def _experts_out(a: Tensor, b: Tensor, factors: Tensor, source: Tensor, owner: Tensor, tokens: int) -> Tensor:
     """A plain product, from rows to so many tokens."""
-    out = _experts_out_output(a, b, factors, source, owner, tokens, fast)
-    _launch_experts(a, b, out, (factors, source, owner, None, None, None, None), fast)
+    out = _experts_out_output(a, b, factors, source, owner, tokens)
+    _launch_experts(a, b, out, (factors, source, owner, None, None, None, None))
     return out
 
 
-def _experts_out_output(
-    a: Tensor, b: Tensor, factors: Tensor, source: Tensor, owner: Tensor, tokens: int, fast: bool
-) -> Tensor:
+def _experts_out_output(a: Tensor, b: Tensor, factors: Tensor, source: Tensor, owner: Tensor, tokens: int) -> Tensor:
     return a.new_empty(tokens, b.shape[1], dtype=_product_dtype(a))
 
 
@@ -3291,7 +3328,7 @@ class _GroupedExperts(torch.autograd.Function):
             source, owner, row_starts, up_scales, down_scales, hidden_scale, pre_scale,
         )  # fmt: skip
         factors = hidden_scale * down_scales
-        return operators.experts_out(hidden, down_transposed, factors, source, owner, x.shape[0], True)
+        return operators.experts_out(hidden, down_transposed, factors, source, owner, x.shape[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -3305,7 +3342,7 @@ class _GroupedExperts(torch.autograd.Function):
 
         factors = 2 * hidden_scale.sqrt() * _MLP_GRAD_SCALE * down_scales
         pre, pre_transposed, pre_amax = operators.experts_hidden(grad, down, factors, source, owner, pre_scale, hidden)
-        x_grad = operators.experts_out(pre, up_transposed, pre_scale * up_scales, source, owner, grad.shape[0], False)
+        x_grad = operators.experts_out(pre, up_transposed, pre_scale * up_scales, source, owner, grad.shape[0])
         up_grad = operators.experts_weight_grad(pre_transposed, x_transposed, pre_scale * _MLP_INPUT_SCALE, row_starts)
         return x_grad, None, up_grad, down_grad, amax.amax(), pre_amax.amax(), None
 
@@ -3588,35 +3625,44 @@ def plain_loss(logits: Tensor, targets: Targets, kernels: FastKernels, cap: floa
     return losses, cap / CAP_WIDTH * all_weights / total, copy_grad
 
 
-def _split_head_grad(grad: Tensor, x: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
-    """SampledHeadGrad's estimate is a.T @ b + c. Returns a and b, which have a row for each drawn position, and c."""
+def _split_head_grad(grad: Tensor, x: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+    """SampledHeadGrad's estimate is 4 grad[drawn].T @ x[drawn] + rest. Returns drawn, as indices, and rest."""
     assert targets.drawn is not None
     ids, columns = targets.ids, grad.shape[1]
     wide = torch.promote_types(x.dtype, torch.float32)
     offsets = (targets.drawn.view(-1, 4) * torch.arange(4, device=x.device)).sum(1)
     drawn = offsets + 4 * torch.arange(len(offsets), device=x.device)
-    positive = grad[drawn].to(wide).clamp(min=0)
 
     # Only a target's gradient can be negative. A token that is several of the targets counts once.
     repeated = (ids[:, :, None] == ids[:, None]).tril(-1).any(2)
     negative = (
         grad[torch.arange(len(ids), device=x.device)[:, None], ids].to(wide).clamp(max=0).masked_fill(repeated, 0)
     )
-    exact = x.new_zeros(columns, x.shape[1], dtype=wide)
-    exact.index_put_((ids,), negative[:, :, None] * x[:, None], accumulate=True)
+
+    # That part and the gate's count once at every position, but the product has counted them 4 times or not at all.
+    x = x.to(wide)
+    missing = 1 - 4 * targets.drawn[:, None].to(wide)  # (T, 1)
+    rest = x.new_zeros(columns, x.shape[1])
+    rest.index_put_((ids,), (missing * negative)[:, :, None] * x[:, None], accumulate=True)
     if targets.gate is not None:
         is_gate = torch.arange(columns, device=x.device) == targets.gate % columns
-        positive = positive.masked_fill(is_gate, 0)
-        exact = torch.where(is_gate[:, None], (grad[:, targets.gate, None].to(wide) * x).sum(0), exact)
-    return positive, x[drawn], exact
+        gate_rest = (missing * grad[:, targets.gate, None].to(wide) * x).sum(0)
+        rest = torch.where(is_gate[:, None], gate_rest, rest)
+    return drawn, rest
 
 
 def _split_head_grad_in_fp8(grad: Tensor, x: Tensor, targets: Targets, grad_scale: float, tiled: bool) -> Tensor:
-    positive, drawn_x, exact = _split_head_grad(grad, x, targets)
-    padding = 0, 0, 0, -len(drawn_x) % 16  # FP8 sums over multiples of 16
-    positive = _transposed(F.pad(positive, padding).to(grad.dtype), tiled)
-    drawn_x = _transposed(to_fp8(F.pad(drawn_x, padding), FP8_STATE_SCALE), tiled)
-    return (fp8_matmul(positive, drawn_x, 4 * grad_scale, FP8_STATE_SCALE) + grad_scale * exact).to(x.dtype)
+    """The whole estimate, (V, d). Both grad and x are in FP8."""
+    drawn, rest = _split_head_grad(grad, x.float(), targets)
+    drawn = F.pad(drawn, (0, -len(drawn) % 16), value=-1)  # FP8 sums over multiples of 16; -1 stands for zeros
+
+    def drawn_rows_transposed(matrix: Tensor) -> Tensor:
+        if tiled:
+            return torch.ops.looped_nanogpt.transpose(matrix, drawn)
+        return (matrix[drawn].float() * (drawn >= 0)[:, None]).to(matrix.dtype).T
+
+    product = fp8_matmul(drawn_rows_transposed(grad), drawn_rows_transposed(x), 4 * grad_scale, FP8_STATE_SCALE)
+    return (product + grad_scale * FP8_STATE_SCALE * rest).bfloat16()
 
 
 def loss_launch(vocab: int) -> dict[str, int]:
@@ -3799,6 +3845,7 @@ class FastKernels(Kernels):
     dtype: torch.dtype = torch.float32
     backend: str | None = None  # of torch.compile
     fp8_head: Fp8Head = replace(RECORD_88.fp8_head, clip=False)
+    assembler: str | None = None  # on a GPU, the version of ptxas that turns every Triton kernel into machine code
     notes: list[str] = field(default_factory=list)  # what was tried, and why it was passed over
 
     # Each of these is on only once it has passed its trial.
@@ -3811,6 +3858,7 @@ class FastKernels(Kernels):
     triton_mlp: bool = False
     triton_qkv: bool = False
     triton_experts: bool = False
+    fp8_experts: bool = False
     triton_pointer: bool = False
     cuda_graphs: bool = False
 
@@ -3831,6 +3879,8 @@ class FastKernels(Kernels):
             f"precision={'fp8' if self.fp8 else str(self.dtype).removeprefix('torch.')} attention={attention} "
             f"loss={'triton' if self.triton_loss else 'plain'} compile={self.backend or 'off'}"
         )
+        if self.assembler:
+            chosen += f"; assembled by ptxas {self.assembler}"
         options = [option for option in OPTION_NAMES if option not in ("triton_loss", "flash_attention", "fp8")]
         using = [f"using {OPTION_NAMES[option]}" for option in options if getattr(self, option)]
         if self.fp8 and self.fp8_head.clip:
@@ -3865,6 +3915,7 @@ class FastKernels(Kernels):
         if "attention" in self.changed:
             self.flash_attention = self.flash_attention_3 = False
         self.triton_experts &= "experts" not in self.changed
+        self.fp8_experts &= self.triton_experts
         self.triton_pointer &= "copy_mass" not in self.changed
         if self.triton_qkv and not _is_stock_qkv(model.config):
             _drop(self, "triton_qkv", "Attention.qkv has changed")
@@ -3882,7 +3933,7 @@ class FastKernels(Kernels):
         _register_operators()
         mlps = {name: module for name, module in model.named_modules() if isinstance(module, MLP)}
         stock = {name: mlp for name, mlp in mlps.items() if _is_stock_mlp(mlp) and len(mlp.up) % 16 == 0}
-        experts = {name: x for name, x in model.named_modules() if isinstance(x, Experts) and self.triton_experts}
+        experts = {name: x for name, x in model.named_modules() if isinstance(x, Experts) and self.fp8_experts}
         fast: dict[str, nn.Module] = {**stock, **experts}
         self.fast_mlps = dict.fromkeys(fast.values(), ())
         if fast and self.fp8_layers:
@@ -3905,6 +3956,8 @@ class FastKernels(Kernels):
         """Gradients are summed for each distinct row first, so a frequent token loses none to rounding."""
         if "lookup" in self.changed:
             return super().lookup(table, rows)
+        if hasattr(table, "float16_sums"):  # fine enough to take each position's gradient by itself
+            return _take_rows(table, rows.distinct[rows.inverse.flatten()]).unflatten(0, rows.inverse.shape)
         distinct = _take_rows(table, rows.distinct)
         if torch.compiler.is_compiling():  # each kernel that needs them then reads the table, and no copy is stored
             return distinct.float()[rows.inverse].to(table.dtype)
@@ -3945,7 +3998,8 @@ class FastKernels(Kernels):
         if self.triton_experts:
             delayed_scales = self.fast_mlps.get(experts, ()) if torch.is_grad_enabled() else ()
             scales = delayed_scales or [torch.ones((), device=x.device) for _ in range(2)]
-            return _grouped_experts_op(x, choice, experts.up, experts.down, *scales, bool(delayed_scales))
+            fp8 = len(delayed_scales) > 0  # torch 2.11 cannot trace bool() of a list
+            return _grouped_experts_op(x, choice, experts.up, experts.down, *scales, fp8)
         may_wait = x.is_cpu or not experts.training
         if may_wait and "experts" not in self.changed:
             return sorted_experts(x, choice, experts.up, experts.down)
@@ -3985,7 +4039,8 @@ class FastKernels(Kernels):
             torch._dynamo.maybe_mark_dynamic(sizes, axis)
         fixed = batch.frequencies, batch.narrow_frequencies
         varying = [part for part in batch if not any(part is other for other in fixed)]
-        _mark_lengths_dynamic((varying, tables.hashed if model.ngram else None))
+        ngram_rows = [tables.hashed, grad_sums(tables.hashed)] if model.ngram and tables.hashed is not None else []
+        _mark_lengths_dynamic((varying, ngram_rows))
         scales: dict[str, Any] = {name: torch.full((), getattr(plan, name), device=self.device) for name in _SCALES}
         return self.compiled(_traced_features)(model, batch, plan._replace(**scales), tables, sizes)
 
@@ -4060,8 +4115,8 @@ class FastKernels(Kernels):
         if targets.drawn is None:
             head_grad.addmm_(grad.T, x)
         else:
-            positive, drawn_x, exact = _split_head_grad(grad, x, targets)
-            head_grad.addmm_(positive.T.to(x.dtype), drawn_x, alpha=4).add_(exact)
+            drawn, rest = _split_head_grad(grad, x, targets)
+            head_grad.addmm_(grad[drawn].T, x[drawn], alpha=4).add_(rest)
         return losses, x_grad, copy_grad
 
     def _learn_in_fp8(
@@ -4082,7 +4137,7 @@ class FastKernels(Kernels):
             operands = [_transposed(t, True) if tiled else self.run(_transposed, t, False) for t in (grad, fp8_x)]
             head_grad += fp8_matmul(operands[0], operands[1], grad_scale, FP8_STATE_SCALE)
         else:
-            head_grad += self.compiled(_split_head_grad_in_fp8)(grad, x, targets, grad_scale, tiled)
+            head_grad += self.compiled(_split_head_grad_in_fp8)(grad, fp8_x, targets, grad_scale, tiled)
         return losses, fp8_matmul(grad, head_transposed, grad_scale, head_scale), copy_grad
 
 
@@ -4420,7 +4475,7 @@ def _exercise_experts(kernels: Kernels, head_dim: int = 8, size: float = 1) -> S
     experts.up, experts.down = (0.1 * _random(kernels, 3, 144, 160) for _ in range(2))
     x, grad = size * _random(kernels, 2, 208, 160)
     choice = 2 * (torch.rand(208) < 0.8).to(kernels.device)  # one expert has two tiles, and one has no token
-    if isinstance(kernels, FastKernels) and kernels.fp8_layers:
+    if isinstance(kernels, FastKernels) and kernels.fp8_experts:
         kernels.fast_mlps = {experts: [torch.full((), scale, device=kernels.device) for scale in (0.25, 2**-6)]}
     inputs = [tensor.requires_grad_() for tensor in (x, experts.up, experts.down)]
     y = kernels.experts(experts, x, choice)
@@ -4460,7 +4515,8 @@ TRIALS = {
     "triton_transpose": Trial("the Triton transpose", _exercise_head, 0.01),
     "triton_mlp": Trial("the Triton MLP", _exercise_mlp, 0.03, tolerance_with_fp8_layers=0.05),
     "triton_qkv": Trial("the Triton QK-norm and RoPE", _exercise_qkv, 0.05),
-    "triton_experts": Trial("the Triton experts", _exercise_experts, 0.03, tolerance_with_fp8_layers=0.15),
+    "triton_experts": Trial("the Triton experts", _exercise_experts, 0.03),
+    "fp8_experts": Trial("FP8 in the experts", _exercise_experts, 0.15),
     "triton_pointer": Trial("the Triton pointer", _exercise_pointer, 0.03),
 }
 OPTION_NAMES = {option: trial.name for option, trial in TRIALS.items()} | {"cuda_graphs": "CUDA graphs"}
@@ -4523,6 +4579,32 @@ def _require_compiler(gpu: bool) -> None:
     )
 
 
+def choose_assembler(capability: tuple[int, int], cuda: str | None = torch.version.cuda) -> str | None:
+    """Point Triton, and so Inductor, at a ptxas of CUDA 13 if one is installed. Returns the version that they will use.
+
+    Triton's own choice is CUDA 12's, which loses some of the values of a kernel that stores FP8 in two layouts
+    (triton-lang/triton#11111; #11581 is another of its faults). `cuda` is the version that torch was built for.
+    """
+    if "triton" not in globals():
+        return None
+    tools = triton.knobs.nvidia
+    knob = "ptxas_blackwell" if capability[0] >= 10 else "ptxas"
+    variable = vars(type(tools))[knob].key  # Inductor's compiling processes inherit it
+    if _is_cuda_13(cuda) and variable not in os.environ:  # under an older torch, the driver may not load such code
+        # torch 2.11 brings one. Later versions do not, but their Triton does, for newer GPUs.
+        places = getattr(tools, knob).path, Path(torch.__file__).with_name("bin") / "ptxas", tools.ptxas_blackwell.path
+        for tool in filter(None, (triton.knobs.NvidiaTool.from_path(str(place)) for place in places)):
+            if _is_cuda_13(tool.version):
+                os.environ[variable] = tool.path
+                break
+    return getattr(tools, knob).version
+
+
+def _is_cuda_13(version: str | None) -> bool:
+    """Or later."""
+    return version is not None and int(version.partition(".")[0]) >= 13
+
+
 def select_kernels(config: Config, device: torch.device) -> FastKernels:
     """The fastest kernels that the settings allow and that pass their trial."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
@@ -4541,6 +4623,8 @@ def select_kernels(config: Config, device: torch.device) -> FastKernels:
         return kernels
 
     gpu = capability is not None
+    if capability:
+        kernels.assembler = choose_assembler(capability)
     if config.compile:
         _require_compiler(gpu)
         kernels.backend = "inductor"
@@ -4562,12 +4646,28 @@ def select_kernels(config: Config, device: torch.device) -> FastKernels:
         "triton_mlp": hopper and config.triton_mlp,
         "triton_qkv": gpu and config.triton_qkv,
         "triton_experts": gpu and config.triton_experts and any(layer.experts for layer in layer_table(config)),
+        "fp8_experts": True,
         "triton_pointer": gpu and config.triton_pointer and config.recipe.pointer,
     }
-    builds_on = {"fp8_layers": "fp8", "triton_transpose": "fp8", "triton_qkv": "fp8_layers"}
+    builds_on = {
+        "fp8_layers": ["fp8"],
+        "triton_transpose": ["fp8"],
+        "triton_qkv": ["fp8_layers"],
+        "fp8_experts": ["fp8_layers", "triton_experts"],
+    }
+    # No trial can vouch for what CUDA 12's assembler makes of FP8 in two layouts: its fault depends on the widths.
+    unsound = kernels.assembler is not None and not _is_cuda_13(kernels.assembler)
+    remedy = "install torch for CUDA 13, or set TRITON_PTXAS_PATH to that version's ptxas"
     for option in TRIALS:
-        if wanted[option] and (option not in builds_on or getattr(kernels, builds_on[option])):
+        if not (wanted[option] and all(getattr(kernels, other) for other in builds_on.get(option, ()))):
+            continue
+        if unsound and option in ("triton_qkv", "fp8_experts"):
+            _drop(kernels, option, f"ptxas {kernels.assembler} miscompiles that kernel; {remedy}")
+        else:
             adopt(kernels, option, (option == "triton_pointer" and config.pointer_dim) or config.head_dim)
+    if unsound and kernels.fp8 and not kernels.triton_transpose:  # Inductor may then write both layouts in one kernel
+        kernels.fp8_layers = False
+        _drop(kernels, "fp8", f"with ptxas {kernels.assembler} it needs the Triton transpose; {remedy}")
     kernels.cuda_graphs = gpu and config.cuda_graphs  # tried in warm-up, on the whole model
     return kernels
 
@@ -4696,6 +4796,14 @@ def _python_state(model: GPT) -> list[Any]:
     return [value for module in model.modules() for value in vars(module).values() if type(value) in (bool, int, float)]
 
 
+def _why_not_compiled(problem: Exception) -> str:
+    """An error within Dynamo often follows from a graph break, which says more than the error does."""
+    breaks = [" ".join(reason.split())[:200] for reason in torch._dynamo.utils.counters["graph_break"]]
+    if breaks:
+        return f"after a graph break, {breaks[0]}: {one_line(problem)}"
+    return one_line(problem)
+
+
 class GraphedPass:
     """Calls Trainer.forward_backward: on a GPU as a CUDA graph, once warm-up has captured one."""
 
@@ -4747,7 +4855,7 @@ class GraphedPass:
         except Exception as problem:
             if not (self.kernels.whole_graph and isinstance(problem, torch._dynamo.exc.TorchDynamoException)):
                 raise
-            self.trainer.notes.append(f"not compiling the model ({one_line(problem)})")
+            self.trainer.notes.append(f"not compiling the model ({_why_not_compiled(problem)})")
             self.kernels.whole_graph_failed = True
             if self.replays:
                 self.replays.buffers.clear()  # what has run so far ran other kernels
@@ -4756,7 +4864,7 @@ class GraphedPass:
     def _fingerprint(self, batch: Batch, plan: Plan, ngram_rows: Tensor | None) -> Tensor:
         """One pass's loss, and the norms of its gradients. The small ones count as one: each is too noisy."""
         tensors = *self.model.parameters(), ngram_rows
-        grads: list[Any] = [x.grad for x in tensors if x is not None and x.grad is not None]
+        grads = [grad_sums(x) for x in tensors if x is not None and grad_sums(x) is not None]
         torch._foreach_zero_(grads)
         loss = self(batch, plan, ngram_rows).clone()
         large = [grad for grad in grads if grad.numel() >= 1000]
@@ -4864,9 +4972,11 @@ def warm_up(trainer: Trainer) -> float:
         optimizer.warm_up(plan)
         jobs.append((work, plan, ngram_rows if kernels.cuda_graphs else None))
     trainer.validate(validation_plan(config, 0), warmup=True)
-    has_mask = config.recipe.pair_mask and config.gpt2_vocab and kernels.device.type == "cuda"  # it needs room there
+    has_mask = has_pair_mask(config) and kernels.device.type == "cuda"  # it needs room there
     mask_shape = config.padded_vocab, config.padded_vocab // 8
     mask = torch.zeros(mask_shape, dtype=torch.uint8, device=kernels.device) if has_mask else None
+    if mask is not None and trainer.world.connected:
+        dist.broadcast(mask, 0)  # NCCL takes long over the first collective of a kind
     trainer.validate(validation_plan(config, config.steps), warmup=True, pair_mask=mask)
 
     if kernels.cuda_graphs and jobs[0][0].batches:  # a rank beyond the micro-batches has none
@@ -5307,15 +5417,28 @@ class RowBank(Bank):
 
     def _buffer_for(self, rows: int) -> Tensor:
         """A CUDA graph needs the fetched rows at the same address each time, so one buffer serves every cycle."""
-        if len(self._buffer) < rows or self._buffer.grad is None:
-            self._buffer = self.weight.new_zeros(max(rows, _most_rows_in_use(self.config, self.world.size)), *self.unit)
-            self._buffer.requires_grad_().grad = torch.zeros_like(self._buffer)
+        if len(self._buffer) < rows or not self._buffer.requires_grad:
+            length = max(rows, _most_rows_in_use(self.config, self.world.size))
+            self._buffer = self._trainable(self.weight.new_zeros(length, *self.unit))
         return self._buffer
+
+    def _trainable(self, rows: Tensor) -> Tensor:
+        """The fetched rows, with zeros for their gradients to add up in.
+
+        On a GPU those are float16, as in record 92. A common n-gram has a thousand terms in a cycle, which bfloat16
+        could take only after a pass that sums them in float32.
+        """
+        leaf: Any = rows.detach().requires_grad_()
+        if rows.is_cuda and rows.dtype == torch.bfloat16:
+            leaf.float16_sums = torch.zeros_like(rows, dtype=torch.float16)
+        else:
+            leaf.grad = torch.zeros_like(rows)
+        return leaf
 
     def fetch(self, route: Route) -> tuple[Tensor, Any]:
         """Start to fetch the rows that this rank's micro-batches read. Returns them, and something to wait for.
 
-        Their gradients add up in that tensor's `.grad`.
+        Their gradients add up in that tensor's grad_sums.
         """
         training = torch.is_grad_enabled()
         if training and self.mid_cycle:
@@ -5331,24 +5454,25 @@ class RowBank(Bank):
         rows, transfer = self.world.start_exchange(served, route.sent, route.received, out)
         if not training:  # a validation may come in the middle of a cycle, and leaves that as it is
             return rows, transfer
-        self._begin_cycle(route, rows.detach().requires_grad_() if kept is None else kept)
+        self._begin_cycle(route, self._trainable(rows) if kept is None else kept)
         return self.rows_in_use, transfer
 
     def _begin_cycle(self, route: Route, rows: Tensor) -> None:
         self.route = route
         self.rows_in_use = rows
-        if self.rows_in_use.grad is None:
-            self.rows_in_use.grad = torch.zeros_like(rows)
-        else:
+        if rows is self._buffer:  # it still has the last cycle's
             self.rows_grad().zero_()
         while self.carried:
             carried, values = self.carried.pop(0)
             slots = torch.searchsorted(route.wanted, dealt(carried.to(rows.device), self.world.size, len(self.weight)))
-            self.rows_grad().index_add_(0, slots, values.to(rows))
+            self.rows_grad().index_add_(0, slots, values.to(self.rows_grad()))
 
     def rows_grad(self) -> Tensor:
-        assert self.rows_in_use.grad is not None
-        return self.rows_in_use.grad[: sum(self.route.received)]
+        sums, others = grad_sums(self.rows_in_use), self.rows_in_use.grad
+        if others is not None and others is not sums:  # a fork has read the rows by another way than Kernels.lookup
+            sums += others
+            others.zero_()
+        return sums[: sum(self.route.received)]
 
     def clear_grads(self) -> None:
         self.mid_cycle = False
@@ -5778,6 +5902,12 @@ def load_tokenizer(folder: str | None = None) -> tiktoken.Encoding:
     return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special)
 
 
+@functools.cache
+def _gpt2_tokens(folder: str | None) -> list[bytes]:
+    """The bytes of each, but for the document start."""
+    return load_tokenizer(folder).decode_tokens_bytes(range(GPT2_VOCAB - 1))
+
+
 def other_than_gpt2(text: str) -> str | None:
     """The text of a tokenizer's file, or None if it is GPT-2's tokenizer.json or vocab.json."""
     content = json.loads(text)
@@ -5828,19 +5958,35 @@ def _find_tokenizer(data: str, named: str | None, checkpoint: Path | None) -> tu
     return text, settings | {"own_tokenizer": True, "prefix_loss": False}  # the prefixes are those of GPT-2's tokens
 
 
-def prefix_table(config: Config) -> np.ndarray:
-    """For each token, the one whose bytes are the longest proper prefix of its own, or -1."""
-    table = np.full(config.padded_vocab, -1)
-    if config.gpt2_vocab and config.prefix_loss is not False:
-        tokenizer = load_tokenizer(config.tokenizer)
-        texts = tokenizer.decode_tokens_bytes(range(GPT2_VOCAB - 1))
-        chain: list[int] = []  # in sorted order, a token's prefixes are among the last token and its prefixes
-        for token in sorted(range(len(texts)), key=texts.__getitem__):
-            while chain and not texts[token].startswith(texts[chain[-1]]):
-                chain.pop()
-            table[token] = chain[-1] if chain else -1
-            chain.append(token)
-    return table
+class PrefixTable:
+    """table[tokens] gives, for each token, the one whose bytes are the longest proper prefix of its own, or -1.
+
+    An entry is found when it is first read, so the first step does not wait for the whole vocabulary's.
+    """
+
+    UNKNOWN = -2
+
+    def __init__(self, config: Config) -> None:
+        self.entries = np.full(config.padded_vocab, -1)
+        if config.gpt2_vocab and config.prefix_loss is not False:
+            self.tokenizer = load_tokenizer(config.tokenizer)
+            self.entries[: GPT2_VOCAB - 1] = self.UNKNOWN
+
+    def __getitem__(self, tokens: np.ndarray) -> np.ndarray:
+        for token in np.unique(tokens[self.entries[tokens] == self.UNKNOWN]).tolist():
+            ids = self.tokenizer._mergeable_ranks  # by their bytes
+            prefix = self.tokenizer.decode_single_token_bytes(token)[:-1]
+            while prefix and prefix not in ids:
+                prefix = prefix[:-1]
+            self.entries[token] = ids.get(prefix, -1)
+        return self.entries[tokens]
+
+
+Prefixes = PrefixTable | np.ndarray  # or all V entries
+
+
+def prefix_table(config: Config) -> PrefixTable:
+    return PrefixTable(config)
 
 
 _WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001)))).replace(
@@ -5862,7 +6008,7 @@ def _plain_spelling(token: bytes) -> str:
 @functools.cache
 def _gpt2_classes(folder: str | None) -> list[int]:
     first: dict[str, int] = {}  # by spelling
-    spellings = map(_plain_spelling, load_tokenizer(folder).decode_tokens_bytes(range(GPT2_VOCAB - 1)))
+    spellings = map(_plain_spelling, _gpt2_tokens(folder))
     return [first.setdefault(spelling, token) if spelling else token for token, spelling in enumerate(spellings)]
 
 
@@ -5900,13 +6046,12 @@ def _ends_in_contraction(token: bytes) -> bool:
     return False
 
 
-def fill_pair_mask(mask: np.ndarray, tokenizer: tiktoken.Encoding) -> None:
-    """In zeros of shape (V, V / 8), set bit v of row p if GPT-2's tokenizer never writes v after p.
+def fill_pair_mask(mask: np.ndarray, tokens: Sequence[bytes]) -> None:
+    """In zeros of shape (V, V / 8), set bit v of row p if GPT-2's tokenizer, with these tokens, never writes v after p.
 
     BPE makes the tokens in the order of their ids. So v cannot follow p if, when some token is made, its left half
     still ends p and its right half still begins v: the two would have been joined across the seam.
     """
-    tokens = tokenizer.decode_tokens_bytes(range(GPT2_VOCAB - 1))
     ids = {token: i for i, token in enumerate(tokens)}
     merges = [(i, *_halves(token, ids)) for i, token in enumerate(tokens) if len(token) > 1]
 
@@ -5936,40 +6081,101 @@ def fill_pair_mask(mask: np.ndarray, tokenizer: tiktoken.Encoding) -> None:
         row &= 0 if _ends_in_contraction(token) else kept[_kind_of_character(token[-n:] for n in range(1, 5))]
 
 
-def start_pair_mask(config: Config, device: torch.device) -> Callable[[], Tensor | None]:
-    """Start to build the mask, if the run has one. Returns a function that waits for it.
+def has_pair_mask(config: Config) -> bool:
+    return config.recipe.pair_mask and config.gpt2_vocab
 
-    It takes a child process: in a thread, so much pure Python would hold up the steps.
+
+def build_pair_mask(vocab: int, tokens: Sequence[bytes]) -> Tensor:
+    mask = np.zeros((vocab, vocab // 8), np.uint8)
+    fill_pair_mask(mask, tokens)
+    return torch.from_numpy(mask)
+
+
+def pair_mask(config: Config, device: torch.device) -> Tensor:
+    """It takes some seconds."""
+    return build_pair_mask(config.padded_vocab, _gpt2_tokens(config.tokenizer)).to(device)
+
+
+_AS_MASK_CHILD = "--pair-mask-child"  # in place of a run's flags; the number of a pipe to write to follows it
+_MASK_PATIENCE = 60  # seconds that the last validation waits for that child
+
+
+def _be_mask_child(pipe: int) -> int:
+    mask = build_pair_mask(*pickle.load(sys.stdin.buffer))
+    with open(pipe, "wb") as out:
+        out.write(mask.numpy().data)
+    return 0
+
+
+class PairMaskBuilder:
+    """Builds the pair mask beside the steps: once, on rank 0, which also uploads it as soon as it is done.
+
+    That takes a child process, since in a thread so much pure Python would hold up the steps. The child is started
+    afresh, because a fork of so large a process would hold them up too.
     """
-    if not (config.recipe.pair_mask and config.gpt2_vocab):
-        return lambda: None
-    tokenizer, vocab = load_tokenizer(config.tokenizer), config.padded_vocab
-    shared = np.frombuffer(mmap.mmap(-1, vocab * vocab // 8 + 1), np.uint8)  # with the child. The last byte says: done
-    mask = shared[:-1].reshape(vocab, -1)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of forking beside threads, whose locks the child never takes
-            child = os.fork()
-    except OSError:  # a system may refuse to copy so large a process
-        child = None
-    if child == 0:
-        try:
-            os.closerange(3, 2**16)  # the run's lock and its sockets must end with the run
-            fill_pair_mask(mask, tokenizer)
-            shared[-1] = 1
-        finally:
-            os._exit(0)
 
-    def finish() -> Tensor:
-        if child:
-            with contextlib.suppress(ChildProcessError):  # if SIGCHLD is ignored, it waits and then finds no child
-                os.waitpid(child, 0)
-        if not shared[-1]:  # then build it here, where an error shows
-            mask[:] = 0
-            fill_pair_mask(mask, tokenizer)
-        return torch.from_numpy(mask).to(device)
+    def __init__(self, config: Config, world: World, notes: list[str]) -> None:
+        """It only takes memory here. The work lies between `start` and `finish`, and so on the clock."""
+        self.config = config
+        self.world = world
+        self.notes = notes
+        self.child: subprocess.Popen[bytes] | None = None
+        shape = config.padded_vocab, config.padded_vocab // 8
+        self.mask = self.on_host = torch.empty(shape, dtype=torch.uint8, device=world.device)
+        self.stream = None
+        if world.rank == 0 and world.device.type == "cuda":
+            self.on_host = torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+            self.stream = torch.cuda.Stream()  # so that the upload overlaps the steps
+            self.stream.wait_stream(torch.cuda.current_stream())
 
-    return finish
+    def start(self) -> None:
+        if self.world.rank == 0:
+            self.received = in_background(self.world, self._receive)
+
+    def _receive(self) -> None:
+        from_child, to_parent = os.pipe()
+        with tempfile.TemporaryDirectory() as folder, open(from_child, "rb") as pipe:
+            try:
+                script = Path(folder, "pair_mask_child.py")  # the run's own file may have been edited since its start
+                script.write_text(own_source(), "utf-8")
+                self.child = subprocess.Popen(
+                    [sys.executable, script, _AS_MASK_CHILD, str(to_parent)],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[to_parent],
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # for whatever a fork imports
+                )
+            finally:
+                os.close(to_parent)
+            with self.child, typing.cast(Any, self.child.stdin) as to_child:
+                pickle.dump((self.config.padded_vocab, _gpt2_tokens(self.config.tokenizer)), to_child)
+                to_child.flush()
+                size = pipe.readinto(self.on_host.numpy().data)
+        require(size == self.on_host.nbytes, f"it ended with status {self.child.returncode}")
+        if self.stream is not None:
+            with torch.cuda.stream(self.stream):
+                self.mask.copy_(self.on_host, non_blocking=True)
+
+    def finish(self) -> Tensor:
+        """The mask, on every rank's device."""
+        if self.world.rank == 0:
+            try:
+                self.received.result(_MASK_PATIENCE)
+            except Exception as problem:  # then build it here, where an error shows
+                self.stop()
+                self.notes.append(f"not using a child process for the pair mask ({one_line(problem)})")
+                self.mask = pair_mask(self.config, self.world.device)
+            if self.stream is not None:
+                torch.cuda.current_stream().wait_stream(self.stream)
+        if self.world.connected:
+            dist.broadcast(self.mask, 0)
+        return self.mask
+
+    def stop(self) -> None:
+        """A run that ends early leaves no process behind."""
+        if self.child is not None:
+            self.child.kill()
 
 
 def mask_if_it_holds(mask: Tensor | None, tokens: np.ndarray, notes: list[str]) -> Tensor | None:
@@ -6092,23 +6298,41 @@ class Packer:
         self.open()
 
     def open(self) -> None:
-        """Open the current shard, and find its pieces: (start, end) pairs."""
+        """Open the current shard, and find its pieces, (start, end) pairs: as far as they are needed."""
         config = self.config
         if self.at.shard >= len(self.paths) and not config.repeat_data:
             raise OutOfData
         self.tokens = open_shard(self.paths[self.at.shard % len(self.paths)])
+        self.scanned = 0  # tokens
+        self.starts = np.zeros(0, np.int64)  # of the documents among those
+        self.pieces = np.zeros((0, 2), np.int64)
+        if not self.split:
+            self._has_piece()
+            return
+
+        while self.scanned < len(self.tokens):  # to be shuffled, all must be known
+            self._scan()
         end = len(self.tokens) - self._lookahead
-        found = []
-        for offset in range(0, len(self.tokens), _SCAN_TOKENS):
-            found.append(offset + np.flatnonzero(self.tokens[offset : offset + _SCAN_TOKENS] == config.start_token))
-        starts = np.concatenate(found)
-        if self.split:
-            longest = round(max(stage.longest_document for stage in config.recipe.stages) * config.window_unit)
-            documents = itertools.pairwise(np.union1d(starts, [0, end]).tolist())
-            starts = np.array([i for first, last in documents for i in range(first, last, longest)], dtype=np.int64)
+        longest = round(max(stage.longest_document for stage in config.recipe.stages) * config.window_unit)
+        documents = itertools.pairwise(np.union1d(self.starts, [0, end]).tolist())
+        starts = np.array([i for first, last in documents for i in range(first, last, longest)], dtype=np.int64)
         self.pieces = np.stack((starts, np.append(starts, end)[1:]), 1)
-        if self.split:
-            np.random.RandomState([*divmod(config.seed, 2**32), self.at.shard]).shuffle(self.pieces)
+        np.random.RandomState([*divmod(config.seed, 2**32), self.at.shard]).shuffle(self.pieces)
+
+    def _scan(self) -> None:
+        """Find the document starts among the next tokens."""
+        tokens = self.tokens[self.scanned : self.scanned + _SCAN_TOKENS]
+        self.starts = np.append(self.starts, self.scanned + np.flatnonzero(tokens == self.config.start_token))
+        self.scanned += len(tokens)
+
+    def _has_piece(self) -> bool:
+        """Is there one at the current position? The shard is read on only that far, so no step waits for all of it."""
+        while self.at.piece >= len(self.pieces) and self.scanned < len(self.tokens):
+            self._scan()
+            at_end = self.scanned == len(self.tokens)  # until then, the last document's end is unknown
+            edges = np.append(self.starts, self.scanned) if at_end else self.starts
+            self.pieces = np.stack((edges[:-1], edges[1:]), 1)
+        return self.at.piece < len(self.pieces)
 
     def _next_shard(self) -> None:
         in_pieces = int(np.diff(self.pieces).sum())
@@ -6125,7 +6349,7 @@ class Packer:
         missing = wanted
         spans: list[np.ndarray] = []
         while missing:
-            if at.piece == len(self.pieces):
+            if not self._has_piece():
                 if at.shard - first_shard >= len(self.paths) and (missing == wanted or not self.split):
                     raise OutOfData  # a whole epoch could not fill it
                 self._next_shard()
@@ -6246,7 +6470,7 @@ class Loader:
     `padded` makes the shapes of training batches depend on the plan alone, as CUDA graphs need.
     """
 
-    def __init__(self, config: Config, world: World, prefixes: np.ndarray | None = None, padded: bool = False) -> None:
+    def __init__(self, config: Config, world: World, prefixes: Prefixes | None = None, padded: bool = False) -> None:
         self.config = config
         self.world = world
         self.prefixes = prefixes
@@ -6254,6 +6478,8 @@ class Loader:
         self._uploaded: dict[Any, Tensor] = {}
         self.shards: dict[str, list[int]] | None = None  # the fingerprints that the run began with, if it has any
         self._val: np.ndarray | None = None
+        self._rounds_at_once = 1 if world.device.type == "cpu" else 8  # of a validation
+        self._prepared: dict[int, Future[list[Work]]] = {}  # a validation's first rounds, by its step
         # After a resume in the middle of a cycle: for each rank, the rows whose gradients wait, by kind of table.
         self.carried: dict[str, list[np.ndarray]] = {}
 
@@ -6375,8 +6601,10 @@ class Loader:
         lengths = tuple(len(micro.inputs) for micro in micros)
         offsets = itertools.accumulate(lengths, initial=0)
         documents = np.concatenate([*(m.starts + offset for m, offset in zip(micros, offsets, strict=False)), [length]])
+        limit = plan.longest_document  # of what attention meets
         if training and self.config.attention_cut:
             cut = max(1, round(self.config.attention_cut * self.config.window_unit))
+            limit = min(limit, cut)
             pieces = (range(start, end, cut) for start, end in itertools.pairwise(documents.tolist()))
             documents = np.array([*itertools.chain(*pieces), length])
         longest = int(np.diff(documents).max())
@@ -6389,9 +6617,11 @@ class Loader:
             earliest = np.maximum(document_start, np.arange(length) - pointer_lookback(self.config, position, training))
             reach = Reach(*(self.upload(x.astype(np.int32)) for x in (tokens, next_tokens, earliest)))
 
-        if padded:  # with empty documents
-            longest = max(longest, plan.longest_document)
-            usual = 2 * len(micros) + length // min(256, max(1, longest // 3))
+        if padded:
+            # With empty documents, each of which costs FlashAttention as many blocks as the longest. So there is room
+            # for no more than the records have: 64, 96 and 128 in their three sizes of micro-batch.
+            longest = max(longest, limit)
+            usual = round_up(32 * len(micros) + length // min(512, longest), 32)
             documents = np.pad(documents, (0, _capacity(len(documents), usual) - len(documents)), "edge")
 
         hashes = [hash_tokens(self.config, self.classes[micro.inputs]) for micro in micros]
@@ -6400,7 +6630,8 @@ class Loader:
         def frequencies(values: Any, heads: str) -> Tensor:  # one tensor for both kinds would be compiled in as such
             return self._upload_once((heads, values.tobytes()), values.astype(np.float32), padded)
 
-        usually_distinct = length // 2 if length >= 8192 else length  # long text repeats its tokens more
+        # Long text repeats its tokens more. The records' sampled softmaxes hold all of a batch's in as many places.
+        usually_distinct = length // 4 + 2048 if length >= 8192 else length
         sampled = any(micro.candidates is not None for micro in micros)
         softmaxes = [[micro] for micro in micros] if sampled else [list(micros)]
         return Batch(
@@ -6495,7 +6726,7 @@ class Loader:
             return preparing.submit(prepare, cycle, packing.submit(pack, cycle), carried)
 
         threads = 1 if self.world.device.type == "cpu" else 4  # a CPU's cores are busy training
-        with ThreadPoolExecutor(1) as packing, self._thread_pool(threads) as preparing:
+        with ThreadPoolExecutor(1) as packing, thread_pool(self.world, threads) as preparing:
             futures = map(submit, self._cycles(plans))
             ahead = deque(itertools.islice(futures, threads + 1))
             while ahead:
@@ -6508,25 +6739,46 @@ class Loader:
         runs = [tokens[start : start + length + 1] for start in range(0, len(tokens) - 1, length)]
         return [runs[i : i + ranks] for i in range(0, len(runs), ranks)]
 
+    def _validation_round(self, runs: list[np.ndarray], plan: Plan) -> Work:
+        return self.work([unpacked(self.config, run) for run in runs], plan)
+
+    def prepare_validation(self, plan: Plan) -> Future[list[Work]]:
+        """Start on a validation's first rounds, in the background. On 8 GPUs those are all of the records' one."""
+        rounds = self.validation(self.validation_tokens())[: self._rounds_at_once]
+        prepared = in_background(self.world, lambda: [self._validation_round(runs, plan) for runs in rounds])
+        self._prepared[plan.step] = prepared
+        return prepared
+
     def validation_work(self, plan: Plan, warmup: bool = False) -> Iterator[Work]:
         rounds = self.validation(self.validation_tokens())
         if warmup and len(rounds) > 2:
             rounds = [rounds[0], rounds[-1]]  # the full shape, and the short last one
+        elif plan.step in self._prepared:
+            prepared = self._prepared.pop(plan.step).result()
+            rounds = rounds[len(prepared) :]
+            while prepared:
+                yield prepared.pop(0)
 
-        def prepare(runs: list[np.ndarray]) -> Work:
-            return self.work([unpacked(self.config, run) for run in runs], plan)
+        # Several at once, but none while one is being scored: the clock may have to count all of this.
+        with thread_pool(self.world, self._rounds_at_once) as pool:
+            for first in range(0, len(rounds), self._rounds_at_once):
+                some = rounds[first : first + self._rounds_at_once]
+                yield from list(pool.map(self._validation_round, some, itertools.repeat(plan)))
 
-        # Several at once, but none in the background: the clock may have to count all of this.
-        threads = 1 if self.world.device.type == "cpu" else 8
-        with self._thread_pool(threads) as pool:
-            for first in range(0, len(rounds), threads):
-                yield from list(pool.map(prepare, rounds[first : first + threads]))
 
-    def _thread_pool(self, threads: int) -> ThreadPoolExecutor:
-        """A new thread would start on GPU 0, whichever is this rank's."""
-        if self.world.device.type != "cuda":
-            return ThreadPoolExecutor(threads)
-        return ThreadPoolExecutor(threads, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),))
+def thread_pool(world: World, threads: int) -> ThreadPoolExecutor:
+    """A new thread would start on GPU 0, whichever is this rank's."""
+    if world.device.type != "cuda":
+        return ThreadPoolExecutor(threads)
+    return ThreadPoolExecutor(threads, initializer=torch.cuda.set_device, initargs=(torch.cuda.current_device(),))
+
+
+def in_background(world: World, job: Callable[[], Any]) -> Future[Any]:
+    """Start a job on a thread of its own."""
+    pool = thread_pool(world, 1)
+    result = pool.submit(job)
+    pool.shutdown(wait=False)
+    return result
 
 
 ########################################################################################################################
@@ -8555,9 +8807,11 @@ def _laid_over(config: Config, changes: dict[str, Any]) -> Config:
 
 
 def preset_config(size: str, name: str | None) -> Config:
-    """A size and a recipe, or the default one."""
-    recipe = RECIPES[name or next(iter(RECIPES))]
-    config = Config(recipe=recipe, size=size, fit_memory=name is None)
+    """A size and a recipe, or the default one with its loop."""
+    if name is None:
+        return replace(preset_config(size, next(iter(RECIPES))), fit_memory=True, **DEFAULT_LOOP)
+    recipe = RECIPES[name]
+    config = Config(recipe=recipe, size=size)
     return functools.reduce(_laid_over, [SIZES[size], recipe.settings, recipe.by_size.get(size, {})], config)
 
 
@@ -8637,7 +8891,13 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
     if name and not (saved and saved.init_from):  # fine-tuning keeps the loop that the weights were trained with
         config = replace(config, loop_passes=1, loop_gate="none")
 
-    config = functools.reduce(_laid_over, [ADD_ONS[name] for name in presets if name in ADD_ONS], config)
+    add_ons = [ADD_ONS[name] for name in presets if name in ADD_ONS]
+    default_loop = saved is None and name is None and not add_ons
+    if default_loop and flags.get("loop_gate") == "none":  # the gate is all that links its passes, so loop plainly
+        default_loop = False
+        config = replace(config, **_defaults(DEFAULT_LOOP))
+
+    config = functools.reduce(_laid_over, add_ons, config)
     if saved and saved.init_from and saved.loop_passes > 1 and saved.loop_start == 0:  # that loop has begun
         config = replace(config, loop_start=0.0)
     if (config.loop_passes, config.loop_gate) == (1, "none") and flags.get("loop_passes", 1) > 1:
@@ -8656,6 +8916,9 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
         require("steps" not in flags, "--train-tokens sets the steps; drop it, or --steps")
         config = replace(config, steps=_steps_for(config, train_tokens))
     check_config(config)
+    if default_loop and config.loop_layers is None:  # of the usual span, only the last layer that attends
+        layers = layer_table(config)
+        config = replace(config, loop_layers=str(max(i for i in loop_span(config) if layers[i].attention)))
     if saved is None:  # a checkpoint's rates stay its own
         scales = rate_scales(config, preset_config(config.size, name))
         config = _laid_over(config, {name: scale for name, scale in scales.items() if name not in flags})
@@ -8749,7 +9012,9 @@ def join_world(config: Config) -> Iterator[World]:
     gpu = wants_gpu(config.device)
     device = torch.device("cuda", local_rank) if gpu else torch.device("cpu")
     if gpu:
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # or each stage's blocks lie idle later
+        # Without this, each stage's blocks lie idle later. But under WSL2 it fails on some cards (pytorch#192330).
+        if "microsoft" not in platform.release().lower():
+            os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
         found = torch.cuda.device_count()
         require(local_rank < found, f"this node has {found} GPUs; lower torchrun's --nproc-per-node")
         torch.cuda.set_device(device)
@@ -8838,7 +9103,7 @@ def _logged_warm_up(trainer: Trainer, log: Log) -> float:
 
 def _checked_start(
     config: Config, checkpoint: Path | None
-) -> tuple[dict[str, list[int]], list[str], Progress, Position, np.ndarray]:
+) -> tuple[dict[str, list[int]], list[str], Progress, Position, Prefixes]:
     """The shards' fingerprints, the log's lines on them, where the run begins, and the prefix targets."""
     if checkpoint:  # first, or else other data would get advice that a resumed run cannot follow
         find_shards(config, "train")
@@ -8865,7 +9130,7 @@ def _resolve_or_tell_all(given: dict[str, Any], resume: str | None) -> tuple[Con
     return config, checkpoint, tokenizer
 
 
-def _build_trainer(config: Config, world: World, prefixes: np.ndarray, checkpoint: Path | None) -> Trainer:
+def _build_trainer(config: Config, world: World, prefixes: Prefixes, checkpoint: Path | None) -> Trainer:
     """A fine-tuning run gets its weights here. A resumed run's are only checked: they are loaded after warm-up."""
     torch.manual_seed(config.seed)  # the stock model draws nothing as it trains, but a fork's dropout would
     kernels = world.on_each(lambda: select_kernels(config, world.device))
@@ -8997,6 +9262,8 @@ def guarded(command: Callable[[Sequence[str]], int | None]) -> int:
 
 
 def main() -> int:
+    if sys.argv[1:2] == [_AS_MASK_CHILD]:
+        return _be_mask_child(int(sys.argv[2]))
     return guarded(run)
 
 

@@ -78,9 +78,9 @@ def _text_bytes(trained: Trained, paths: Sequence[Path], shards: Sequence[np.nda
 
 def _pair_mask(trained: Trained, shards: Sequence[np.ndarray]) -> Tensor | None:
     """As in the run's own validations: for the final model, and only if the mask holds for all these tokens."""
-    if not shards or trained.plan.step < trained.config.steps:
+    if not shards or trained.plan.step < trained.config.steps or not trained.trainer.has_pair_mask(trained.config):
         return None
-    mask = trained.trainer.start_pair_mask(trained.config, trained.model.head.device)()
+    mask = trained.trainer.pair_mask(trained.config, trained.model.head.device)
     notes: list[str] = []
     for shard in shards:
         mask = trained.trainer.mask_if_it_holds(mask, shard, notes)

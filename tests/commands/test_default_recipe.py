@@ -4,12 +4,13 @@ import itertools
 import json
 import re
 import shlex
+from unittest import mock
 
 import pytest
 import torch
 from checkpoint_support import load, small_tokenizer, text_checkpoint
 from experiment_support import compared
-from support import TOY, config_of, refusal, toy_flags, val_losses, write_shard
+from support import CPU, TOY, config_of, refusal, toy_flags, val_losses, write_shard
 
 import train_gpt as tg
 from tools import evaluate, sample
@@ -49,13 +50,7 @@ def test_the_pair_mask_is_applied_only_where_it_holds(tmp_path, monkeypatch, cap
     write_shard(tmp_path / "train.bin", whole * 20)
     settings = dict(data=tmp_path, out=tmp_path, vocab_size=50257, depth=2, steps=4, step_tokens=128, val_every=2)
 
-    masks, start = [], tg.start_pair_mask
-
-    def built_once(config, device):
-        masks[:] = masks or [start(config, device)()]
-        return lambda: masks[0]
-
-    monkeypatch.setattr(tg, "start_pair_mask", built_once)
+    monkeypatch.setattr(tg, "pair_mask", mock.Mock(return_value=tg.pair_mask(config_of(""), CPU)))  # to score
 
     def trained_and_scored(name, tokens):
         write_shard(tmp_path / "val.bin", tokens)
@@ -66,6 +61,7 @@ def test_the_pair_mask_is_applied_only_where_it_holds(tmp_path, monkeypatch, cap
         (score,) = json.loads(printed.out)
         for key in ("val_loss", "unmasked_val_loss"):
             assert score.get(key) == pytest.approx(row.get(key), abs=1e-4)
+        assert "not using" not in log
         (note,) = re.findall("^pair mask: .*", log, re.MULTILINE)
         assert note in printed.err and val_losses(tmp_path / f"{name}.txt")[4] == round(row["val_loss"], 4)
         return row, note, log

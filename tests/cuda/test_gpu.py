@@ -37,16 +37,12 @@ def test_gpu_check_rehearses_on_a_cpu(tmp_path):
     line = [ROOT / "run.sh", "gpu-check", "--out", tmp_path, "--", "--mlp-dim", "48"]
     done = subprocess.run(line, env=offline, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    readme, bench = (tmp_path / "README.md").read_text(), json.loads((tmp_path / "bench.json").read_text())
-    assert readme.count(": passed\n") == readme.count("a rehearsal") == len(gpu_check.PARTS) == 8
-    figures = [f"{name}.json" for name in ("pr393", "record92", "share", "share_no_graphs", "loop", "bench", "parts")]
-    others = [
-        *(f"{name}_trace.json.gz" for name in ("pr393", "record92", "bench")),
-        "train.txt",
-        "output.txt",
-        "README.md",
-    ]
-    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(figures + others)
+    readme, figures = (tmp_path / "README.md").read_text(), json.loads((tmp_path / "figures.json").read_text())
+    assert readme.count(": passed\n") == readme.count("a rehearsal") == len(gpu_check.PARTS) == 10
+    assert list(figures) == ["pr393", "share", "share_no_graphs", "loop", "record92", "bench"]
+    assert len(list(tmp_path.iterdir())) == 8
+    assert figures["loop"]["settings"]["loop_carry"] == "restart" and "step time against pr393" in readme
+    bench = figures["bench"]
     assert bench["settings"]["mlp_dim"] == 48
     assert bench["settings"]["loop_passes"] == 1 and bench["ratio_to_record88"] is None and bench["top_kernels"]
     assert [stage["tokens_per_step"] for stage in bench["stages"]] == [384, 768, 1152, 1152]
@@ -60,6 +56,17 @@ def test_a_part_that_is_not_finite_fails_keeps_its_output_and_is_tried_again(tmp
     readme = (tmp_path / "README.md").read_text()
     assert "loop: FAILED" in readme and readme.count("error: the training loss is nan") == 3
     assert readme.index("Again with --no-compile:") < readme.index("Again with --no-compile --no-cuda-graphs --prec")
+
+
+def test_a_retry_leaves_the_first_attempts_figures(tmp_path, monkeypatch):
+    def bench_whose_profiler_fails(check, script, _, saved, *flags, before_line):
+        saved.write_text(json.dumps({"retried": "--precision" in flags}))
+        raise gpu_check.tg.UsageError("the profiler failed")
+
+    monkeypatch.setattr(gpu_check.Check, "python", bench_whose_profiler_fails)
+    assert gpu_check.run(["pr393", "--out", str(tmp_path)]) == 1
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert figures["pr393"] == {"retried": False} and figures["pr393, attempt 3"] == {"retried": True}
 
 
 def test_the_deadline_ends_a_part_and_skips_the_rest(tmp_path):

@@ -112,10 +112,12 @@ def test_the_kernels_equal_plain_pytorch_in_the_interpreter():
     assert done.returncode == 0, done.stderr
 
 
+@mock.patch.dict(os.environ)
 def build(kernel, types, constants, options):
     """Compile for sm_90, require that nothing spills, and return the kernel."""
     from triton.backends.compiler import GPUTarget
 
+    tg.choose_assembler((9, 0), cuda="13.0")
     # A launch tells the compiler which pointers and sizes are multiples of 16. With FP8 all are.
     multiples = [name for name in types if types[name].startswith(("*", "i32"))]
     aligned = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in multiples}
@@ -127,7 +129,8 @@ def build(kernel, types, constants, options):
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     assert "STACK:0 " in usage, usage
-    print(kernel.__name__, re.findall(r"REG:\d+", usage), built.metadata.shared)
+    if kernel in (tg._fp8_hidden_kernel, tg._experts_kernel, tg._experts_weight_grad_kernel):
+        assert int(re.search(r"REG:(\d+)", usage)[1]) <= 128  # so that two programs share a multiprocessor
     assert built.metadata.shared <= 232_448
     return built
 
@@ -175,7 +178,7 @@ def test_the_experts_compile_without_spills(fp8, backward):
     weights = "*fp8e4nv" if fp8 else "*bf16"
     rows = "*fp8e5" if fp8 and backward else weights
     launch = tg._EXPERT_LAUNCH | {"TILE": tg._EXPERT_TILE}
-    common = dict(a=rows, b=weights, factors="*fp32", source="*i32", owner="*i32", R="i32", FAST=not backward)
+    common = dict(a=rows, b=weights, factors="*fp32", source="*i32", owner="*i32", R="i32")
     to_rows = dict(out=rows, out_transposed=rows, out_scale="*fp32", amax="*fp32", hidden=weights if backward else None)
     to_tokens = dict(out="*bf16", out_transposed=None, out_scale=None, amax=None, hidden=None)
     operands = dict(a=rows, b=weights) if backward else dict(a=weights, b="*fp8e5" if fp8 else weights)

@@ -11,9 +11,8 @@ from support import ENV, ROOT
 
 EMULATOR = ROOT / "tests" / "emulator"
 LOOP = "--loop-passes 2"
-# The tests that compile share it, and so its cached graph. At a depth of 3, the gradient of mix_gain passes through
-# zero in these steps, and is then all rounding.
-MAIN_MODEL = f"--preset pr393 --depth 4 {LOOP}"
+MAIN_MODEL = "--depth 4"  # the default. The tests that compile share it, and so its cached graph
+OLDEST_TORCH = "2.11.0"  # that run.sh accepts
 
 
 def machine(*options):

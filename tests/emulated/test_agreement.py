@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from emulated import EMULATOR, LOOP, MAIN_MODEL, emulate, run_check
+from emulated import EMULATOR, LOOP, MAIN_MODEL, OLDEST_TORCH, emulate, run_check
 from forks import DOCUMENTED, write_fork
 from support import write_shard
 
@@ -19,10 +19,16 @@ def test_the_main_model_compiled(tmp_path):
     printed = run_check(f"{MAIN_MODEL} --steps 8")
     assert "precision=fp8 attention=flash loss=triton compile=inductor" in printed
     assert all(f"using {name}" in printed for name in list(tg.OPTION_NAMES.values())[4:])
-    assert "using FlashAttention-3" in printed
+    assert "using FlashAttention-3" in printed and "assembled by ptxas 13.1" in printed
     assert "split keys" not in printed
     assert "; 0 graphs traced anew, 0 graph breaks" in run_check(f"{MAIN_MODEL} --steps 8", "--exact")
     run_check(f"{MAIN_MODEL} --steps 8", "--ranks", 2)
+
+
+def test_the_main_model_compiled_on_the_oldest_torch():
+    printed = run_check(f"{MAIN_MODEL} --steps 8", "--torch", OLDEST_TORCH, "--attention", "FA2")
+    assert "compile=inductor; assembled by ptxas 13.0" in printed and ", 0 graph breaks" in printed
+    assert all(f"using {name}" in printed for name in list(tg.OPTION_NAMES.values())[4:])
 
 
 def test_the_emulator_itself():
@@ -36,14 +42,14 @@ def test_record88_with_the_loop_compiled():
 CASES = {
     "record88, bf16, 2 ranks": (f"--preset record88 {UNCOMPILED} --precision bf16 --steps 8", "--ranks 2"),
     "record88, recurrent, exact": (f"--preset record88 --preset recurrent {SHORT} --loop-min-passes 8", "--exact"),
+    "pr393, both passes trained, compiled": (f"--preset pr393 --depth 3 {LOOP} --steps 8", ""),
     "pr393, recurrent": ("--preset recurrent --depth 4 --no-compile --steps 5 --loop-min-passes 7", ""),
     "pr393, fp32": (f"--preset pr393 {UNCOMPILED} --precision fp32 {LOOP} --steps 8", ""),
     "pr393, bf16, FA2, 3 ranks": (
         "--preset pr393 --depth 4 --no-compile --steps 5 --precision bf16 --micro-batches 4 --step-tokens 256",
         "--ranks 3 --attention FA2",
     ),
-    # With seed 0, FP8 turns the sign of one scalar's gradient, on a CPU too, and Adam makes a whole step of that.
-    "record92, 8 ranks": (f"--preset record92 {SHORT} --micro-batches 8 --step-tokens 256 --seed 1", "--ranks 8"),
+    "record92, 8 ranks": (f"--preset record92 {SHORT} --micro-batches 8 --step-tokens 256", "--ranks 8"),
 }
 
 

@@ -75,9 +75,16 @@ def test_a_run_is_stopped_resumed_scored_sampled_exported_and_fine_tuned(text_da
     assert val_losses(tmp_path / "tuned.txt")[0] == pytest.approx(final_loss, abs=1e-3)
 
 
+def test_one_gpu_trains_with_no_process_group(tmp_path):
+    emulate(
+        "tools/node/launch.py", *small_flags("--depth 2 --no-compile --steps 4"), "--out", tmp_path, "--run-id", "x"
+    )
+    assert "\nCommand: python train_gpt.py " in (tmp_path / "x.txt").read_text() and 4 in val_losses(tmp_path / "x.txt")
+
+
 def test_a_vocabulary_past_16_bits_agrees_with_the_cpu(tmp_path):
     shards = multilingual_shards(tmp_path)
-    run_check(f"--preset pr393 --depth 4 --no-compile --steps 4 --data {shards} --repeat-data --val-tokens 256")
+    run_check(f"--preset pr393 --depth 2 --no-compile --steps 4 --data {shards} --repeat-data --val-tokens 256")
 
 
 def test_clipped_gradients_agree_with_the_cpu_on_two_ranks():
@@ -89,6 +96,7 @@ def test_every_part_of_gpu_check_runs_to_its_end(tmp_path):
     parts = json.loads((tmp_path / "parts.json").read_text())
     assert list(parts) == list(gpu_check.PARTS)
     assert all(part["passed"] and part["hardware"] == "Emulated H100" for part in parts.values())
+    assert "pair mask: applied" in parts["mask"]["output"] and len(list(tmp_path.iterdir())) == 8
     assert "ngram.table" in parts["gradients"]["output"] and "loop.gate" in parts["gradients"]["output"]
 
 
@@ -112,7 +120,7 @@ def test_gpu_check_leaves_its_figures_and_no_process(number, tmp_path):
         assert finish(processes) == 128 + number
     time.sleep(0.5)
     assert started and not any(map(is_running, started))
-    assert json.loads((tmp_path / "pr393.json").read_text())["stages"][0]["ms_per_step"] > 0
+    assert json.loads((tmp_path / "figures.json").read_text())["pr393"]["stages"][0]["ms_per_step"] > 0
     assert "Stopped before its end" in (tmp_path / "README.md").read_text()
 
 

@@ -36,7 +36,7 @@ SMALL = {
 }  # fmt: skip
 SMALL_BIGRAM_TABLE = {"--bigram-rows": 4096}
 SMALL_NGRAM_TABLE = {"--ngram-rows": 8192, "--candidates": "384 512 768"}
-# For the root mean square, over the steps, of the relative difference. README.md has what they were measured from.
+# For what `difference` gives. README.md has what they were measured from.
 TOLERANCES = {"train_loss": 0.005, "val_loss": 0.005, "grad_norm": 0.3, "update_norm": 0.2}
 FLOAT32_SCALE = 0.01  # of those, with --precision fp32
 FALLBACK = re.compile(r"not (?:using|compiling) [^(;\n]*\([^;\n]*")
@@ -129,12 +129,13 @@ def run_on_emulator(machine: Machine, script: Path, flags: list[str], folder: Pa
 
 
 def difference(expected: dict[int, float], got: dict[int, float]) -> float:
-    """A value far below the figure's usual size is mostly rounding, and is held against a tenth of that size."""
+    """The errors' size against the figure's, over all the steps. A gradient that passes near zero is mostly rounding
+    at that step, so a step's error is not held against that step alone.
+    """
     if expected.keys() != got.keys():
         return math.inf
-    floor = 0.1 * sum(map(abs, expected.values())) / len(expected) + 1e-12
-    errors = [(got[step] - x) / max(abs(x), floor) for step, x in expected.items()]
-    return math.sqrt(sum(error**2 for error in errors) / len(errors))
+    errors = [got[step] - x for step, x in expected.items()]
+    return math.hypot(*errors) / (math.hypot(*expected.values()) + 1e-12)
 
 
 def compare(reference: Run, got: Run, scale: float) -> list[str]:

@@ -22,8 +22,8 @@ from typing import IO
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "looped-nanogpt")
-TORCH = "2.13.0"
-PACKAGES = [f"torch==={TORCH}", "numpy", "tiktoken", "huggingface_hub", "tqdm", "transformers>=5"]  # === bars +cpu
+TORCH = "2.13.0"  # as in requirements.txt
+PACKAGES = ["numpy", "tiktoken", "huggingface_hub", "tqdm", "transformers>=5"]
 
 
 @contextlib.contextmanager
@@ -35,18 +35,19 @@ def alone_in(folder: Path) -> Iterator[None]:
         yield
 
 
-def install() -> Path:
-    """The Python of an environment with torch's CUDA build."""
-    folder = CACHE / f"torch-{TORCH}"
+def install(version: str) -> Path:
+    """The Python of an environment with this version of torch's CUDA build."""
+    folder = CACHE / f"torch-{version}"
+    packages = [f"torch==={version}", *PACKAGES]  # == would admit a +cpu build
     receipt = folder / "installed"
     with alone_in(folder):
-        if not receipt.exists() or receipt.read_text().split() != PACKAGES:
-            print(f"installing torch {TORCH} for CUDA in {folder}: about 5 GB, once", file=sys.stderr)
+        if not receipt.exists() or receipt.read_text().split() != packages:
+            print(f"installing torch {version} for CUDA in {folder}: about 5 GB, once", file=sys.stderr)
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
             subprocess.run(
-                [folder / "bin/python", "-m", "pip", "install", "-q", *PACKAGES], check=True, stdout=sys.stderr
+                [folder / "bin/python", "-m", "pip", "install", "-q", *packages], check=True, stdout=sys.stderr
             )
-            receipt.write_text(" ".join(PACKAGES))
+            receipt.write_text(" ".join(packages))
     return folder / "bin/python"
 
 
@@ -94,13 +95,14 @@ class Machine:
         add("--gpus", type=int, default=1, help="with --ranks 0: the GPUs of a script that starts its own ranks")
         add("--attention", choices=("FA2", "FA3"), default="FA3", help="FA2: as if flash-attn-3 were not installed")
         add("--mib", type=int, default=2048, help="each GPU's memory")
-        add("--python", type=Path, help=f"install nothing: this one has torch {TORCH} for CUDA 13")
+        add("--torch", default=TORCH, metavar="VERSION", help="which to install and run")
+        add("--python", type=Path, help="install nothing: this one has torch for CUDA 13")
         add("--work", type=Path, default=CACHE / "emulator", help="for builds and compiled code")
 
     @classmethod
     def from_options(cls, args: argparse.Namespace) -> "Machine":
         args.work.mkdir(parents=True, exist_ok=True)
-        python = args.python.absolute() if args.python else install()
+        python = args.python.absolute() if args.python else install(args.torch)
         return cls(python, args.work.resolve(), args.ranks, args.attention, args.mib, args.gpus)
 
     def environment(self) -> dict[str, str]:

@@ -20,7 +20,7 @@ def losses_of_record_88(spec, kernels):
     """The case after a backward pass, and its training losses."""
     case = Case(spec, kernels, prefix_loss=False)
     plan, micro, _, _ = case.forward_inputs()
-    case.trainer.loader.prefixes[micro.targets] = spec["expect"]["prefix_targets"]  # in place of the tokenizer's
+    case.trainer.loader.prefixes.entries[micro.targets] = spec["expect"]["prefix_targets"]  # with no tokenizer
     (batch,) = case.trainer.loader.work([micro], plan, training=True).batches
     return case, case.losses(batch, plan)
 
@@ -49,7 +49,7 @@ def losses_of_pr393(spec, kernels):
     losses = losses + config.recipe.balance_weight * tg.balance_loss(routing).sum()
     losses.sum().backward()
     table = case.parameters["ngram.table"]
-    table.grad = torch.zeros_like(table).index_copy(0, work.route.wanted, ngram_rows.grad)
+    table.grad = torch.zeros_like(table).index_copy(0, work.route.wanted, tg.grad_sums(ngram_rows).to(table))
     return case, losses.detach()
 
 

@@ -49,7 +49,7 @@ def check_forward(spec, monkeypatch, tmp_path, plain=False):
     assert train_losses(*forward(micro)) == as_expected("full_train_loss")
     with torch.no_grad():
         features, targets = forward(micro, training=False)
-        masked = targets._replace(banned=tg.start_pair_mask(config, CPU)()[micro.inputs])
+        masked = targets._replace(banned=tg.pair_mask(config, CPU)[micro.inputs])
         assert model.kernels.val_losses(model, features.states, targets).tolist() == as_expected("unmasked_val_loss")
         assert model.kernels.val_losses(model, features.states, masked).tolist() == as_expected("val_loss")
 
@@ -90,7 +90,7 @@ def check_schedule(spec, monkeypatch, tmp_path):
     assert len(set(classes[:50257])) == expected["classes"]
     assert {token: classes[int(token)] for token in expected["of"]} == expected["of"]
 
-    mask, expected = tg.start_pair_mask(config, CPU)().numpy(), expect["pair_mask"]
+    mask, expected = tg.pair_mask(config, CPU).numpy(), expect["pair_mask"]
     pairs = [int.from_bytes(row, "little").bit_count() for row in mask]
     assert (sum(pairs), zlib.crc32(mask)) == (expected["pairs"], expected["crc32"])
     assert {row: [pairs[int(row)], zlib.crc32(mask[int(row)])] for row in expected["rows"]} == expected["rows"]

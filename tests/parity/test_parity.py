@@ -139,6 +139,6 @@ def test_full_size_figures_of_the_recipe():
     assert tg.untie_step(config) == 911
     rows, _ = tg.hash_tokens(config, np.array([50256, 464, 3290, 50256, 50255, 0]))
     assert rows[:, 0].tolist() == [754559, 518492, 726312, 320433, 124963, 731915]
-    prefixes = tg.prefix_table(config)
+    prefixes = tg.prefix_table(config)[np.arange(config.padded_vocab)]
     assert (prefixes >= 0).sum() == 50_000
     assert zlib.crc32(prefixes.astype("<i4").tobytes()) == 2837427954

@@ -159,3 +159,23 @@ def test_the_dropped_share_is_reported(tmp_path):
     _, lines = tg.check_data(config_88(data=str(tmp_path), long_documents="cut", steps=4))
     documents = 8 * (3 + 3 + 4 + 4)  # to fill 33, 65, 97 and 97 tokens, with at most 14, 32, 32 and 32 of each
     assert f"{1 - 2304 / (1000 * documents):.1%} of the tokens read are dropped" in lines[0]
+
+
+@pytest.mark.parametrize("mode", ["cut", "split"])
+def test_a_shard_that_is_scanned_in_parts_gives_the_same_batches(mode, data, monkeypatch):
+    config = toy_config(data=str(data), long_documents=mode, repeat_data=True, steps=60)
+
+    def inputs():
+        """From a packer that is opened anew at every step, as after a resume."""
+        position, found = tg.Position(), []
+        for step in range(config.steps):
+            packer = tg.Packer(config, tg.find_shards(config, "train"), position)
+            found += [micro.inputs.tolist() for micro in packer.step(tg.plan_step(config, step))]
+            position = packer.at
+        return found, position
+
+    whole = inputs()
+    monkeypatch.setattr(tg, "_SCAN_TOKENS", 17)  # shorter than many documents
+    assert inputs() == whole and whole[1].shard > 0
+    packer = tg.Packer(config, tg.find_shards(config, "train"), tg.Position())
+    assert (packer.scanned < 500) == (mode == "cut")

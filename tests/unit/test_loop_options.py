@@ -6,7 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import VOCAB, batch_of, config_88, final_states, learnable_tokens, opened_trainer, toy_config
+from support import (
+    VOCAB,
+    batch_of,
+    config_88,
+    config_of,
+    final_states,
+    learnable_tokens,
+    opened_trainer,
+    take_steps,
+    toy_config,
+    trainer_of,
+)
 
 import train_gpt as tg
 from tools.inference.settling import settling_model
@@ -52,6 +63,38 @@ def test_recurrent_stacks_on_any_size_and_recipe_in_any_order(others):
 def test_recurrent_starts_out_as_the_unlooped_model(recipe, settings):
     looped, plain = toy_config(preset=[recipe, "recurrent"], **settings), toy_config(preset=[recipe])
     assert torch.equal(states(closed(looped)), states(closed(plain)))
+
+
+@pytest.mark.parametrize(
+    ("line", "span", "carry", "backprop"),
+    [
+        ("", [5], "restart", 1),
+        ("--depth 4", [1], "restart", 1),
+        ("--depth 21", [10], "restart", 1),
+        ("--set layers.5={} layers.4={} layers.5.attention=false", [4], "restart", 1),
+        ("--loop-layers 2-3 --loop-backprop 2", [2, 3], "restart", 2),
+        ("--loop-gate none", [4, 5], "continue", None),
+        ("--preset pr393 --loop-passes 2", [4, 5], "continue", None),
+        ("--preset recurrent", [4, 5], "restart", 2),
+    ],
+)
+def test_only_a_run_that_names_nothing_gets_the_default_loop(line, span, carry, backprop):
+    config = config_of(line)
+    assert (list(tg.loop_span(config)), config.loop_carry, config.loop_backprop) == (span, carry, backprop)
+
+
+def test_a_resumed_run_keeps_its_loop():
+    saved = config_of("--preset pr393 --loop-passes 2 --fit-memory")
+    assert tg.make_config({"device": "cpu"}, saved) == saved
+
+
+def test_the_default_is_pr393_for_as_long_as_its_gate_is_closed(data):
+    def losses(**settings):
+        return torch.stack(take_steps(trainer_of(toy_config(data=str(data), **settings)), range(8)))
+
+    unlooped = losses(preset=["pr393"])
+    assert torch.equal(losses(lr_mul=["loop_gate=0"]), unlooped)
+    assert not torch.equal(losses(), unlooped)
 
 
 def test_the_gru_gate_leaves_the_other_weights_and_learns_from_the_start():
@@ -118,9 +161,10 @@ def test_with_truncation_activations_do_not_grow_with_the_passes():
 @pytest.mark.parametrize("settings", [{"loop_gate": "gru"}, {"loop_norm": "rms", "loop_carry": "continue"}], ids=str)
 def test_the_options_are_causal(settings):
     trainer = opened_trainer(toy_config(preset=["recurrent"], loop_layers="2-8", loop_passes=3, **settings))
+    trainer.kernels.changed.add("experts")  # sorted by expert, a token's rounding would depend on the later ones
     changed = np.concatenate((TOKENS[:40], (TOKENS[40:] + 1) % VOCAB))
     before, after = states(trainer), states(trainer, changed)
-    torch.testing.assert_close(after[:40], before[:40], atol=1e-5, rtol=0)
+    assert torch.equal(after[:40], before[:40])
     assert (after[40] - before[40]).abs().max() > 0.01
 
 

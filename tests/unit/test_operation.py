@@ -56,6 +56,24 @@ def test_the_clock_counts_what_the_records_count(table, data, tmp_path, monkeypa
     assert [row["train_time"] for row in rows] == [0, 1000 + 2 * 11, 1000 + 4 * 11 + last_validations_rows]
 
 
+def test_the_last_validations_batches_are_made_during_training_and_on_the_clock(data, tmp_path, monkeypatch):
+    time, made_by = FakeTime(monkeypatch), []
+    make_round = tg.Loader._validation_round
+
+    def slow_round(loader, runs, plan):
+        if plan.step == 4 and time.calls["step"]:
+            made_by.append(time.calls["step"])
+            time.now += 1000
+        return make_round(loader, runs, plan)
+
+    time.charge(tg.Trainer, "step", 1)
+    monkeypatch.setattr(tg.Loader, "_validation_round", slow_round)
+    assert tg.run(short_run(data, tmp_path, "ngram", checkpoint_every=3)) == 0
+    assert made_by == [3, 4]  # a CPU makes one round ahead
+    seconds = [tg.read_checkpoint(path)["progress"]["seconds"] for path in tg.list_checkpoints(tmp_path / "x")]
+    assert seconds == [3 + 1000, 4 + 2000]
+
+
 def test_a_resumed_run_is_not_charged_for_the_prefix_table_again(data, tmp_path, monkeypatch):
     time = FakeTime(monkeypatch)
     time.charge(tg.Trainer, "step", 1)
@@ -137,3 +155,15 @@ def test_a_large_checkpoint_is_announced(size, lines, monkeypatch):
 def test_other_micro_batches_with_a_sampled_softmax_get_a_warning(data, tmp_path):
     assert tg.run(short_run(data, tmp_path, "ngram", preset="record92", micro_batches=4, ngram_rows=1001)) == 0
     assert "\nwarning: each micro-batch has its own sampled softmax" in (tmp_path / "x.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("release", "wanted"), [("6.8.0-generic", True), ("5.15.167.4-microsoft-standard-WSL2", False)]
+)
+def test_expandable_segments_stay_off_under_wsl(release, wanted, monkeypatch):
+    monkeypatch.setattr(tg.os, "environ", {})
+    monkeypatch.setattr(tg.platform, "release", lambda: release)
+    for name, result in dict(is_available=True, device_count=1, set_device=None).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, result=result: result)
+    with tg.join_world(tg.Config()):
+        assert ("PYTORCH_ALLOC_CONF" in tg.os.environ) == wanted

@@ -3,7 +3,6 @@
 import functools
 import json
 import lzma
-import signal
 
 import numpy as np
 import pytest
@@ -147,16 +146,6 @@ def test_a_forks_far_clamp_is_noticed(line, clamp, note, tmp_path):
         kernels = module.FastKernels(CPU, triton_qkv=True)
         kernels.adapt_to(module.GPT(module.make_config(toy_settings(depth=3))))
         assert (f"not using {note}" in kernels.summary()) == (module is not tg)
-
-
-def test_the_pair_mask_arrives_even_if_children_cannot_be_waited_for(monkeypatch):
-    monkeypatch.setattr(tg, "fill_pair_mask", lambda mask, tokenizer: mask[7].fill(3))
-    handler = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    try:
-        mask = tg.start_pair_mask(tg.make_config({"preset": ["tiny"]}), CPU)()
-    finally:
-        signal.signal(signal.SIGCHLD, handler)
-    assert mask[6:9, 0].tolist() == [0, 3, 0]
 
 
 def test_a_prefix_weight_that_reaches_zero_within_a_stage_is_warmed_up():

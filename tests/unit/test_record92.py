@@ -188,15 +188,34 @@ def test_distinct_rows_are_those_of_numpy():
         assert np.array_equal(distinct[inverse], values)
 
 
-def test_anvil_survives_an_update_of_rank_one_in_a_small_bfloat16_model():
-    """With its Newton-Schulz steps in bfloat16, a third of these came out larger than 1e7."""
-    torch.manual_seed(0)
-    grad = torch.randn(200, 16, 1) @ torch.randn(200, 1, 32)
+def anvil_update(grad, rounds, dtype=torch.bfloat16):
+    """The first, over the learning rate."""
     rule = tg.anvil_rule("rows")
-    state = {name: zeros.clone() for name, zeros in rule.state(torch.zeros_like(grad)).items()}
-    one = torch.ones(())
-    weight = torch.zeros_like(grad).bfloat16()
-    parameters = tg.Parameters(weight, torch.zeros_like(grad), grad, state, 0 * one, 0.9 * one, one, one, one, one)
-    config = toy_config(**TOY)
+    one, master = torch.ones(()), torch.zeros_like(grad)
+    state = rule.state(torch.zeros_like(grad))
+    parameters = tg.Parameters(master.to(dtype, copy=True), master, grad, state, 0 * one, 0.9 * one, one, one, one, one)
+    config = toy_config(**TOY, set=[f"anvil_rounds={rounds}"])
     rule.step(parameters, config, tg.Now(one, 0.9 * one, 0.9 * one, one, one, one))
-    assert 0 < weight.float().norm(dim=(1, 2)).max() < 1.5 * config.muon_lr
+    return master / config.muon_lr
+
+
+@pytest.mark.parametrize("rounds", [4, 6])
+@pytest.mark.parametrize(("count", "rows", "columns"), [(200, 16, 32), (24, 128, 768), (6, 768, 384)])
+def test_anvil_survives_an_update_of_rank_one_in_bfloat16(count, rows, columns, rounds):
+    """Without their limit, the six steps take a third of these beyond 1e7."""
+    torch.manual_seed(0)
+    grad = torch.randn(count, rows, 1).relu() ** 4 @ torch.randn(count, 1, columns) ** 3
+    orthogonal = min(rows, columns) ** 0.5  # the norm if every singular value is 1
+    norms = anvil_update(grad, rounds).norm(dim=(1, 2))
+    assert norms.min() > 0.5 and norms.max() < 1.3 * orthogonal
+
+
+@pytest.mark.parametrize("top", [0, 0.5, 0.9])
+def test_the_limit_leaves_a_healthy_update_as_it_is(top, monkeypatch):
+    """`top` is the share of its squared norm that lies in one direction."""
+    torch.manual_seed(0)
+    noise, spike = torch.randn(4, 128, 768), torch.randn(4, 128, 1) @ torch.randn(4, 1, 768)
+    grad = sum(w**0.5 * x / x.norm(dim=(1, 2), keepdim=True) for w, x in ((1 - top, noise), (top, spike)))
+    limited = anvil_update(grad, 6)
+    monkeypatch.setattr(tg, "SIX_STEPS_LIMIT", None)
+    assert torch.equal(limited, anvil_update(grad, 6))

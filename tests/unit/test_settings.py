@@ -31,7 +31,8 @@ def test_the_last_size_holds_and_flags_come_last():
     tiny = config_of("")
     assert tiny == config_of("--preset tiny") == config_of("--preset small --preset tiny")
     assert config_of("--preset tiny --preset full --preset record88 --loop-passes 2") == tg.Config(device="cpu")
-    expected = replace(tiny, loop_passes=1, loop_gate="none", fit_memory=False, steps=77)
+    no_loop = dict(loop_passes=1, loop_gate="none", loop_layers=None, loop_carry="continue", loop_backprop=None)
+    expected = replace(tiny, **no_loop, fit_memory=False, steps=77)
     assert config_of("--steps 77 --preset tiny --preset pr393") == expected
 
 
@@ -49,7 +50,8 @@ def test_a_setting_of_several_values_given_again_is_replaced(line, name, values)
 
 @pytest.mark.parametrize("size", tg.SIZES)
 def test_a_size_alone_is_pr393_with_the_loop(size):
-    assert config_of(f"--preset {size}") == config_of(f"--preset {size} --preset pr393 --loop-passes 2 --fit-memory")
+    loop = "--loop-passes 2 --loop-layers 5 --loop-carry restart --loop-backprop 1"
+    assert config_of(f"--preset {size}") == config_of(f"--preset {size} --preset pr393 {loop} --fit-memory")
     assert (config_of(f"--preset {size}").recipe.name, config_of(f"--preset {size}").loop_gate) == ("pr393", "add")
 
 

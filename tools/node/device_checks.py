@@ -1,6 +1,6 @@
 """The parts of gpu-check that hold each fast path against the plain one. They need no tokenizer, data or network.
 
-    device_checks.py [--small] kernels|gradients [trainer flags]
+    device_checks.py [--small] trials|kernels|gradients [trainer flags]
 
 On a CPU the fast paths are those that a CPU has, which rehearses the checks themselves.
 """
@@ -119,7 +119,7 @@ class KernelChecks:
         experts.up.data, experts.down.data = _random(kernels, 2, *experts.up.shape, scale=0.03)
         x, grad = (x.clone() for x in _random(kernels, 2, rows, config.dim))
         choice = (len(experts.up) * torch.rand(rows).square()).long().to(DEVICE)
-        if kernels.fp8_layers:
+        if kernels.fp8_experts:
             kernels.fast_mlps = {experts: [torch.full((), scale, device=DEVICE) for scale in (2**-3, 2**-10)]}
 
         def job() -> list[Tensor]:
@@ -356,11 +356,18 @@ def _report(title: str, got: Gradients, expected: Gradients, bound: float) -> li
     return [f"{title}: {name}" for name, error in errors.items() if not error < bound]
 
 
+def _trials() -> str:
+    tg.require("not using" not in fastest("auto", fp8_layers=True).summary(), "a fast path was passed over")
+    return "the default's kernels all agree with the plain ones"
+
+
 def run(argv: Sequence[str]) -> bool:
     """True if a check has failed."""
     full = GPU and "--small" not in argv
     part, *flags = (word for word in argv if word != "--small")
     checks = {name: getattr(KernelChecks(full), name) for name in (*CHECKS, "time_each_triton_kernel")}
+    if part == "trials":
+        checks = {part: _trials}
     if part == "gradients":
         config = tg.make_config(vars(tg.settings_parser("").parse_args(flags)))
         checks = {part: lambda: compare_gradients(config, plain_on_cpu=not full)}

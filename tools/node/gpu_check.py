@@ -47,7 +47,8 @@ SMALL = (
     "--step-tokens 384 --micro-batches 2 --fuse 1 --window-unit 8 --val-micro-tokens 256"
 )
 _EIGHTH_OF_THE_TABLE = tg.RECIPES["pr393"].by_size["full"]["ngram_rows"] // 8
-_LOOP = "--loop-passes", "2"
+# What torchrun would set. Its own ranks would outlive a kill of this command.
+_ONE_RANK: dict[str, Any] = dict(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
 # A part that fails is tried again with less that can go wrong, so that it still yields figures.
 _UNCOMPILED = ["--no-compile"]
 _SAFEST = ["--no-compile", "--no-cuda-graphs", "--precision", "bf16"]
@@ -67,19 +68,20 @@ class Check:
         self.size = SMALL.split() if self.small else ["--preset", "full"]
         self.size += [] if self.gpu else ["--no-compile"]
         self.flags: list[str] = list(args.flags)  # the user's, then those of a retry
+        self.attempt = 1  # of the part that is running
         self.deadline = 0.0
 
-    def _recipe(self, rows: int, name: str = "pr393") -> list[str]:
-        """A recipe's flags, with a table of this many rows at full size."""
+    def _recipe(self, rows: int, name: str | None = "pr393") -> list[str]:
+        """A recipe's flags, with a table of this many rows at full size. None is the default: pr393 with the loop."""
         sizes = "--ngram-rows 8192 --candidates 384 512 768" if self.small else f"--ngram-rows {rows}"
-        return ["--preset", name, *sizes.split()]
+        return [*(["--preset", name] if name else ["--no-fit-memory"]), *sizes.split()]
 
     def _say(self, text: str) -> None:
         print(text, end="", flush=True)
         with (self.out / "output.txt").open("a", encoding="utf-8") as file:
             file.write(text)
 
-    def python(self, *args: object, **env: str) -> str:
+    def python(self, *args: object, before_line: Callable[[], None] = lambda: None, **env: str) -> str:
         """Run a command within the part's time, and return all that it printed. That is kept line by line."""
         command = [sys.executable, *map(str, args)]
         self._say(f"$ python {shlex.join(os.path.relpath(x) if x.startswith(str(ROOT)) else x for x in command[1:])}\n")
@@ -92,6 +94,7 @@ class Check:
             lines = []
             try:
                 for line in child.stdout or ():
+                    before_line()
                     lines.append(line)
                     self._say(line)
                 child.wait()
@@ -106,27 +109,52 @@ class Check:
     def _device_checks(self, *args: str) -> str:
         return self.python(Path(__file__).with_name("device_checks.py"), *["--small"] * self.small, *args)
 
+    def trials(self) -> str:
+        """The trials that begin every run: does each fast kernel launch, and agree with the plain one?"""
+        return self._device_checks("trials")
+
     def kernels(self) -> str:
         """Each fast kernel against the plain one, in value and in time, and the reference files in bfloat16."""
         in_bfloat16 = ROOT / "tests" / "parity" / "in_bfloat16.py"
         return self._device_checks("kernels") + self.python(in_bfloat16, HF_HUB_OFFLINE="1")
 
     def gradients(self) -> str:
-        """One step's gradients of pr393 with the loop, by value: fast against plain, compiled, and replayed."""
-        return self._device_checks("gradients", *self.size, *self._recipe(200_000), *_LOOP, *self.flags)
+        """One step's gradients of the default, by value: fast against plain, compiled, and replayed."""
+        return self._device_checks("gradients", *self.size, *self._recipe(200_000, None), *self.flags)
+
+    def mask(self) -> str:
+        """A few uncompiled steps beside the pair mask's child process, and the masked validation that ends a run."""
+        script = Path(__file__).with_name("mask_check.py")
+        return self.python(script, *self.size, *self._recipe(200_000), *self.flags, **_ONE_RANK)
+
+    def _figures(self) -> dict[str, Any]:
+        """Those of every benchmark so far, by name. They share a file, so that the folder has few to carry home."""
+        path = self.out / "figures.json"
+        return json.loads(path.read_text()) if path.exists() else {}
 
     def _timed(self, name: str, *flags: str, profile: bool = False) -> tuple[dict[str, Any], str]:
-        """The benchmark. It writes `name`.json after each stage, so that a cut loses none that were timed."""
-        figures = self.out / f"{name}.json"
+        """The benchmark. Its figures are kept after each stage, so that a cut loses none that were timed."""
+        key = name if self.attempt == 1 else f"{name}, attempt {self.attempt}"  # a retry times a slower path
         with tempfile.TemporaryDirectory() as folder:
-            trace = Path(folder, "trace.json")
-            own = ["--save", figures, *(["--profile", "--trace", trace] if profile else [])]
+            saved, trace = Path(folder, "saved.json"), Path(folder, "trace.json")
+
+            def keep_figures() -> None:
+                if saved.exists():
+                    figures = self._figures() | {key: json.loads(saved.read_text())}
+                    figures[key].pop("trace", None)
+                    write_whole(self.out / "figures.json", json.dumps(figures, indent=1).encode() + b"\n")
+
+            own = ["--save", saved, *(["--profile", "--trace", trace] if profile else [])]
             own += ["--pairs", "1"] if self.small else []
-            self.python(ROOT / "tools" / "bench.py", *own, *self.size, *flags, *self.flags)
+            try:
+                self.python(
+                    ROOT / "tools" / "bench.py", *own, *self.size, *flags, *self.flags, before_line=keep_figures
+                )
+            finally:
+                keep_figures()
             if profile:
                 (self.out / f"{name}_trace.json.gz").write_bytes(gzip.compress(trace.read_bytes()))
-        result = json.loads(figures.read_text())
-        result.pop("trace", None)
+        result = self._figures()[key]
         summary = benchmark.render(result)
         if "; not " in result["kernels"]:
             raise _PassedOver(f"{summary}\nA fast path was passed over.")
@@ -144,11 +172,10 @@ class Check:
         return f"{with_graphs}\n\n{self._timed('share_no_graphs', *flags, '--no-cuda-graphs')[1]}"
 
     def loop(self) -> str:
-        """The benchmark of pr393 with the loop."""
-        result, summary = self._timed("loop", *self._recipe(_EIGHTH_OF_THE_TABLE), *_LOOP)
-        base = self.out / "pr393.json"
-        base_seconds = json.loads(base.read_text()).get("projected_s") if base.exists() else None
-        if base_seconds:
+        """The benchmark of the default: pr393 with the loop."""
+        result, summary = self._timed("loop", *self._recipe(_EIGHTH_OF_THE_TABLE, None))
+        base_seconds = self._figures().get("pr393", {}).get("projected_s")
+        if base_seconds and self.attempt == 1:
             summary += f"\nstep time against pr393: {result['projected_s'] / base_seconds:.2f}"
         return summary
 
@@ -162,30 +189,23 @@ class Check:
         return self._timed("bench", "--preset", "record88", *table, profile=True)[1]
 
     def train(self) -> str:
-        """A short run of pr393 with the loop, over NCCL, whose loss must fall; and its end again, resumed."""
+        """A short run of the default, over NCCL, whose loss must fall; and its end again, resumed."""
         steps, middle = (10, 7) if self.small else (30, 17)  # an odd step, so that the tables have gradients waiting
-        # What torchrun would set. Its own ranks would outlive a kill of this command.
-        one_rank = dict(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        without_tokenizer = "--no-prefix-loss", "--set", "token_classes=false", "pair_mask=false"
         with tempfile.TemporaryDirectory() as folder:
-            flags = [*self.size, *self._recipe(200_000), *_LOOP, "--steps", str(steps), "--val-every", "10"]
-            flags += [
-                "--no-prefix-loss",
-                "--set",
-                "token_classes=false",
-                "pair_mask=false",
-                *self.flags,
-            ]  # no tokenizer
+            flags = [*self.size, *self._recipe(200_000, None), "--steps", str(steps), "--val-every", "10"]
+            flags += [*without_tokenizer, *self.flags]
             benchmark.write_random_data(_config(flags), Path(folder))
             flags += ["--data", folder, "--repeat-data", "--out", folder, "--no-checkpoint-at-end"]
             try:
                 printed = self.python(
-                    tg.__file__, *flags, "--run-id", "train", "--checkpoint-every", middle, **one_rank
+                    tg.__file__, *flags, "--run-id", "train", "--checkpoint-every", middle, **_ONE_RANK
                 )
             finally:
                 with contextlib.suppress(FileNotFoundError):
                     shutil.copy(Path(folder, "train.txt"), self.out / "train.txt")
             again = "--resume", Path(folder, "train"), "--run-id", "resumed", "--checkpoint-every", 0
-            printed += self.python(tg.__file__, *again, **one_rank)
+            printed += self.python(tg.__file__, *again, **_ONE_RANK)
             whole, resumed = (_val_losses(Path(folder, f"{name}.txt")) for name in ("train", "resumed"))
 
         summary = f"validation loss: {' -> '.join(map(str, whole))}; resumed from step {middle}: {resumed[-1]}"
@@ -197,11 +217,13 @@ class Check:
         return summary
 
 
-# The most valuable first. The parts share, train and loop find their model compiled already.
+# The most valuable first. The part share finds pr393 compiled already, and train the default. Each later one compiles
+# a model of its own, which takes minutes.
 PARTS: dict[str, Callable[[Check], str]] = {
     part.__name__: part
     for part in (
-        Check.pr393, Check.gradients, Check.kernels, Check.share, Check.train, Check.loop, Check.record92, Check.bench
+        Check.trials, Check.pr393, Check.share, Check.kernels, Check.mask,
+        Check.loop, Check.train, Check.gradients, Check.record92, Check.bench,
     )
 }  # fmt: skip
 
@@ -230,9 +252,9 @@ def _end(child: subprocess.Popen[str]) -> None:
 def _attempt(check: Check, name: str, final_deadline: float) -> tuple[bool, str]:
     """Run a part, and its retries if it fails. It has passed only if the first attempt did."""
     own_flags = check.flags
-    is_benchmark = name not in ("kernels", "gradients")  # those two have nothing to tell with less switched on
+    is_benchmark = name not in ("trials", "kernels", "mask", "gradients")  # those tell nothing with less switched on
     reports = []
-    for retry in [[], _UNCOMPILED, _SAFEST] if is_benchmark else [[]]:
+    for attempt, retry in enumerate([[], _UNCOMPILED, _SAFEST] if is_benchmark else [[]], 1):
         left = final_deadline - time.monotonic()
         if left <= 0:
             reports.append(f"Not {'tried again' if retry else 'run'}: the deadline has passed.")
@@ -242,6 +264,7 @@ def _attempt(check: Check, name: str, final_deadline: float) -> tuple[bool, str]
         elif is_benchmark:
             left -= min(_UNCOMPILED_SECONDS, left / 4)
         check.flags = [*own_flags, *retry]
+        check.attempt = attempt
         check.deadline = time.monotonic() + min(PART_SECONDS, left)
         try:
             reports.append(PARTS[name](check))

@@ -57,8 +57,11 @@ def run(argv: Sequence[str]) -> None:
         if gpu and config.flash_attention:
             try_flash_attention_3()
         ranks = min(torch.cuda.device_count(), config.micro_batches) if gpu else 1
+        ends_with_sample = config.size == "tiny" and config.checkpoint_at_end and (config.gpt2_vocab or tokenizer)
+        if gpu and ranks == 1 and not ends_with_sample:  # NCCL would only take memory and time
+            os.execv(sys.executable, [sys.executable, tg.__file__, *argv])
         launcher = [str(ROOT / "tools" / "torchrun.py")]
-        if config.size == "tiny" and config.checkpoint_at_end and (config.gpt2_vocab or tokenizer):
+        if ends_with_sample:
             run_id = config.run_id or tg.new_run_id()
             argv = argv if config.run_id else [*argv, "--run-id", run_id]
             launcher = [str(Path(__file__).with_name("train_and_sample.py")), os.path.join(config.out, run_id)]

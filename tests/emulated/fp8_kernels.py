@@ -1,0 +1,98 @@
+"""Assembles each Triton kernel that writes FP8, and counts the bytes that it stores:  fp8_kernels.py ARCH
+
+It needs torch's CUDA build, for its Triton and its assemblers, but no GPU. The trainer's own code makes the launches,
+on a CPU's tensors, and each is compiled in place of being run. So a new kernel, or a new width, is met here too.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from sass import stored_fp8_bytes
+from triton.backends.compiler import GPUTarget
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+import train_gpt as tg
+
+ARCH = int(sys.argv[1])
+CPU = torch.device("cpu")
+ROWS = 128  # tokens. Their number is not compiled in
+
+# The bytes that a program should store, from its arguments.
+WANTED = {
+    "_experts_kernel": lambda x: 2 * x["TILE"] ** 2,
+    "_fp8_hidden_kernel": lambda x: 2 * x["out"].block_shape[0] ** 2,
+    "_rope_backward_kernel": lambda x: 2 * x["TILE"] * x["ROW"] // x["H"],
+    "loss_kernel": lambda x: x["BLOCK"] + 32 * x["num_warps"],  # a block of the sweep, and a target in each thread
+}
+launches = {}
+launch = triton.JITFunction.run
+
+
+def compile_only(kernel, *values, grid, warmup, **named):
+    tensors = [getattr(value, "base", value) for value in values]  # a descriptor has a base
+    if any(isinstance(x, torch.Tensor) and x.dtype in (tg._E4M3, tg._E5M2) for x in tensors):
+        built = launch(kernel, *values, grid=grid, warmup=True, **named)
+        launches[built.hash] = built, dict(zip(kernel.arg_names, values, strict=False)) | named
+
+
+def as_in_the_trials(kernels):
+    for option in ("fp8", "triton_mlp", "triton_qkv", "fp8_experts"):
+        tg._outputs(tg.TRIALS[option].exercise, replace(kernels), 128)
+
+
+def as_at_full_size(kernels):
+    config = tg.preset_config("full", "pr393")
+    x = torch.zeros(ROWS, config.dim, dtype=torch.bfloat16, requires_grad=True)
+    scales = [torch.ones(()), torch.ones(())]
+    mlp, experts = tg.MLP(config).bfloat16(), tg.Experts(config).bfloat16()
+    kernels.fast_mlps = {experts: scales}
+    kernels.stock_mlp(x, mlp.up, mlp.down, scales).sum().backward()
+    kernels.experts(experts, x, torch.zeros(ROWS, dtype=torch.long)).sum().backward()
+    tg._outputs(tg._exercise_qkv, kernels, config.head_dim, config)
+
+    softmaxes = {
+        (plan.candidates, len(plan.future_weights) + bool(plan.prefix_weight)) for plan in tg._kinds_of_step(config)
+    }
+    for vocab, count in softmaxes:
+        targets = tg.Targets(torch.zeros(1, count, dtype=torch.long), torch.ones(1, count), None)
+        targets = targets._replace(
+            gate=config.vocab_size if vocab == config.padded_vocab else -1, copy=torch.ones(1, 2)
+        )
+        logits = torch.zeros(1, vocab, dtype=torch.bfloat16)
+        tg.triton_loss(logits, targets, tg._E5M2, config.recipe.fp8_head.grad_scale, config.softcap)
+
+
+def report(built, arguments):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+    wanted = WANTED[built.name](arguments) // (32 * arguments["num_warps"])
+    return dict(kernel=built.name, stored=stored_fp8_bytes(listing), wanted=wanted)
+
+
+assembler = tg.choose_assembler(divmod(ARCH, 10))
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", ARCH, 32),
+    )
+)
+triton.JITFunction.run = compile_only
+tg._register_operators()
+options = dict.fromkeys(tg.TRIALS, True) | dict(triton_mlp=ARCH == 90)  # that kernel is for an H100 alone
+results = []
+for size, make_launches in (("trial", as_in_the_trials), ("full", as_at_full_size)):
+    launches.clear()
+    make_launches(tg.FastKernels(CPU, torch.bfloat16, **options))
+    writing_fp8 = [(built, x) for built, x in launches.values() if "cvt.rn.satfinite.e" in built.asm["ptx"]]
+    results += [report(*found) | dict(size=size) for found in writing_fp8]
+print(json.dumps(dict(assembler=assembler, kernels=results)))
