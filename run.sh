@@ -3,7 +3,7 @@
 # ./run.sh test [pytest args]  lint, check types and test: about 8 minutes
 # ./run.sh test quick          lint, and the unit tests: about a minute
 # ./run.sh test all            with the slow tests too: kills, fuzzing, the wheel, lm-eval, compiled forks
-# ./run.sh test cuda           the CUDA path, on an emulated H100; installs 5 GB once
+# ./run.sh test cuda           the CUDA path, on an emulated H100; installs 10 GB once
 # ./run.sh loop-demo           see the loop solve what an unlooped model cannot
 # ./run.sh gpu-check [PART]    check and time the CUDA path on one GPU
 set -euo pipefail

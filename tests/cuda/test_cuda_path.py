@@ -73,3 +73,14 @@ def test_the_docs_give_the_traffic(tmp_path):
     trainer = meta_trainer(tg, tmp_path, backend=None, preset=["full", "record88"])
     for ranks in (8, 64):
         assert f"| {benchmark.traffic(trainer, ranks) / 1e6:.0f} MB |" in (ROOT / "docs" / "performance.md").read_text()
+
+
+def test_a_failed_compilation_is_told_with_the_graph_break_before_it():
+    @torch.compile(backend="eager")
+    def broken(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    assert tg._why_not_compiled(IndexError("out of range")) == "IndexError: out of range"
+    broken(torch.zeros(1))
+    assert "graph_break()" in tg._why_not_compiled(IndexError("out of range"))
