@@ -23,9 +23,9 @@ if __spec__ is None:  # started by path
 
 from train_gpt import Parser, UsageError, guarded, open_shard, require
 
-from . import _limits
-from ._output import NO_ROOM, staging_folder
-from ._vocabulary import sound_record
+from .common import limits
+from .common.output import NO_ROOM, staging_folder
+from .common.vocabulary import sound_record
 
 REPOSITORY = "kjj0/fineweb10B-gpt2"
 TRAINING_SHARDS = 103
@@ -44,7 +44,7 @@ class _WrongContent(Exception):
 def _published_sha256(name: str) -> str | None:
     """The hub gives it as a large file's ETag. A mirror may not."""
     published = get_hf_file_metadata(hf_hub_url(REPOSITORY, name, repo_type="dataset"))
-    limit = _limits.DOWNLOAD_BYTES
+    limit = limits.DOWNLOAD_BYTES
     require((published.size or 0) <= limit, f"the server's file is larger than the limit of {limit:,} bytes")
     etag = published.etag or ""
     return etag if re.fullmatch("[0-9a-f]{64}", etag) else None

@@ -15,17 +15,17 @@ if __spec__ is None:  # started by path
 
 from train_gpt import Parser, UsageError, guarded, require
 
-from . import _limits
-from ._corpus import Corpus
-from ._folders import identity
-from ._formats import FORMATS
-from ._hub import Place, parse_address
-from ._inputs import Plan, check_weights, make_plan, some_of
-from ._output import replace_shards, require_replaceable, staging_folder, taken_for_shards
-from ._train_tokenizer import FEWEST_IDS
-from ._vocabulary import Vocabulary, find_vocabulary, tokenizers_library
-from .documents import Reader
-from .shards import ShardWriter, with_sizes_recorded
+from .common import limits
+from .common.output import replace_shards, require_replaceable, staging_folder, taken_for_shards
+from .common.shards import ShardWriter, with_sizes_recorded
+from .common.vocabulary import Vocabulary, find_vocabulary, tokenizers_library
+from .preparing.corpus import Corpus
+from .preparing.inputs import Plan, check_weights, make_plan, some_of
+from .preparing.train_tokenizer import FEWEST_IDS
+from .reading.documents import Reader
+from .reading.folders import identity
+from .reading.formats import FORMATS
+from .reading.hub import Place, parse_address
 
 
 def _note(line: str) -> None:
@@ -75,12 +75,12 @@ def _check_flags(args: Namespace) -> None:
     require(bool(args.inputs) != args.demo, "give either INPUT files or --demo")
     require(0 < args.val_share <= 0.5, f"--val-share {args.val_share}: must be above 0 and at most 0.5")
     check_weights(args.weights or [])
-    most = _limits.SHARDS * _limits.SHARD_TOKENS
+    most = limits.SHARDS * limits.SHARD_TOKENS
     is_possible = args.max_tokens is None or 2 <= args.max_tokens <= most
     require(is_possible, f"--max-tokens {args.max_tokens}: must be from 2 to {most}")
-    most = _limits.SHARD_TOKENS
+    most = limits.SHARD_TOKENS
     require(2 <= args.shard_tokens <= most, f"--shard-tokens {args.shard_tokens}: must be from 2 to {most}")
-    most = _limits.SEPARATOR_CHARACTERS
+    most = limits.SEPARATOR_CHARACTERS
     require(len(args.separator or "") <= most, f"--separator is longer than the limit of {most:,} characters")
     try:
         b"text".decode(args.encoding, "replace")
@@ -88,8 +88,8 @@ def _check_flags(args: Namespace) -> None:
         raise UsageError(f"--encoding {args.encoding}: Python knows no such encoding of text files") from error
     if args.train_tokenizer is not None:
         require(
-            FEWEST_IDS <= args.train_tokenizer <= _limits.IDS,
-            f"--train-tokenizer {args.train_tokenizer}: must be from {FEWEST_IDS} to {_limits.IDS}",
+            FEWEST_IDS <= args.train_tokenizer <= limits.IDS,
+            f"--train-tokenizer {args.train_tokenizer}: must be from {FEWEST_IDS} to {limits.IDS}",
         )
         require(
             args.tokenizer is None and args.document_start is None,
@@ -111,7 +111,7 @@ def _write(args: Namespace, plan: Plan, folder: Path, vocabulary: Vocabulary | N
         corpus.reserve()
         vocabulary = vocabulary or corpus.learn_vocabulary()
         train = ShardWriter(folder, "train", args.shard_tokens, vocabulary.size)
-        val = ShardWriter(folder, "val", _limits.SHARD_TOKENS, vocabulary.size)
+        val = ShardWriter(folder, "val", limits.SHARD_TOKENS, vocabulary.size)
         _write_all(corpus.training_tokens(vocabulary, bar.update), train)
         tokens = corpus.validation_tokens(vocabulary)
         if corpus.has_sizes(vocabulary):
@@ -122,7 +122,7 @@ def _write(args: Namespace, plan: Plan, folder: Path, vocabulary: Vocabulary | N
         _note(f"left out {repeats} training document(s) that are in the validation or test text too")
     for writer, inputs in ((train, args.inputs), (val, args.val or args.inputs)):
         require(writer.total > 1, f"too little text in {some_of(inputs)} for a {writer.kind} shard")
-    require(len(val.paths) == 1, f"the validation text has more than the limit of {_limits.SHARD_TOKENS:,} tokens")
+    require(len(val.paths) == 1, f"the validation text has more than the limit of {limits.SHARD_TOKENS:,} tokens")
     if vocabulary.size < (args.train_tokenizer or 0):
         _note(f"warning: the text has merges for only {vocabulary.size} of the {args.train_tokenizer} ids asked for")
     if args.tokenizer or not reader.read_unrecorded_tokens:

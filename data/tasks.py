@@ -22,10 +22,10 @@ if __spec__ is None:  # started by path
 
 from train_gpt import Parser, UsageError, guarded, require
 
-from . import _limits
-from ._json_files import json_object, read_bounded
-from ._task_kinds import TASKS, Task
-from .shards import ShardWriter, has_shard_header
+from .common import limits
+from .common.json_files import json_object, read_bounded
+from .common.shards import ShardWriter, has_shard_header
+from .preparing.task_kinds import TASKS, Task
 
 _DESCRIPTION_FILE = "task.json"
 _DEFAULT_TRAIN_TOKENS = 1_000_000
@@ -37,8 +37,8 @@ def parse_range(text: str, flag: str) -> range:
     """Difficulties written as N or FIRST-LAST, both ends included. `flag` names the option in an error."""
     ends = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text)
     span = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
-    valid = span and span[0] >= 1 and span[-1] <= _limits.TASK_DIFFICULTY
-    require(valid, f"{flag} {text}: give N or FIRST-LAST, rising, within 1-{_limits.TASK_DIFFICULTY}")
+    valid = span and span[0] >= 1 and span[-1] <= limits.TASK_DIFFICULTY
+    require(valid, f"{flag} {text}: give N or FIRST-LAST, rising, within 1-{limits.TASK_DIFFICULTY}")
     return span
 
 
@@ -47,7 +47,7 @@ def read_task(folder: Path) -> tuple[Task, range] | None:
     path = folder / _DESCRIPTION_FILE
     if not path.is_file():
         return None
-    description = json_object(read_bounded(path, _limits.RECORD_BYTES))
+    description = json_object(read_bounded(path, limits.RECORD_BYTES))
     try:
         first, last = description["difficulties"]
         return TASKS[description["task"]], parse_range(f"{first}-{last}", f"{path}: difficulties")
@@ -107,7 +107,7 @@ def run(argv: Sequence[str]) -> None:
     task = TASKS[args.task]
     difficulties = parse_range(getattr(args, task.unit), f"--{task.unit}")
     require(difficulties[-1] <= task.hardest, f"--{task.unit} {difficulties[-1]}: the limit is {task.hardest}")
-    require(1 <= args.tokens <= _limits.TASK_TOKENS, f"--tokens {args.tokens}: must be from 1 to {_limits.TASK_TOKENS}")
+    require(1 <= args.tokens <= limits.TASK_TOKENS, f"--tokens {args.tokens}: must be from 1 to {limits.TASK_TOKENS}")
     require(0 <= args.seed < 2**64, f"--seed {args.seed}: must be from 0 to 2^64 - 1")
     require(
         args.overwrite or not _shards_in(args.out),

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 import train_gpt as tg
 from data import prepare
-from data.documents import Reader
+from data.reading.documents import Reader
 
 TEXTS = [f"Document {i}, naïve 日本語.\n\nIt holds <|endoftext|> and\u2028{'word ' * (i % 7)}more." for i in range(60)]
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)

@@ -13,8 +13,8 @@ import pytest
 from huggingface_hub import constants
 from support import ENV, command, refusal, write_shard
 
-from data import _limits
 from data import cached_fineweb10B as download
+from data.common import limits
 
 NAMES = ["fineweb_val_000000.bin", "fineweb_train_000001.bin", "fineweb_train_000002.bin"]
 WAITS = download._WAITS
@@ -140,7 +140,7 @@ def test_another_tokenizers_folder_is_refused(hub, monkeypatch, capsys):
 
 
 def test_a_file_larger_than_any_shard_is_not_fetched(hub, monkeypatch, capsys):
-    monkeypatch.setattr(_limits, "DOWNLOAD_BYTES", 1500)
+    monkeypatch.setattr(limits, "DOWNLOAD_BYTES", 1500)
     assert "larger than the limit of 1,500 bytes" in refusal(download.main, monkeypatch, capsys, 1) and not hub.gets
 
 

@@ -30,8 +30,9 @@ from preparing import (
 from support import SHARED, needs_shared, refusal, run, write_shard
 
 import train_gpt as tg
-from data import _limits, _texts, _tokens, prepare
-from data.shards import ShardWriter
+from data import prepare
+from data.common import limits
+from data.common.shards import ShardWriter
 
 
 def parquet(column):
@@ -182,7 +183,7 @@ def test_the_encoding_flag(tmp_path, monkeypatch, capsys):
     ("separator", "between"), [(None, "\r\n<|endoftext|>\r\n"), ("\n\n", "\r\n\r\n\r\n"), (r"\newpage", r"\newpage")]
 )
 def test_separators(separator, between, piece, tmp_path, monkeypatch):
-    monkeypatch.setattr(_texts, "HEAD_BYTES", piece)
+    monkeypatch.setattr("data.reading.texts.HEAD_BYTES", piece)
     texts = [f"{note}\nIt ends in <|endoftext|>" for note in notes(9)]
     path = saved(tmp_path / "a.txt", (between + between.join(texts) + between).strip())
     assert documents_in(path, separator=separator) == texts
@@ -292,7 +293,7 @@ TOKEN_FILES = {
 @pytest.mark.parametrize("piece", [30, 120, 1 << 22])
 @pytest.mark.parametrize("name", TOKEN_FILES)
 def test_tokens_of_every_width(name, piece, tmp_path, monkeypatch):
-    monkeypatch.setattr(_tokens, "PIECE_TOKENS", piece)
+    monkeypatch.setattr("data.reading.tokens.PIECE_TOKENS", piece)
     found = documents_in(saved(tmp_path / name, TOKEN_FILES[name]))
     assert np.concatenate(found).tolist() == IDS.tolist()
     assert [len(document) for document in found] == ([30, 20] if piece == 30 else [50]) * 10
@@ -366,7 +367,7 @@ BAD_FILES = [
 # The ids leave the content out: gzip stamps it with the time, and parallel workers must all collect the same ids.
 @pytest.mark.parametrize(("name", "content", "words"), BAD_FILES, ids=[f"{name}: {why}" for name, _, why in BAD_FILES])
 def test_a_bad_file_is_named_and_the_old_shards_stay(name, content, words, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(_limits, "DOCUMENT_CHARACTERS", 10_000)
+    monkeypatch.setattr(limits, "DOCUMENT_CHARACTERS", 10_000)
     old, path = saved(tmp_path / "out" / "train_000000.bin", b"old"), saved(tmp_path / name, content)
     message = refusal(prepare.main, monkeypatch, capsys, path, "--out", old.parent, "--overwrite")
     assert words in message and str(path) in message

@@ -17,7 +17,8 @@ from preparing import documented_commands, json_lines, notes, prepared, saved, t
 from support import refusal
 
 import train_gpt as tg
-from data import _hub, _limits, prepare
+from data import prepare
+from data.common import limits
 
 SET = "hf://datasets/us/notes"
 COMMIT = "c" * 40
@@ -125,7 +126,7 @@ def hub(monkeypatch):
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("HF_TOKEN", "hf_another")
         monkeypatch.setattr(time, "sleep", lambda seconds: None)
-        monkeypatch.setattr(_hub, "BLOCK_BYTES", BLOCK)
+        monkeypatch.setattr("data.reading.hub.BLOCK_BYTES", BLOCK)
         yield handler
         server.shutdown()
 
@@ -331,5 +332,5 @@ def test_what_is_refused(address, words, hub, tmp_path, monkeypatch, capsys):
     hub.files.update({"a.jsonl": b'{"body": "a"}', "images/a.png": b"png"})
     if address.endswith("many"):
         hub.files.update({f"many/{i}.txt": b"a" for i in range(5)})
-    monkeypatch.setattr(_limits, "FILES", 4)
+    monkeypatch.setattr(limits, "FILES", 4)
     assert words in refusal(prepare.main, monkeypatch, capsys, address, "--out", tmp_path / "out")

@@ -14,7 +14,9 @@ from preparing import documents_in, json_lines, notes, prepared, saved
 from support import ENV, command, refusal, write_shard
 
 import train_gpt as tg
-from data import _limits, _train_tokenizer, prepare, tasks
+from data import prepare, tasks
+from data.common import limits
+from data.preparing import train_tokenizer
 
 NESTED = "[" * 100_000 + "]" * 100_000
 
@@ -45,26 +47,26 @@ def test_blanks(name, head, blank, tail, tmp_path, monkeypatch):
     def packed(count):
         return saved(tmp_path / name, gzip.compress((head + blank * count + tail).encode()))
 
-    monkeypatch.setattr(_limits, "BLANKS", 1000)
+    monkeypatch.setattr(limits, "BLANKS", 1000)
     assert documents_in(packed(1000)) == ["a"]
     with pytest.raises(tg.UsageError, match="more than the limit of 1,000"):
         documents_in(packed(1001))
 
 
 def test_blanks_among_texts_have_no_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(_limits, "BLANKS", 1000)
+    monkeypatch.setattr(limits, "BLANKS", 1000)
     assert len(documents_in(saved(tmp_path / "a.jsonl", ('{"text": "a"}' + "\n" * 100) * 50))) == 50
 
 
 def test_blank_space_in_a_json_array(tmp_path, monkeypatch):
-    monkeypatch.setattr(_limits, "DOCUMENT_CHARACTERS", 100_000)
+    monkeypatch.setattr(limits, "DOCUMENT_CHARACTERS", 100_000)
     with pytest.raises(tg.UsageError, match="limit of 100,000 blanks"):
         documents_in(saved(tmp_path / "a.json", '["a",' + "\n" * 300_000 + '"b"]'))
 
 
 def test_few_long_parquet_cells_are_held_at_once(tmp_path, monkeypatch):
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a" * 500_000] * 64}), tmp_path / "a.parquet")
-    monkeypatch.setattr(_limits, "DOCUMENT_CHARACTERS", 499_999)
+    monkeypatch.setattr(limits, "DOCUMENT_CHARACTERS", 499_999)
     tracemalloc.start()
     with pytest.raises(tg.UsageError, match="row 1: a document is longer"):
         documents_in(tmp_path / "a.parquet")
@@ -74,7 +76,7 @@ def test_few_long_parquet_cells_are_held_at_once(tmp_path, monkeypatch):
 
 
 def test_a_wrong_field_is_told_before_the_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(_limits, "ROWS_BEFORE_TEXT", 10)
+    monkeypatch.setattr(limits, "ROWS_BEFORE_TEXT", 10)
     with pytest.raises(tg.UsageError, match="line 1: no field 'text'"):
         documents_in(saved(tmp_path / "a.jsonl", '{"body": "a"}\n' * 11 + "never read"))
 
@@ -104,7 +106,7 @@ def test_a_damaged_or_huge_tokenizer(text, tmp_path, monkeypatch, refused):
     path = saved(tmp_path / "one" / "tokenizer.json", NESTED)
     assert "is not a Hugging Face tokenizer.json" in refused(text, "--tokenizer", path)
     assert "vocab.json is not GPT-2's" in refused(text, "--tokenizer", saved(tmp_path / "vocab.json", NESTED).parent)
-    monkeypatch.setattr(_limits, "TOKENIZER_BYTES", 1000)
+    monkeypatch.setattr(limits, "TOKENIZER_BYTES", 1000)
     assert "larger than the limit of 1,000 bytes" in refused(text, "--tokenizer", path)
 
 
@@ -113,12 +115,12 @@ def test_folders(tmp_path, monkeypatch, refused):
     prepared(tmp_path, tmp_path / "in")
     (deepest / "d").mkdir()
     assert "deeper than the limit of 100 folders" in refused(tmp_path / "in")
-    monkeypatch.setattr(_limits, "FILES", 50)
+    monkeypatch.setattr(limits, "FILES", 50)
     assert "more than the limit of 50 files" in refused(tmp_path / "in")
 
 
 def test_a_folder_with_many_links_to_it_is_read_once(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(_limits, "FILES", 100)
+    monkeypatch.setattr(limits, "FILES", 100)
     saved(tmp_path / "30" / "a.jsonl", json_lines(notes(20)))
     for level in range(30):
         (tmp_path / str(level)).mkdir()
@@ -130,12 +132,12 @@ def test_a_folder_with_many_links_to_it_is_read_once(tmp_path, monkeypatch, caps
 
 def test_counts(text, tmp_path, monkeypatch, refused):
     assert "limit of 1,000 characters" in refused(text, "--separator", "-=" * 501 + " ")
-    monkeypatch.setattr(_limits, "SHARDS", 3)
+    monkeypatch.setattr(limits, "SHARDS", 3)
     assert "limit is 3 shards; raise --shard-tokens" in refused(text, "--shard-tokens", 20)
     flags = saved(tmp_path / "b.txt", "Trained on."), "--val", text
-    monkeypatch.setattr(_limits, "SHARD_TOKENS", 150)
+    monkeypatch.setattr(limits, "SHARD_TOKENS", 150)
     assert "validation text has more than the limit of 150 tokens" in refused(*flags, "--shard-tokens", 99)
-    monkeypatch.setattr(_limits, "HELD_OUT_DOCUMENTS", 19)
+    monkeypatch.setattr(limits, "HELD_OUT_DOCUMENTS", 19)
     assert "limit of 19 documents" in refused(*flags, "--shard-tokens", 99)
 
 
@@ -150,14 +152,14 @@ def test_tasks(tmp_path, monkeypatch, capsys):
 
 def test_what_a_tokenizer_learns_from(monkeypatch):
     def learnt(*texts):
-        return [part for part in _train_tokenizer._within_limits(texts, said.append) if part]
+        return [part for part in train_tokenizer._within_limits(texts, said.append) if part]
 
     said = []
     assert learnt("a " + "b" * 1000) == ["a " + "b" * 1000]
     assert learnt("a " + "b" * 1500 + " c") == ["a ", "b" * 1000, "b" * 500, " c"]
-    monkeypatch.setattr(_limits, "LEARNT_UNSPACED", 2000)
+    monkeypatch.setattr(limits, "LEARNT_UNSPACED", 2000)
     assert learnt("b" * 2000, "c" * 2000 + " d") == ["b" * 1000, "b" * 1000, " d"] and not said
-    monkeypatch.setattr(_limits, "LEARNT_CHARACTERS", 7)
+    monkeypatch.setattr(limits, "LEARNT_CHARACTERS", 7)
     assert learnt("one", "two", "three") == ["one", "two"] and "first 7 characters" in said[0]
 
 

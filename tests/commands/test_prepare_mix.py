@@ -11,7 +11,9 @@ from preparing import documented_commands, json_lines, notes, prepared, saved, t
 from support import refusal, write_shard
 
 import train_gpt as tg
-from data import _limits, _mix, _split, prepare
+from data import prepare
+from data.common import limits
+from data.preparing.mix import Mixer
 
 START = 50256
 
@@ -94,7 +96,7 @@ def test_what_one_source_holds_out_is_trained_on_from_no_other(order, copies, fl
 
 
 def test_a_source_does_not_take_the_others_room_for_validation(pair, tmp_path, monkeypatch):
-    monkeypatch.setattr(_split, "VAL_CHARACTERS", 6000)
+    monkeypatch.setattr("data.preparing.split.VAL_CHARACTERS", 6000)
     out = prepared(tmp_path, *pair[::-1])
     assert share(out, "val", "cat", 0.5) == pytest.approx(0.25, abs=0.06)
     assert sum(map(len, texts_in(out, "val"))) < 12_000
@@ -164,7 +166,7 @@ def test_a_mixed_validation_shard_keeps_its_long_documents_from_training(flags, 
 
 
 def test_the_bytes_of_mixed_validation_tokens(tmp_path, monkeypatch):
-    monkeypatch.setattr(_mix, "SHORTEST_PIECE", 16)
+    monkeypatch.setattr("data.preparing.mix.SHORTEST_PIECE", 16)
     out = prepared(tmp_path, source(tmp_path, "cat", 200), source(tmp_path, "dog", 200), "--train-tokenizer", 270)
     sizes = np.fromfile(out / "val_000000.sizes", "<u4")[:-1]
     assert len(sizes) == len(tokens_in(out, "val")) and sizes.sum() == sum(map(len, texts_in(out, "val")))
@@ -201,7 +203,7 @@ def test_a_limit_with_a_tokenizer_to_train(pair, tmp_path):
         *((f"--weights 1 {bad}", "each must be from") for bad in ("0", "-1", "nan", "inf")),
         ("--weights 3:1", "invalid float value"),
         ("--weights 1 1 --field body", "no field 'body'"),
-        (f"--weights {2 * _limits.EPOCHS} 1", "times, where the limit is 1,000"),
+        (f"--weights {2 * limits.EPOCHS} 1", "times, where the limit is 1,000"),
         ("empty.txt --weights 1 1 1", "empty.txt has a weight, and no training text"),
         ("--max-tokens 0", "must be from 2"),
     ],
@@ -216,7 +218,7 @@ def test_what_is_refused(flags, words, tmp_path, monkeypatch, capsys):
 def test_a_signal_while_mixing_leaves_the_old_shards(tmp_path, monkeypatch):
     inputs = source(tmp_path, "cat", 30), source(tmp_path, "dog", 30)
     before = contents(prepared(tmp_path, inputs[0]))
-    monkeypatch.setattr(_mix.Mixer, "mixed", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Mixer, "mixed", lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
         prepared(tmp_path, *inputs, "--overwrite")
     assert contents(tmp_path / "out") == before

@@ -9,8 +9,9 @@ import pytest
 from preparing import LINES, prepared, saved
 from support import refusal, write_shard
 
-from data import _output, prepare
-from data.shards import ShardWriter
+from data import prepare
+from data.common.output import staging_folder
+from data.common.shards import ShardWriter
 
 RESULT = ["train_000000.bin", "val_000000.bin", "vocabulary.json"]
 
@@ -55,7 +56,7 @@ def test_a_signal_leaves_the_old_shards_and_no_staging_folder(number, text, tmp_
 
 def test_a_killed_commands_staging_folder_is_removed_but_a_live_one_is_waited_for(text, tmp_path):
     out = saved(tmp_path / "out" / ".partial-abcd1234" / "train_000000.bin", "left").parents[1]
-    with _output.staging_folder(out) as live:
+    with staging_folder(out) as live:
         assert names_in(out) == [live.name]
         second = threading.Thread(target=prepared, args=(tmp_path, text))
         second.start()

@@ -9,8 +9,9 @@ from preparing import json_lines, notes, prepared, saved, texts_in, tokens_in
 from support import refusal
 
 import train_gpt as tg
-from data import _split, prepare
-from data._splits_by_name import own_splits
+from data import prepare
+from data.preparing.split import HoldOut, Split, Spool
+from data.reading.splits_by_name import own_splits
 
 
 @pytest.mark.parametrize("count", [40, 2000])
@@ -31,7 +32,7 @@ def test_the_split_is_by_document_and_reproducible(count, tmp_path):
     ids=["book", "few", "many", "beyond the cap"],
 )
 def test_every_tokenizer_gets_the_same_split(texts, tmp_path, monkeypatch):
-    monkeypatch.setattr(_split, "VAL_CHARACTERS", 3000)
+    monkeypatch.setattr("data.preparing.split.VAL_CHARACTERS", 3000)
     path = saved(tmp_path / "a.jsonl", json_lines(texts))
     trained = prepared(tmp_path, path, "--train-tokenizer", 300, out="trained")
     assert 0 < sum(map(len, texts_in(trained, "val"))) < 3050
@@ -52,11 +53,11 @@ def test_one_long_file_is_cut_between_two_words_and_tokenized_as_a_whole(tmp_pat
 
 @pytest.mark.parametrize("form", ["text", "tokens"])
 def test_a_tiny_share_holds_something_out_without_waiting_for_the_end(form, tmp_path, monkeypatch):
-    monkeypatch.setattr(_split, "BUFFER_DOCUMENTS", 50)
+    monkeypatch.setattr("data.preparing.split.BUFFER_DOCUMENTS", 50)
     distinct = notes(100) if form == "text" else [np.array([50256, i, i], np.uint16) for i in range(100)]
     documents = iter(distinct * 2)
-    val = _split.Spool(tmp_path / "val")
-    training = _split.Split(_split.HoldOut(), val, 1e-12).training(documents)
+    val = Spool(tmp_path / "val")
+    training = Split(HoldOut(), val, 1e-12).training(documents)
     assert documents.__length_hint__() == 200 - 51
     assert val.count == 1 and val.total >= 2
     assert sum(map(len, training)) == 2 * (sum(map(len, distinct)) - val.total)  # its later copy is gone too

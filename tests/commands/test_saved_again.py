@@ -11,7 +11,7 @@ from support import refusal, toy_flags
 from sweep_support import enter_scratch
 
 import train_gpt as tg
-from data._vocabulary import find_vocabulary
+from data.common.vocabulary import find_vocabulary
 from tools import compare, score_sweep, sweep
 from tools.common.files import read_lines
 from tools.common.scripts import load_script

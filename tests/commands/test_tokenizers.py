@@ -26,7 +26,9 @@ from support import refusal, toy_flags
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import train_gpt as tg
-from data import _coverage, _encode, _vocabulary, prepare
+from data import prepare
+from data.common.vocabulary import find_vocabulary
+from data.preparing.encode import encoded
 from tools import evaluate
 
 GPT2_RECORD = {"tokenizer": "gpt2", "vocab_size": 50257, "document_start": 50256}
@@ -81,7 +83,9 @@ def test_a_tokenizers_own_padding_and_marks_are_left_out(given_as, tmp_path, mon
     tokenizer.enable_padding(length=20)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 3)])
     saved(path, "\ufeff" + tokenizer.to_str(pretty=True))
-    monkeypatch.setattr(_vocabulary, "hf_hub_download", lambda *asked: {("our/model", "tokenizer.json"): path}[asked])
+    monkeypatch.setattr(
+        "data.common.vocabulary.hf_hub_download", lambda *asked: {("our/model", "tokenizer.json"): path}[asked]
+    )
     name = {"file": path, "folder": path.parent, "hub name": "our/model"}[given_as]
 
     val = saved(tmp_path / "val.txt", "b")
@@ -95,20 +99,20 @@ def test_a_tokenizers_own_padding_and_marks_are_left_out(given_as, tmp_path, mon
 def test_the_start_stays_text_where_the_model_has_it_as_a_piece(tmp_path):
     tokenizer = Tokenizer(models.Unigram([("</s>", 0.0), *((letter, -1.0) for letter in "?a</s>")], unk_id=1))
     tokenizer.add_special_tokens(["</s>"])
-    vocabulary = _vocabulary.find_vocabulary(str(saved(tmp_path / "t.json", tokenizer.to_str())))
+    vocabulary = find_vocabulary(str(saved(tmp_path / "t.json", tokenizer.to_str())))
     assert vocabulary.start == 0 and vocabulary.encode("a</s>a").tolist() == [2, 3, 4, 5, 6, 2]
 
 
 @pytest.mark.parametrize("prepends", [False, True])
 def test_a_long_text_gets_the_tokens_of_the_whole(prepends, tmp_path, monkeypatch):
-    monkeypatch.setattr(_encode, "JOB_CHARACTERS", 300)
+    monkeypatch.setattr("data.preparing.encode.JOB_CHARACTERS", 300)
     tokenizer = Tokenizer(models.BPE({"a": 0, ".": 1, " ": 2, ". ": 3}, [(".", " ")]))  # merges across a word's end
     if prepends:  # as Llama's does
         tokenizer.normalizer = normalizers.Prepend(" ")
     tokenizer.add_special_tokens(["<eos>"])
     text = "".join(np.random.RandomState(0).choice(["a ", "a. "], 3000))
-    vocabulary = _vocabulary.find_vocabulary(str(saved(tmp_path / "t.json", tokenizer.to_str())))
-    (tokens,) = _encode.encoded([text], vocabulary)
+    vocabulary = find_vocabulary(str(saved(tmp_path / "t.json", tokenizer.to_str())))
+    (tokens,) = encoded([text], vocabulary)
     assert tokens.tolist() == [4, *tokenizer.encode(text).ids]
 
 
@@ -209,7 +213,7 @@ def test_gpt2s_ids_with_other_rules_are_another_tokenizer(change, gpt2_json, gpt
     rules = json.loads(gpt2_json)
     OTHER_RULES[change](rules)
     path = saved(gpt2_folder / "tokenizer.json", json.dumps(rules))  # beside GPT-2's own two files
-    vocabulary = _vocabulary.find_vocabulary(str(gpt2_folder))
+    vocabulary = find_vocabulary(str(gpt2_folder))
     text = "In 1984 the clocks"
     assert vocabulary.record() == GPT2_RECORD | {"tokenizer": "tokenizer.json"}
     assert vocabulary.encode(text).tolist() == Tokenizer.from_file(str(path)).encode(text).ids
@@ -227,13 +231,13 @@ def test_gpt2s_ids_with_other_rules_are_another_tokenizer(change, gpt2_json, gpt
 def test_gpt2s_vocabulary_among_other_rules_is_refused(name, content, gpt2_folder):
     saved(gpt2_folder / name, content)
     with pytest.raises(tg.UsageError, match=f"{name} is not GPT-2's"):
-        _vocabulary.find_vocabulary(str(gpt2_folder))
+        find_vocabulary(str(gpt2_folder))
 
 
 @pytest.mark.parametrize("name", ["added_tokens.json", "tokenizer_config.json"])
 def test_rules_that_cannot_be_read_are_not_taken_for_gpt2s(name, gpt2_folder):
     saved(gpt2_folder / name, "\ufeff{\r\n}\r\n")
-    assert _vocabulary.find_vocabulary(str(gpt2_folder)).is_gpt2
+    assert find_vocabulary(str(gpt2_folder)).is_gpt2
     for content, cause in (
         ('{"add_prefix_space": tr', "damaged"),
         ("", "damaged"),
@@ -241,7 +245,7 @@ def test_rules_that_cannot_be_read_are_not_taken_for_gpt2s(name, gpt2_folder):
     ):
         saved(gpt2_folder / name, content)
         with pytest.raises(tg.UsageError, match=f"{name} is {cause}"):
-            _vocabulary.find_vocabulary(str(gpt2_folder))
+            find_vocabulary(str(gpt2_folder))
 
 
 def test_shards_know_their_tokenizer_by_its_rules_alone(text, tmp_path, monkeypatch, capsys):
@@ -277,7 +281,7 @@ def english_tokenizer(kind, path):
 
 @pytest.mark.parametrize("kind", ["bytes", "words", "dropping", "fusing"])
 def test_the_validation_texts_bytes_are_recorded_for_each_token(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(_encode, "JOB_CHARACTERS", 300)
+    monkeypatch.setattr("data.preparing.encode.JOB_CHARACTERS", 300)
     texts = ["the  river\n\nruns é miles", "the river runs 日 miles. " * 40 + "Note"]
     flags = "--val", saved(tmp_path / "b.jsonl", json_lines(texts)), "--tokenizer"
     train = saved(tmp_path / "a.jsonl", json_lines(notes(40)))
@@ -307,7 +311,7 @@ def test_text_that_the_tokenizer_loses_is_refused(kind, side, tmp_path, monkeypa
 
 
 def test_a_loss_is_measured_through_the_whole_input_and_a_small_one_is_told(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(_coverage, "FIRST_WINDOWS", 10)
+    monkeypatch.setattr("data.reading.coverage.FIRST_WINDOWS", 10)
     flags = "--tokenizer", word_tokenizer(tmp_path / "t.json")
     late = saved(tmp_path / "late.jsonl", json_lines(["a b"] * 100 + ["x y"] * 900))
     assert "into unknown" in refusal(prepare.main, monkeypatch, capsys, late, *flags, "--out", tmp_path / "out")

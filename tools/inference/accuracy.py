@@ -20,7 +20,7 @@ from .trained import Trained
 
 if TYPE_CHECKING:
     from data import tasks
-    from data._task_kinds import Instance
+    from data.preparing.task_kinds import Instance
 else:  # the sibling package is `data` in a checkout, and `looped_nanogpt_data` once installed
     tasks = importlib.import_module(__name__.replace("tools.inference.accuracy", "data.tasks"))
 

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 
-from . import _limits
-from ._encode import parts_of
-from ._vocabulary import END_OF_TEXT, Vocabulary, tokenizers_library
+from ..common import limits
+from ..common.vocabulary import END_OF_TEXT, Vocabulary, tokenizers_library
+from .encode import parts_of
 
 FEWEST_IDS = 257  # the bytes, and the document start
-LONG_RUN = re.compile(rf"(?<!\S)\S{{{_limits.LEARNT_WORD + 1},}}|(?<!\s)\s{{{_limits.LEARNT_WORD + 1},}}")
+LONG_RUN = re.compile(rf"(?<!\S)\S{{{limits.LEARNT_WORD + 1},}}|(?<!\s)\s{{{limits.LEARNT_WORD + 1},}}")
 
 
 def _within_limits(texts: Iterable[str], note: Callable[[str], None]) -> Iterator[str]:
@@ -19,16 +19,16 @@ def _within_limits(texts: Iterable[str], note: Callable[[str], None]) -> Iterato
     unspaced = 0
     for part in (part for text in texts for part in parts_of(text)):
         learnt += len(part)
-        if learnt > _limits.LEARNT_CHARACTERS:
-            note(f"the tokenizer learns from the first {_limits.LEARNT_CHARACTERS:,} characters")
+        if learnt > limits.LEARNT_CHARACTERS:
+            note(f"the tokenizer learns from the first {limits.LEARNT_CHARACTERS:,} characters")
             return
         start = 0
         for run in LONG_RUN.finditer(part):
             yield part[start : run.start()]
             start = run.end()
-            if unspaced < _limits.LEARNT_UNSPACED:
+            if unspaced < limits.LEARNT_UNSPACED:
                 unspaced += len(run[0])
-                yield from (run[0][at : at + _limits.LEARNT_WORD] for at in range(0, len(run[0]), _limits.LEARNT_WORD))
+                yield from (run[0][at : at + limits.LEARNT_WORD] for at in range(0, len(run[0]), limits.LEARNT_WORD))
         yield part[start:]
 
 

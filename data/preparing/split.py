@@ -11,9 +11,9 @@ from typing import BinaryIO
 
 from train_gpt import require
 
-from . import _limits
-from ._mix import SHORTEST_PIECE
-from .documents import Document
+from ..common import limits
+from ..reading.documents import Document
+from .mix import SHORTEST_PIECE
 
 VAL_TOKENS = 10_485_761  # what the largest preset scores
 VAL_CHARACTERS = 4 * VAL_TOKENS  # about as much text
@@ -88,7 +88,7 @@ class HoldOut:
         self.reserved |= {self.mark(document), fingerprint(document)}
         if not isinstance(document, str) and len(document) % SHORTEST_PIECE == 0:
             self._openings.add(fingerprint(document[:SHORTEST_PIECE]))
-        limit = _limits.HELD_OUT_DOCUMENTS
+        limit = limits.HELD_OUT_DOCUMENTS
         require(len(self.reserved) <= limit, f"the validation and test text has over the limit of {limit:,} documents")
 
     def is_repeat(self, document: Document, mark: Callable[[Document], int]) -> bool:

@@ -13,16 +13,16 @@ import numpy as np
 
 from train_gpt import UsageError, require
 
-from . import _limits
-from ._encode import encoded
-from ._feed import Feed, leading
-from ._formats import ENDINGS, TOKEN_FORMATS, format_of
-from ._inputs import Input, Plan, some_of
-from ._mix import Mixer, first_tokens
-from ._split import HoldOut, Split, Spool, fingerprint
-from ._train_tokenizer import train_vocabulary
-from ._vocabulary import Vocabulary
-from .documents import Document, Reader
+from ..common import limits
+from ..common.vocabulary import Vocabulary
+from ..reading.documents import Document, Reader
+from ..reading.formats import ENDINGS, TOKEN_FORMATS, format_of
+from .encode import encoded
+from .feed import Feed, leading
+from .inputs import Input, Plan, some_of
+from .mix import Mixer, first_tokens
+from .split import HoldOut, Split, Spool, fingerprint
+from .train_tokenizer import train_vocabulary
 
 REPORTED_SOURCES = 20
 
@@ -114,8 +114,8 @@ class Corpus(contextlib.ExitStack):
         def texts() -> Iterator[str]:
             for source, spool in zip(self.plan.sources, spools, strict=True):
                 share = source.weight or spool.total / max(1, total)
-                is_all_learnt = total <= _limits.LEARNT_CHARACTERS or len(spools) == 1
-                for text in spool if is_all_learnt else leading(spool, share * _limits.LEARNT_CHARACTERS):
+                is_all_learnt = total <= limits.LEARNT_CHARACTERS or len(spools) == 1
+                for text in spool if is_all_learnt else leading(spool, share * limits.LEARNT_CHARACTERS):
                     if isinstance(text, str) and not self.hold_out.is_held(fingerprint(text)):
                         yield text
 
@@ -154,9 +154,9 @@ class Corpus(contextlib.ExitStack):
         for source, size, count in zip(sources, sizes, counts, strict=True):
             require(size or not source.weight, f"{source.name} has a weight, and no training text")
             require(
-                count <= size * _limits.EPOCHS,
+                count <= size * limits.EPOCHS,
                 f"{source.name} would be repeated {count / max(1, size):,.0f} times, where the limit is "
-                f"{_limits.EPOCHS:,}; lower its weight, or set a lower --max-tokens",
+                f"{limits.EPOCHS:,}; lower its weight, or set a lower --max-tokens",
             )
         return counts
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from train_gpt import UsageError, require
 
-from ._hub import WILDCARD, HubPath, matches
-from ._splits_by_name import split_named
+from .hub import WILDCARD, HubPath, matches
+from .splits_by_name import split_named
 
 CONVERTED = "refs/convert/parquet"  # the hub's own copy, which has no card, and a folder for each configuration
 MOST_LISTED = 20

@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from train_gpt import UsageError, require
 
-from . import _limits
-from ._configurations import one_configuration
-from ._formats import ENDINGS, format_of
-from ._hub import HubPath, Place, files_of
-from ._output import OWN_SHARD_NAME, RECORD_NAMES, record_files
-from .shards import has_shard_header
+from ..common import limits
+from ..common.output import OWN_SHARD_NAME, RECORD_NAMES, record_files
+from ..common.shards import has_shard_header
+from .configurations import one_configuration
+from .formats import ENDINGS, format_of
+from .hub import HubPath, Place, files_of
 
 UNKNOWN_TYPE = "unknown file type; give it by name to read it as text"
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
@@ -29,13 +29,13 @@ def _walk(top: Path, skipped: Skipped) -> Iterator[Path]:
 
     def below(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         nonlocal entries
-        require(len(above) <= _limits.FOLDER_DEPTH, f"{top} is deeper than the limit of {_limits.FOLDER_DEPTH} folders")
+        require(len(above) <= limits.FOLDER_DEPTH, f"{top} is deeper than the limit of {limits.FOLDER_DEPTH} folders")
         above = (*above, folder.resolve())
         entered.add(above[-1])
         names = os.listdir(folder)
         entries += len(names)
-        if entries > _limits.FILES:
-            raise UsageError(f"{top} holds more than the limit of {_limits.FILES:,} files; join them as JSON Lines")
+        if entries > limits.FILES:
+            raise UsageError(f"{top} holds more than the limit of {limits.FILES:,} files; join them as JSON Lines")
         for path in (folder / name for name in sorted(names) if not name.startswith(".")):
             if path.is_file():
                 yield path

@@ -16,8 +16,8 @@ from typing import Any
 
 from train_gpt import UsageError, open_shard, require
 
-from ._vocabulary import RECORD_FILE, TOKENIZER_FILE, read_record
 from .shards import SIZES_FILE, has_shard_header
+from .vocabulary import RECORD_FILE, TOKENIZER_FILE, read_record
 
 OWN_SHARD_NAME = re.compile(r"(train|val)_\d{6}\.bin")
 RECORD_NAMES = RECORD_FILE, TOKENIZER_FILE, SIZES_FILE

@@ -9,9 +9,9 @@ import numpy as np
 
 from train_gpt import UsageError, require
 
-from ._hub import Place
-from ._source import BOM, COMPRESSED, Source
-from .shards import MAGIC_BYTES
+from ..common.shards import MAGIC_BYTES
+from .hub import Place
+from .source import BOM, COMPRESSED, Source
 
 FORMATS = {  # what --format takes, and what the command calls it
     "text": "plain text",

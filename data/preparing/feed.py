@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ._encode import encoded
-from ._split import HoldOut, Spool, fingerprint
-from ._vocabulary import Vocabulary
-from .documents import Document
+from ..common.vocabulary import Vocabulary
+from ..reading.documents import Document
+from .encode import encoded
+from .split import HoldOut, Spool, fingerprint
 
 ROUND_CHARACTERS = 1 << 26
 

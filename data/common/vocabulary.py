@@ -22,8 +22,8 @@ from train_gpt import (
     token_dtype,
 )
 
-from . import _limits
-from ._json_files import json_object, read_bounded
+from . import limits
+from .json_files import json_object, read_bounded
 
 RECORD_FILE = "vocabulary.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -121,7 +121,7 @@ class Vocabulary:
 def read_record(folder: Path) -> dict[str, Any] | None:
     """None if the folder has no record, or a damaged one, or another program's file of that name."""
     path = folder / RECORD_FILE
-    if not path.is_file() or path.stat().st_size > _limits.RECORD_BYTES:
+    if not path.is_file() or path.stat().st_size > limits.RECORD_BYTES:
         return None
     record = json_object(path.read_bytes())
     kinds = {key: type(value) for key, value in Vocabulary().record().items()}
@@ -148,7 +148,7 @@ def tokenizers_library() -> Any:
 
 def _tokenizer_text(path: Path) -> str:
     try:
-        return read_bounded(path, _limits.TOKENIZER_BYTES).decode("utf-8-sig")
+        return read_bounded(path, limits.TOKENIZER_BYTES).decode("utf-8-sig")
     except UnicodeError as error:
         raise UsageError(f"{path} is not UTF-8 text, as a Hugging Face {TOKENIZER_FILE} and its like are") from error
 
@@ -199,7 +199,7 @@ def _own_start(tokenizer: Any, name: str) -> int:
 def _given_start(tokenizer: Any, given: str) -> int:
     """`given` is an id, or else a token's text."""
     start = int(given) if re.fullmatch("[0-9]{1,9}", given) else tokenizer.token_to_id(given)
-    known = start is not None and start < _limits.IDS and tokenizer.id_to_token(start) is not None
+    known = start is not None and start < limits.IDS and tokenizer.id_to_token(start) is not None
     require(known, f"--document-start {given}: the tokenizer has no such token")
     return start
 
@@ -252,7 +252,7 @@ def find_vocabulary(name: str | None, start: str | None = None) -> Vocabulary:
 
     tokenizer = _parse_tokenizer(text, path)
     size = max(tokenizer.get_vocab().values(), default=0) + 1  # not their count: ids may have gaps
-    require(size <= _limits.IDS, f"--tokenizer {name} has {size:,} ids, and the limit is {_limits.IDS:,}")
+    require(size <= limits.IDS, f"--tokenizer {name} has {size:,} ids, and the limit is {limits.IDS:,}")
 
     if start is None:
         has_shards = any(path.parent.glob("val_*.bin"))

@@ -8,9 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from ._split import WORD_END
-from ._vocabulary import Vocabulary
-from .documents import Document
+from ..common.vocabulary import Vocabulary
+from ..reading.documents import Document
+from .split import WORD_END
 
 JOB_CHARACTERS = 1 << 17
 CUT_CONTEXT = 256  # characters on each side, with which a cut is tried out

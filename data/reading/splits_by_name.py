@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ._formats import ENDINGS
-from ._hub import HubPath, Place
-from ._source import COMPRESSED
+from .formats import ENDINGS
+from .hub import HubPath, Place
+from .source import COMPRESSED
 
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from random import Random
 from typing import NamedTuple
 
-from . import _limits
+from ..common import limits
 
 
 class Instance(NamedTuple):
@@ -28,7 +28,7 @@ class Task(ABC):
     answers: int  # ids below this are answers
     vocab_size: int
     chance: float  # about the accuracy of a model that skips one of the steps
-    hardest: int = _limits.TASK_DIFFICULTY
+    hardest: int = limits.TASK_DIFFICULTY
     caption = "White is chance."  # under a heat map
 
     @property

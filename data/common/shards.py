@@ -11,7 +11,7 @@ import numpy as np
 
 from train_gpt import GPT2_VOCAB, SHARD_FORMATS, require, shard_header, token_dtype
 
-from . import _limits
+from . import limits
 
 SIZES_FILE = "val_000000.sizes"
 MAGIC_BYTES = [magic.to_bytes(4, "little") for magic, _ in SHARD_FORMATS.values()]
@@ -49,8 +49,8 @@ class ShardWriter:
             if start:
                 self.close()
             if self.file is None:
-                too_many = f"the limit is {_limits.SHARDS:,} shards; raise --shard-tokens"
-                require(len(self.paths) < _limits.SHARDS, too_many)
+                too_many = f"the limit is {limits.SHARDS:,} shards; raise --shard-tokens"
+                require(len(self.paths) < limits.SHARDS, too_many)
                 self.paths.append(self.folder / f"{self.kind}_{len(self.paths):06d}.bin")
                 self.file = self.paths[-1].open("wb")
                 self.file.write(shard_header(0, self.vocab_size))

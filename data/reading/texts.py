@@ -12,9 +12,9 @@ from typing import Any
 
 from train_gpt import UsageError, require
 
-from . import _limits
-from ._formats import DELIMITERS
-from ._source import BOM, HEAD_BYTES, Source
+from ..common import limits
+from .formats import DELIMITERS
+from .source import BOM, HEAD_BYTES, Source
 
 TITLE_LINES = 10  # how far down a table's header may be
 PARQUET_ROWS = 4  # decoded at a time: few, since each may be a book
@@ -39,8 +39,8 @@ def plain_texts(source: Source, separator: str | None) -> Iterator[str]:
     rest = margin
     for piece in itertools.chain([first], pieces, [margin]):
         *ends, rest = pattern.split(rest + piece)
-        if length + len(ends[0] if ends else rest) > _limits.DOCUMENT_CHARACTERS + 2 * len(margin):
-            raise UsageError(f"{source.path}, by line {source.line}: {_limits.too_long()}, as --separator TEXT does")
+        if length + len(ends[0] if ends else rest) > limits.DOCUMENT_CHARACTERS + 2 * len(margin):
+            raise UsageError(f"{source.path}, by line {source.line}: {limits.too_long()}, as --separator TEXT does")
         for end in ends:
             yield "".join([*parts, end])
             parts = []
@@ -75,7 +75,7 @@ def _record_texts(source: Source, rows: Iterable[tuple[int, Any]], field: str) -
     misfit = None  # the first value that is neither a text nor a null
     lacking = None  # the first object without the field
     for count, (number, row) in enumerate(rows):
-        if not has_text and count == _limits.ROWS_BEFORE_TEXT and (misfit or lacking):
+        if not has_text and count == limits.ROWS_BEFORE_TEXT and (misfit or lacking):
             break
         value = _field_of(row, field) if isinstance(row, dict) else None
         has_text |= isinstance(value, str)
@@ -144,7 +144,7 @@ class _JsonScanner:
         blanks = 0
         while not (found := NOT_BLANK.search(self.buffer, self.at)):
             blanks += len(self.buffer) - self.at
-            limit = _limits.DOCUMENT_CHARACTERS
+            limit = limits.DOCUMENT_CHARACTERS
             require(blanks <= limit, f"{self.source.path} has more than the limit of {limit:,} blanks in a row")
             self._advance(len(self.buffer))
             if not self._read_more():
@@ -168,11 +168,11 @@ class _JsonScanner:
             except ValueError as error:
                 # The value may only be cut off by the end of the buffer.
                 cause = f"not valid JSON ({getattr(error, 'msg', error)})"
-                within_limit = len(self.buffer) - self.at <= _limits.DOCUMENT_CHARACTERS
-                require(within_limit, f"{self.where()}: {cause}, or {_limits.too_long()}")
+                within_limit = len(self.buffer) - self.at <= limits.DOCUMENT_CHARACTERS
+                require(within_limit, f"{self.where()}: {cause}, or {limits.too_long()}")
                 require(self._read_more(), f"{self.where()}: {cause}")
             else:
-                require(end - self.at <= _limits.DOCUMENT_CHARACTERS, f"{self.where()}: {_limits.too_long()}")
+                require(end - self.at <= limits.DOCUMENT_CHARACTERS, f"{self.where()}: {limits.too_long()}")
                 self._advance(end)
                 return value
 
@@ -228,7 +228,7 @@ def _may_be_rows(lines: list[str], delimiter: str, width: int) -> bool:
 
 
 def table_texts(source: Source, field: str, format: str) -> Iterator[str | None]:
-    csv.field_size_limit(max(_limits.DOCUMENT_CHARACTERS, csv.field_size_limit()))
+    csv.field_size_limit(max(limits.DOCUMENT_CHARACTERS, csv.field_size_limit()))
     lines = (line for _, line in source.lines())
     header_line, delimiter, names = _find_header(source, lines, field, "," if format == "csv" else "\t")
     (column,) = _columns_named(field, names)
@@ -239,8 +239,8 @@ def table_texts(source: Source, field: str, format: str) -> Iterator[str | None]
         length = 0
         for line in lines:
             length = len(line) + (length if row_lines else 0)
-            if length > _limits.DOCUMENT_CHARACTERS:
-                raise UsageError(f"{where}: {_limits.too_long()}{advice}")
+            if length > limits.DOCUMENT_CHARACTERS:
+                raise UsageError(f"{where}: {limits.too_long()}{advice}")
             row_lines.append(line)
             yield line
 
@@ -251,7 +251,7 @@ def table_texts(source: Source, field: str, format: str) -> Iterator[str | None]
         skipinitialspace=True,  # or the quotes of `1, "a"` would be text
         strict=True,  # or a quote left open would swallow the rows after it
     )
-    blanks = _limits.Blanks(source.path, "empty rows")
+    blanks = limits.Blanks(source.path, "empty rows")
     while True:
         where = f"{source.path}, line {header_line + rows.line_num + 1}"
         row_lines.clear()
@@ -298,7 +298,7 @@ def parquet_texts(source: Source, field: str) -> Iterator[str | None]:
             for number, cell in enumerate(cells, 1):
                 text = None if _is_null(cell) else cell
                 require(isinstance(text, str | None), f"{path}, row {number}: the field {field!r} is not a string")
-                require(len(text or "") <= _limits.DOCUMENT_CHARACTERS, f"{path}, row {number}: {_limits.too_long()}")
+                require(len(text or "") <= limits.DOCUMENT_CHARACTERS, f"{path}, row {number}: {limits.too_long()}")
                 yield text
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             raise UsageError(f"{path}: not a readable Parquet file ({error})") from error

@@ -17,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_ba
 
 from train_gpt import UsageError, require
 
-from . import _limits
+from ..common import limits
 
 ADDRESS = re.compile(
     r"hf://datasets/(?P<repository>[\w.-]+/[\w.-]+)"
@@ -195,9 +195,9 @@ def files_of(given: HubPath) -> tuple[list[HubPath], dict[str, Any]]:
             raise UsageError("the server names no commit")
         entries = _entries_at(given, commit, top) if top else []
         if not _sizes(entries):
-            entries = list(itertools.islice(_entries_below(given, commit, top), _limits.FILES + 1))
+            entries = list(itertools.islice(_entries_below(given, commit, top), limits.FILES + 1))
         sizes = _sizes(entries)
-    require(len(entries) <= _limits.FILES, f"{given} holds more than the limit of {_limits.FILES:,} files; name a part")
+    require(len(entries) <= limits.FILES, f"{given} holds more than the limit of {limits.FILES:,} files; name a part")
 
     files = []
     for path, size in sizes.items():

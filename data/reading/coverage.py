@@ -8,8 +8,8 @@ import numpy as np
 
 from train_gpt import require
 
-from ._hub import Place
-from ._vocabulary import encoding_of
+from ..common.vocabulary import encoding_of
+from .hub import Place
 
 MOST_LOST = 0.2  # of the characters other than blanks
 WINDOW = 4096  # characters

@@ -7,10 +7,10 @@ import numpy as np
 
 from train_gpt import SHARD_HEADER_BYTES, UsageError, open_shard, read_shard_header, require
 
-from ._source import Source
-from ._texts import NoDocuments
-from ._vocabulary import Vocabulary
-from .shards import MAGIC_BYTES
+from ..common.shards import MAGIC_BYTES
+from ..common.vocabulary import Vocabulary
+from .source import Source
+from .texts import NoDocuments
 
 PIECE_TOKENS = 1 << 22
 

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 from train_gpt import UsageError
 
-from . import _limits
-from ._hub import Place
+from ..common import limits
+from .hub import Place
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}  # need no install
 COMPRESSED = {*OPENERS, ".zst", ".zstd"}
@@ -55,14 +55,14 @@ class Source:
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each line and its number. Any may start with a byte-order mark, since joined files keep theirs."""
-        blanks = _limits.Blanks(self.path, "blank lines")
+        blanks = limits.Blanks(self.path, "blank lines")
         while True:
             number = self.line
-            line = self._checked(self._text.readline, _limits.DOCUMENT_CHARACTERS + 1)
+            line = self._checked(self._text.readline, limits.DOCUMENT_CHARACTERS + 1)
             if not line:
                 return
-            if len(line) > _limits.DOCUMENT_CHARACTERS:
-                raise UsageError(f"{self.path}, line {number}: {_limits.too_long()}")
+            if len(line) > limits.DOCUMENT_CHARACTERS:
+                raise UsageError(f"{self.path}, line {number}: {limits.too_long()}")
             line = line.lstrip(BOM)
             blanks.count(not line or line.isspace())
             yield number, line

@@ -13,16 +13,16 @@ import numpy as np
 
 from train_gpt import UsageError, require
 
-from . import _limits
-from ._coverage import Coverage, unknown_id
-from ._folders import input_of
-from ._formats import ENDINGS, FORMATS, TABLE_FORMATS, TOKEN_FORMATS, detect_format, format_of
-from ._hub import HubPath, Place, copy_beside
-from ._source import Source, open_source
-from ._texts import NoDocuments, json_lines_texts, json_texts, parquet_texts, plain_texts, table_texts
-from ._tokens import token_documents
-from ._vocabulary import END_OF_TEXT, RECORD_FILE, TOKENIZER_FILE, Vocabulary, sound_record
+from ..common import limits
+from ..common.vocabulary import END_OF_TEXT, RECORD_FILE, TOKENIZER_FILE, Vocabulary, sound_record
+from .coverage import Coverage, unknown_id
 from .demo import demo_documents
+from .folders import input_of
+from .formats import ENDINGS, FORMATS, TABLE_FORMATS, TOKEN_FORMATS, detect_format, format_of
+from .hub import HubPath, Place, copy_beside
+from .source import Source, open_source
+from .texts import NoDocuments, json_lines_texts, json_texts, parquet_texts, plain_texts, table_texts
+from .tokens import token_documents
 
 # About one in a hundred of GPT-2's tokens in a text is above this id. So a thousand with none are another tokenizer's.
 RARE_GPT2_ID = 40_000
@@ -36,7 +36,7 @@ def _record_folder(shard: Place) -> Iterator[Path]:
     """The shard's folder, or one with a copy of the record that it has on the hub."""
     if isinstance(shard, HubPath):
         with tempfile.TemporaryDirectory() as folder:
-            copy_beside(shard, [RECORD_FILE, TOKENIZER_FILE], _limits.TOKENIZER_BYTES, Path(folder))
+            copy_beside(shard, [RECORD_FILE, TOKENIZER_FILE], limits.TOKENIZER_BYTES, Path(folder))
             yield Path(folder)
     else:
         yield shard.parent
@@ -136,7 +136,7 @@ class Reader:
             yield from read(source, self.field)
 
     def _texts(self, source: Source, format: str, tally: _Tally) -> Iterator[str]:
-        blanks = _limits.Blanks(source.path, "null or empty documents")
+        blanks = limits.Blanks(source.path, "null or empty documents")
         empty = 0
         try:
             for text in self._raw_texts(source, format):

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 from train_gpt import require
 
-from . import _limits
-from ._folders import find_files, identity, input_of
-from ._formats import ENDINGS, format_of
-from ._hub import HubPath, Place
-from ._mix import spread
-from ._source import COMPRESSED
-from ._splits_by_name import Splits, own_splits
+from ..common import limits
+from ..reading.folders import find_files, identity, input_of
+from ..reading.formats import ENDINGS, format_of
+from ..reading.hub import HubPath, Place
+from ..reading.source import COMPRESSED
+from ..reading.splits_by_name import Splits, own_splits
+from .mix import spread
 
 MANY_INPUTS = 20
 SMALL_FILE_BYTES = 100_000
@@ -105,7 +105,7 @@ def _weigh(sources: Sequence[Input], weights: Sequence[float]) -> None:
 
 
 def check_weights(weights: Sequence[float]) -> None:
-    least, most = _limits.WEIGHTS
+    least, most = limits.WEIGHTS
     for weight in weights:
         require(least <= weight <= most, f"--weights {weight:g}: each must be from {least:g} to {most:g}")
 
