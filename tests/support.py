@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import train_gpt as tg
+from looped_nanogpt.run.settings import make_config
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -37,7 +38,7 @@ def toy_settings(**settings):
 
 
 def toy_config(**settings):
-    return tg.make_config(toy_settings(**settings))
+    return make_config(toy_settings(**settings))
 
 
 def config_88(**settings):
@@ -47,7 +48,7 @@ def config_88(**settings):
 
 def config_of(line):
     """The settings of a command line, on a CPU."""
-    return tg.make_config(vars(tg.training_parser().parse_args(["--device", "cpu", *shlex.split(line)])))
+    return make_config(vars(tg.training_parser().parse_args(["--device", "cpu", *shlex.split(line)])))
 
 
 def toy_flags(**settings):
@@ -167,9 +168,9 @@ def losses_of_every_id(model, states, batch):
     """(T, V): the validation loss that each position would have, were each id its next token."""
     (targets,), columns = batch.targets, []
     for token in range(model.config.padded_vocab):
-        reach = batch.reach._replace(next_tokens=torch.full_like(batch.reach.next_tokens, token))
+        reach = batch.copy_inputs._replace(next_tokens=torch.full_like(batch.copy_inputs.next_tokens, token))
         supposed = targets._replace(
-            ids=torch.full_like(targets.ids, token), copy=model.pointer(states, reach, model.kernels)
+            ids=torch.full_like(targets.ids, token), copy_mass=model.pointer(states, reach, model.kernels)
         )
         columns.append(model.val_losses(states, supposed))
     return torch.stack(columns, 1)
@@ -178,7 +179,7 @@ def losses_of_every_id(model, states, batch):
 def take_steps(trainer, steps, module=tg):
     """Train on the trainer's own data. Returns the losses."""
     plans = [module.plan_step(trainer.config, step) for step in steps]
-    return [trainer.step(work, plan)[0] for plan, work, _ in trainer.loader.training(plans, module.Position())]
+    return [trainer.step(work, plan) for plan, work, _ in trainer.loader.training(plans, module.Position())]
 
 
 def loss_inputs(rows, vocab, width):

@@ -15,6 +15,8 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.bench").main())
 
 import train_gpt as tg  # before torch, since it sets how torch's threads wait
+from looped_nanogpt.run.memory import fitted_to_world, free_to_fit
+from looped_nanogpt.run.settings import make_config
 
 from .node.benchmark import measure, render, save, write_random_data
 
@@ -33,7 +35,7 @@ def run(argv: Sequence[str]) -> None:
     ]
     given = vars(parser.parse_args(argv))
     args = argparse.Namespace(**{action.dest: given.pop(action.dest) for action in own})
-    config = tg.make_config(given)
+    config = make_config(given)
     tg.require(1 <= args.pairs <= 1000, f"--pairs {args.pairs}: must be at least 1, and at most 1000")
     if args.baseline:
         tg.require(
@@ -41,7 +43,7 @@ def run(argv: Sequence[str]) -> None:
         )
     with tg.join_world(config) as world, tempfile.TemporaryDirectory() as folder:
         tg.require(world.size == 1 or not args.baseline, "--baseline runs on one rank; launch it without torchrun")
-        config, fit_lines = tg.fitted_to_world(config, world, tg.free_to_fit(config, given))
+        config, fit_lines = fitted_to_world(config, world, free_to_fit(config, given))
         for line in fit_lines if world.rank == 0 else ():
             print(line, file=sys.stderr, flush=True)
         write_random_data(config, Path(folder))

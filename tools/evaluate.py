@@ -18,6 +18,7 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.evaluate").main())
 
 import train_gpt as tg
+from looped_nanogpt.run.data import scan_shard
 
 from .common import cli
 from .inference import accuracy, hellaswag
@@ -37,7 +38,7 @@ def validation_shards(config: tg.Config, given: Sequence[Path], limit: int) -> l
     shards = []
     for path in given:
         path = _shard_at(config, path)
-        tg.scan_shard(config, path)
+        scan_shard(config, path)
         shards.append(tg.open_shard(path)[: limit + 1])
         limit -= len(shards[-1]) - 1
     tg.require(

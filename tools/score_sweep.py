@@ -18,6 +18,7 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.score_sweep").main())
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import list_checkpoints, read_checkpoint
 
 from .common import cli
 from .common.files import read_lines, stored_file, write_whole
@@ -37,8 +38,8 @@ def _score_run(folder: Path, longer: range, more_passes: int) -> dict[str, float
     final = runs[-1].final if runs else None
     if final is None or final.seconds is None:
         raise tg.UsageError(f"{log} has not finished")
-    newest = tg.list_checkpoints(folder)[-1]
-    step = tg.read_checkpoint(newest)["progress"]["step"]
+    newest = list_checkpoints(folder)[-1]
+    step = read_checkpoint(newest)["progress"]["step"]
     if step != runs[-1].last_step:  # as a run leaves that was stopped and resumed
         raise tg.UsageError(f"{newest} is not of the run's last step; sweep with --checkpoint-at-end")
 
@@ -126,7 +127,7 @@ def _run(argv: Sequence[str]) -> None:
     kept = _read_scores(path)
     scores: _Scores = kept.setdefault(f"--longer {args.longer} --loop-passes {args.loop_passes}", {})
     for folder in sorted(args.folder.glob("*/seed*/")):
-        if tg.list_checkpoints(folder) and folder.name not in scores.get(folder.parent.name, {}):
+        if list_checkpoints(folder) and folder.name not in scores.get(folder.parent.name, {}):
             figures = _score_run(folder, longer, args.loop_passes)
             scores.setdefault(folder.parent.name, {})[folder.name] = figures
             write_whole(path, json.dumps(kept, indent=1).encode() + b"\n")

@@ -20,6 +20,7 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.sweep").main())
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import list_checkpoints
 
 from .common.cli import UsageError, guarded, need, note
 from .runs import report, scaling, stats
@@ -129,7 +130,7 @@ def _work_left(
             if is_done(log, earlier, trainers[name]):
                 continue
             queue.append((name, seed, log))
-            has_checkpoint = log.exists() and tg.list_checkpoints(log.with_suffix(""))
+            has_checkpoint = log.exists() and list_checkpoints(log.with_suffix(""))
             if earlier and has_checkpoint and trainers[name].can_resume(earlier):
                 resumable.add(log)
     return queue, resumable

@@ -25,6 +25,8 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.upgrade").main())
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
+from looped_nanogpt.run.settings import make_config
 
 from .common.cli import note
 from .common.scripts import load_script
@@ -33,6 +35,14 @@ from .common.scripts import load_script
 _FORMER_SETTINGS: dict[str, Any] = dict(
     recipe="record88", layers="record88", ngram=False, ngram_halves=False,
     negatives="shuffled", candidates_until=[0.57, 0.8, 0.92], lr_mul=[], wd_mul=[], beta1=[], beta2=[],
+)  # fmt: skip
+
+# Settings whose default has changed, with the one that a checkpoint means by leaving them out.
+_FORMER_DEFAULTS: dict[str, Any] = dict(
+    mlp_ratio=4.0, attention_scale=0.1, ngram_rows=21_000_000, bigram_dim=192, wide_output=False,
+    loop_backprop=None, loop_carry="continue", cooldown_frac=0.6, final_lr_frac=0.15, fit_memory=False,
+    muon_weight_decay=1.2, momentum=0.95, sampled_softmax=False, average_weights=False,
+    whole_steps=False, attention_cut=None, fp8_layers=False, metrics_every=0,
 )  # fmt: skip
 
 # The model of the `fast` preset.
@@ -72,7 +82,7 @@ def _retired_mechanism(old: dict[str, Any]) -> str | None:
 
 def _clipped_its_head(config: tg.Config) -> bool:
     """The FP8 head was clipped only if it was trained just as in its record."""
-    record = tg.make_config({"preset": ["full", config.recipe.name]})
+    record = make_config({"preset": ["full", config.recipe.name]})
     names = ["dim", "padded_vocab", "softcap", "adam_lr", "adam_weight_decay", "cooldown_frac", "final_lr_frac"]
     same_settings = all(getattr(config, name) == getattr(record, name) for name in names)
     return (
@@ -84,7 +94,7 @@ def upgraded_settings(saved: dict[str, Any], trainer: Any = tg) -> dict[str, Any
     """The settings of a checkpoint or a log, as train_gpt.config_data gives them today."""
     if isinstance(saved.get("recipe"), dict):
         return saved
-    old: dict[str, Any] = _FORMER_SETTINGS | {"metrics_every": 0} | saved
+    old: dict[str, Any] = _FORMER_SETTINGS | _FORMER_DEFAULTS | saved
     name = "record88" if old["recipe"] == "fast" else old["recipe"]
     tg.require(name in trainer.RECIPES, f"it has a fork's recipe, {name}; carry that over, and pass --script FORK.py")
     recipe = trainer.RECIPES[name]
@@ -239,7 +249,7 @@ def _write_source(old: Path, folder: Path) -> None:
     script = folder / "train_gpt.py"
     folder.mkdir(parents=True, exist_ok=True)
     tg.require(not script.exists(), f"{script} exists, and nothing is overwritten; give another --source")
-    script.write_text(tg.read_checkpoint(old)["source"], encoding="utf-8")
+    script.write_text(read_checkpoint(old)["source"], encoding="utf-8")
     print(f"Wrote {script}. Read it, and resume with: {shlex.join(['python', str(script), '--resume', str(old)])}")
 
 
@@ -251,13 +261,13 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument("--script", type=Path, metavar="FORK.py", help="if a fork wrote it: that fork, carried over")
     args = parser.parse_args(argv)
     tg.require(bool(args.new) != bool(args.source), "give either NEW.pt or --source DIR")
-    old = tg.find_checkpoint(args.old)
+    old = find_checkpoint(args.old)
     if args.source:
         _write_source(old, args.source)
         return
 
     tg.require(not os.path.lexists(args.new), f"{args.new} exists, and nothing is overwritten; give another name")
-    checkpoint = tg.read_checkpoint(old)
+    checkpoint = read_checkpoint(old)
     tg.require(checkpoint["version"] < tg.CHECKPOINT_VERSION, f"{old} is in today's format already")
     converted = upgraded(checkpoint, load_script(args.script), vouched=bool(args.script))
     tg.require(

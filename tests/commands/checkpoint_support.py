@@ -12,6 +12,8 @@ from support import CPU, ROOT, toy_settings, write_shard
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import read_checkpoint
+from looped_nanogpt.run.data import scan_shard
 from tools.inference.trained import Trained, checkpoint_parser
 
 
@@ -36,7 +38,7 @@ def with_entries(path, **entries):
     checkpoint = torch.load(path)
     table = None
     if "streamed" in checkpoint:
-        whole = tg.read_checkpoint(path)
+        whole = read_checkpoint(path)
         table = [("weight", whole["weights"]["ngram.table"]), *whole["optimizer"]["ngram.table"].items()]
     tg.write_checkpoint(checkpoint | entries, path, path.with_suffix(".tmp"), table)
     return path
@@ -76,7 +78,7 @@ def text_checkpoint(folder, tokenizer, **settings):
     data = write_text_shard(folder / "data", tokenizer)
     vocabulary = dict(vocab_size=tokenizer.get_vocab_size(), document_start=0)
     path, run = random_checkpoint(folder, data=str(data), depth=3, **vocabulary, **settings)
-    shards = {"val_0.bin": tg.scan_shard(run.config, data / "val_0.bin")}
+    shards = {"val_0.bin": scan_shard(run.config, data / "val_0.bin")}
     return with_entries(path, tokenizer=tokenizer.to_str(), shards=shards)
 
 

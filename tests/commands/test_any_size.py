@@ -14,6 +14,10 @@ from support import config_of, refusal, run, toy_config, toy_flags, trainer_of, 
 from torch.utils.flop_counter import FlopCounterMode
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
+from looped_nanogpt.run.data import scheduled_tokens
+from looped_nanogpt.run.size import flops_counter
+from looped_nanogpt.run.start import full_run
 from tools import compare, sweep
 
 SIZE = re.compile(r"^Size: (\d+) parameters, and (\d+) in tables; (\S+) FLOPs in (\d+) steps$", re.MULTILINE)
@@ -22,12 +26,12 @@ SIZE = re.compile(r"^Size: (\d+) parameters, and (\d+) in tables; (\S+) FLOPs in
 @pytest.mark.parametrize("recipe", ["record88", "pr393"])
 def test_the_log_and_a_dry_run_give_the_size_of_the_checkpoint(recipe, data, tmp_path, capsys):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=3, steps=4, preset=recipe)
-    assert tg.run([*flags, "--dry-run"]) == 0
+    assert full_run([*flags, "--dry-run"]) == 0
     (line,) = SIZE.findall(capsys.readouterr().out)
-    assert tg.run(flags) == 0
+    assert full_run(flags) == 0
     assert SIZE.findall((tmp_path / "x.txt").read_text()) == [line]
 
-    weights = tg.read_checkpoint(tg.find_checkpoint(tmp_path / "x"))["weights"]
+    weights = read_checkpoint(find_checkpoint(tmp_path / "x"))["weights"]
     tables = [weight for name, weight in weights.items() if re.fullmatch(r"head|.*embed.*|.*\.table", name)]
     assert int(line[1]) == sum(map(torch.numel, tables))
     assert int(line[0]) + int(line[1]) == sum(map(torch.numel, weights.values()))
@@ -43,14 +47,14 @@ def test_the_flops_are_those_that_torch_counts(loop, data):
         trainer.forward_backward(work.batches[0], plan, None)
     counts = counter.get_flop_counts()["Global"]
     counted = sum(counts.values()) - counts.get(torch.ops.aten.bmm, 0)
-    assert tg.flops_counter(trainer.model)(plan) * sum(plan.micro_tokens) == pytest.approx(counted, rel=0.03)
+    assert flops_counter(trainer.model)(plan) * sum(plan.micro_tokens) == pytest.approx(counted, rel=0.03)
 
 
 def test_the_progress_bar_shows_the_loss(data, tmp_path, monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdout", terminal)
-    assert tg.run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=8, metrics_every=1)) == 0
+    assert full_run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=8, metrics_every=1)) == 0
     shown = {float(loss) for loss in re.findall(r"tokens/s, loss ([\d.]+)", terminal.getvalue())}
     rows = map(json.loads, (tmp_path / "x" / "metrics.jsonl").read_text().splitlines())
     assert shown and shown <= {round(row["train_loss"], 3) for row in rows}
@@ -62,7 +66,7 @@ def test_a_budget_gives_the_most_steps_within_it(flags, budget):
     config = config_of(f"{flags} --train-tokens {budget}")
     one_more = config_of(f"{flags} --steps {config.steps + 1}")
     assert config == config_of(f"{flags} --steps {config.steps}")
-    assert tg.scheduled_tokens(config) <= float(budget) < tg.scheduled_tokens(one_more)
+    assert scheduled_tokens(config) <= float(budget) < scheduled_tokens(one_more)
 
 
 @pytest.mark.parametrize(
@@ -109,8 +113,8 @@ def test_the_rates_follow_the_width_and_the_length_unless_a_flag_says_otherwise(
 
     def head_after(name, *flags):
         common = toy_flags(data=data, out=tmp_path, run_id=name, depth=2, steps=4, preset="record88", head_dim=64)
-        assert tg.run([*common, "--no-bigram", *flags]) == 0
-        return tg.read_checkpoint(tg.find_checkpoint(tmp_path / name))["weights"]["head"]
+        assert full_run([*common, "--no-bigram", *flags]) == 0
+        return read_checkpoint(find_checkpoint(tmp_path / name))["weights"]["head"]
 
     by_rule = head_after("rule", "--lr-scale", "0.25")  # four times tiny's width
     by_hand = "--head-lr-scale 1 --lr-mul head=4 --muon-lr 0.00575 --adam-lr 0.002"
@@ -133,8 +137,8 @@ def test_warm_up_and_the_cooldowns(shape, fallen):
 def test_a_clip_that_is_never_reached_changes_no_bit(data, tmp_path):
     weights = {}
     for name, flags in (("unset", []), ("high", ["--grad-clip", "1e6"])):
-        assert tg.run([*toy_flags(data=data, out=tmp_path, run_id=name, depth=2, steps=6), *flags]) == 0
-        weights[name] = tg.read_checkpoint(tg.find_checkpoint(tmp_path / name))["weights"]
+        assert full_run([*toy_flags(data=data, out=tmp_path, run_id=name, depth=2, steps=6), *flags]) == 0
+        weights[name] = read_checkpoint(find_checkpoint(tmp_path / name))["weights"]
     torch.testing.assert_close(weights["high"], weights["unset"], atol=0, rtol=0)
 
 
@@ -142,9 +146,9 @@ def test_the_clip_holds_the_norm_of_all_gradients_on_any_number_of_ranks(data, t
     """The metrics' norms are of the gradients as they are applied, and Adam's are sums over two steps."""
     settings = dict(data=data, out=tmp_path, depth=3, steps=8, metrics_every=1, slow_tables_from=8)
     flags = toy_flags(grad_clip=0.01, **settings)
-    assert tg.run([*flags, "--run-id", "one"]) == 0
+    assert full_run([*flags, "--run-id", "one"]) == 0
     run("train_gpt.py", *flags, "--run-id", "two", ranks=2)
-    assert tg.run([*toy_flags(**settings), "--run-id", "unclipped"]) == 0
+    assert full_run([*toy_flags(**settings), "--run-id", "unclipped"]) == 0
     one, two, unclipped = (val_losses(tmp_path / f"{name}.txt") for name in ("one", "two", "unclipped"))
     assert two == pytest.approx(one, abs=2e-4) and abs(unclipped[8] - one[8]) > 2e-3
 

@@ -9,13 +9,15 @@ import torch
 from support import LOOPED_88, learnable_tokens, refusal, run, toy_flags, val_losses, write_shard
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint, saved_config
+from looped_nanogpt.run.start import full_run
 from tools.runs.logs import read_log
 
 RECORD92 = dict(preset="record92", candidates=(32, 48, 96), depth=3)
 
 
 def weights_of(path):
-    return tg.read_checkpoint(tg.find_checkpoint(path))["weights"]
+    return read_checkpoint(find_checkpoint(path))["weights"]
 
 
 RECURRENT = dict(
@@ -35,13 +37,13 @@ RECURRENT = dict(
 )
 def test_resuming_is_exact_from_every_step(settings, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", steps=8, checkpoint_every=1, keep_checkpoints=8, **settings)
-    assert tg.run([*flags, "--val-tokens", "200"]) == 0
+    assert full_run([*flags, "--val-tokens", "200"]) == 0
     for step in range(1, 9):
         saved = tmp_path / "x" / f"step_{step:06d}.pt"
-        assert tg.run(["--resume", str(saved), "--run-id", f"from{step}"]) == 0
+        assert full_run(["--resume", str(saved), "--run-id", f"from{step}"]) == 0
         (resumed,) = read_log(tmp_path / f"from{step}.txt")
         assert resumed.final.loss == val_losses(tmp_path / "x.txt")[8]
-        assert resumed.final.seconds >= tg.read_checkpoint(saved)["progress"]["seconds"] - 1e-3  # the clock goes on
+        assert resumed.final.seconds >= read_checkpoint(saved)["progress"]["seconds"] - 1e-3  # the clock goes on
         if step < 8:
             torch.testing.assert_close(weights_of(tmp_path / f"from{step}"), weights_of(tmp_path / "x"), atol=0, rtol=0)
 
@@ -65,16 +67,16 @@ def test_the_same_command_resumes(line, data, tmp_path, monkeypatch):
     recipe = {"preset": [name for name in tg.RECIPES if name in line]}
     flags = toy_flags(data=data, out=".", run_id="x", depth=3, steps=4, checkpoint_every=2, val_tokens=200, **recipe)
     flags += shlex.split(line)
-    assert tg.run(flags) == 0
+    assert full_run(flags) == 0
     last = tmp_path / "x" / "step_000004.pt"
     unbroken = last.rename("unbroken.pt")
     log = tmp_path / "x.txt"
     log.write_text(log.read_text().rpartition("\nstep:4/4 train")[0])  # as a kill would leave it
 
-    assert tg.run([*flags, "--resume", "x", "--dry-run"]) == 0
-    assert tg.run([*flags, "--resume", "auto"]) == 0
+    assert full_run([*flags, "--resume", "x", "--dry-run"]) == 0
+    assert full_run([*flags, "--resume", "auto"]) == 0
     assert "\nresumed from step 2;" in log.read_text()
-    assert tg.saved_config(last).recipe == tg.saved_config(unbroken).recipe
+    assert saved_config(last).recipe == saved_config(unbroken).recipe
     torch.testing.assert_close(weights_of(last), weights_of(unbroken), atol=0, rtol=0)
 
 
@@ -83,12 +85,12 @@ def stopped(data, tmp_path):
     """A run on its own copy of the data, with checkpoints at steps 3, 6 and 9, and nothing after."""
     shutil.copytree(data, tmp_path / "data")
     flags = toy_flags(data=tmp_path / "data", out=tmp_path, run_id="x", depth=2, steps=11, checkpoint_every=3)
-    assert tg.run([*flags, "--no-checkpoint-at-end"]) == 0
+    assert full_run([*flags, "--no-checkpoint-at-end"]) == 0
     return tmp_path / "x"
 
 
 def test_only_the_last_few_are_kept(stopped):
-    assert tg.run(["--resume", str(stopped), "--checkpoint-every", "1"]) == 0
+    assert full_run(["--resume", str(stopped), "--checkpoint-every", "1"]) == 0
     assert sorted(path.name for path in stopped.glob("*.pt")) == ["step_000009.pt", "step_000010.pt", "step_000011.pt"]
 
 
@@ -129,4 +131,4 @@ def test_non_finite_weights_are_never_saved(data, tmp_path, monkeypatch, capsys)
     overflowing = tg.UPDATE_RULES["adam"]._replace(step=lambda p, config, now: p.weight.add_(now.lr * torch.inf))
     monkeypatch.setitem(tg.UPDATE_RULES, "adam", overflowing)
     assert "the weights are not finite after step 2" in refusal(tg.main, monkeypatch, capsys, *flags)
-    assert tg.find_checkpoint(tmp_path / "x").name == "step_000001.pt"
+    assert find_checkpoint(tmp_path / "x").name == "step_000001.pt"

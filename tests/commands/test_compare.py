@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 from support import ENV, ROOT, SHARED, needs_shared, refusal, run, toy_flags, val_losses
 
-import train_gpt as tg
+from looped_nanogpt.run.start import full_run
 from tools import compare
 from tools.runs.logs import read_log
 
@@ -129,7 +129,7 @@ def test_diff_shows_settings_then_source(tmp_path, capsys):
 
 
 def test_an_extracted_log_runs_again_to_the_same_losses(data, tmp_path, capsys):
-    assert tg.run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=6, set="stages.1.lr=1")) == 0
+    assert full_run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=6, set="stages.1.lr=1")) == 0
     original = tmp_path / "x.txt"
     _, script, *flags = shlex.split(printed(capsys, original, "--extract", tmp_path).split("It was run as: ")[1])
     assert (tmp_path / script).read_bytes() == (ROOT / "train_gpt.py").read_bytes()

@@ -13,6 +13,9 @@ from experiment_support import compared
 from support import CPU, TOY, config_of, refusal, toy_flags, val_losses, write_shard
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import read_checkpoint
+from looped_nanogpt.run.memory import _memory, footprint
+from looped_nanogpt.run.start import full_run
 from tools import evaluate, sample
 
 
@@ -54,7 +57,7 @@ def test_the_pair_mask_is_applied_only_where_it_holds(tmp_path, monkeypatch, cap
 
     def trained_and_scored(name, tokens):
         write_shard(tmp_path / "val.bin", tokens)
-        assert tg.run(toy_flags(run_id=name, checkpoint_every=2, **settings)) == 0
+        assert full_run(toy_flags(run_id=name, checkpoint_every=2, **settings)) == 0
         capsys.readouterr()
         evaluate.run([str(tmp_path / name), "--json"])
         printed, row, log = capsys.readouterr(), last_row(tmp_path / name), body_of(tmp_path / f"{name}.txt")
@@ -80,7 +83,7 @@ def test_with_another_tokenizer_the_log_says_that_the_mask_is_off(tmp_path):
     path = text_checkpoint(tmp_path, small_tokenizer())
     (tmp_path / "data" / "train_0.bin").write_bytes((tmp_path / "data" / "val_0.bin").read_bytes())
     assert (
-        tg.run(["--init-from", str(path), "--out", str(tmp_path), "--run-id", "y", "--steps=4", "--repeat-data"]) == 0
+        full_run(["--init-from", str(path), "--out", str(tmp_path), "--run-id", "y", "--steps=4", "--repeat-data"]) == 0
     )
     assert "\npair mask: left off, since the tokenizer is not GPT-2's\n" in body_of(tmp_path / "y.txt")
     assert "unmasked_val_loss" not in last_row(tmp_path / "y")
@@ -104,26 +107,26 @@ def little_memory(data, tmp_path, monkeypatch):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4, checkpoint_every=3, val_tokens=200)
     at = flags.index("--ngram-rows")
     flags = [*flags[:at], *flags[at + 2 :], "--preset", "tiny"]
-    need = tg.footprint(config_of(shlex.join(flags)), 1, 4)
+    need = footprint(config_of(shlex.join(flags)), 1, 4)
     monkeypatch.setattr(tg, "_memory", lambda world: sum(need) - need.table // 4)
     return flags
 
 
 def test_the_default_shrinks_its_table_and_resumes_with_the_same_flags(little_memory, tmp_path, monkeypatch, capsys):
-    memory = tg._memory(tg.World(torch.device("cpu")))
-    assert tg.run(little_memory) == 0
+    memory = _memory(tg.World(torch.device("cpu")))
+    assert full_run(little_memory) == 0
     log, last = tmp_path / "x.txt", tmp_path / "x" / "step_000004.pt"
     rows = int(re.search(r"^N-gram table: (\d+) rows.* in place of 110000.*0\.005", body_of(log), re.MULTILINE)[1])
-    unbroken = tg.read_checkpoint(last.rename(tmp_path / "unbroken.pt"))["weights"]
+    unbroken = read_checkpoint(last.rename(tmp_path / "unbroken.pt"))["weights"]
     assert 10_000 < rows < 110_000 and unbroken["ngram.table"].shape == (rows, TOY["bigram_dim"])
 
     log.write_text(log.read_text().rpartition("\nstep:4/4 train")[0])  # as a kill would leave it
     monkeypatch.setattr(tg, "_memory", lambda world: 10**9)  # and the next machine has room for more
-    assert tg.run([*little_memory, "--resume", "auto"]) == 0
-    torch.testing.assert_close(tg.read_checkpoint(last)["weights"], unbroken, atol=0, rtol=0)
+    assert full_run([*little_memory, "--resume", "auto"]) == 0
+    torch.testing.assert_close(read_checkpoint(last)["weights"], unbroken, atol=0, rtol=0)
 
     monkeypatch.setattr(tg, "_memory", lambda world: memory - 1000)  # or for a little less
-    assert tg.run(["--init-from", str(last), "--out", str(tmp_path), "--run-id", "tuned"]) == 0
+    assert full_run(["--init-from", str(last), "--out", str(tmp_path), "--run-id", "tuned"]) == 0
 
     other_rows = tmp_path / "x", "--ngram-rows", 5000, "--run-id", "y", "--out", tmp_path
     assert "--ngram-rows 5000 conflicts" in refusal(tg.main, monkeypatch, capsys, "--resume", *other_rows)
@@ -133,10 +136,10 @@ def test_the_default_shrinks_its_table_and_resumes_with_the_same_flags(little_me
 def test_a_named_recipe_stops_with_the_flag_to_add(little_memory, monkeypatch, capsys):
     flags = [*little_memory, "--preset", "pr393"]
     assert "which --fit-memory chooses" in refusal(tg.main, monkeypatch, capsys, *flags)
-    assert tg.run([*flags, "--fit-memory"]) == 0
-    assert tg.run([*flags, "--fit-memory", "--resume", "auto"]) == 0 and "has finished" in capsys.readouterr().out
+    assert full_run([*flags, "--fit-memory"]) == 0
+    assert full_run([*flags, "--fit-memory", "--resume", "auto"]) == 0 and "has finished" in capsys.readouterr().out
 
 
 def test_a_table_that_a_flag_sizes_is_never_shrunk(little_memory, monkeypatch, capsys):
     message = refusal(tg.main, monkeypatch, capsys, *little_memory, "--ngram-rows", 110000)
-    assert tg.run([*little_memory, *re.search(r"pass (--.*?),", message)[1].split()]) == 0
+    assert full_run([*little_memory, *re.search(r"pass (--.*?),", message)[1].split()]) == 0

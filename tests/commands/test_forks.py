@@ -9,6 +9,7 @@ from forks import DOCUMENTED, EDITS, LAST_ROW, LINEAR_GROUPS, NEW_LINEAR, OTHERS
 from support import LOOPED_88, refusal, run, toy_flags, val_losses
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
 from tools import evaluate, export, sample
 from tools.inference.kv_cache import Decoder, cache_problem
 from tools.inference.trained import Trained, checkpoint_parser
@@ -30,7 +31,7 @@ def train(trainer, data, out, run_id="x", **settings):
 
 
 def final_weights(out, run_id="x"):
-    return tg.read_checkpoint(tg.find_checkpoint(out / run_id))["weights"]
+    return read_checkpoint(find_checkpoint(out / run_id))["weights"]
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +73,7 @@ def test_an_edit_trains_and_changes_the_loss(name, recipe, data, stock, tmp_path
     assert ("not using the fused validation loss" in log) == (name in ("tanh cap", "head bias"))
     assert last_loss(tmp_path / "x") != stock(recipe)[0]
     weights = final_weights(tmp_path)
-    start = fork.GPT(fork.saved_config(tg.find_checkpoint(tmp_path / "x")))
+    start = fork.GPT(fork.saved_config(find_checkpoint(tmp_path / "x")))
     assert [key for key, before in start.named_parameters() if torch.equal(before, weights[key])] == []
 
 
@@ -80,7 +81,7 @@ def test_a_swiglus_gate_is_averaged_with_its_group_and_is_not_fine_tuned_as_anot
     data, tmp_path, monkeypatch, capsys
 ):
     train(load_fork(tmp_path, DOCUMENTED["A SwiGLU"]), data, tmp_path, depth=2, **RECIPES["record92"])
-    state = tg.read_checkpoint(tg.find_checkpoint(tmp_path / "x"))["optimizer"]
+    state = read_checkpoint(find_checkpoint(tmp_path / "x"))["optimizer"]
     assert state["blocks.0.mlp.gate"]["long_fourths"].any() and set(state["blocks.0.mlp.gate"]) == set(
         state["blocks.0.mlp.up"]
     )
@@ -102,7 +103,7 @@ def test_weights_never_go_on_in_a_model_with_another_mlp(flag, data, stock, tmp_
 def test_fine_tuning_follows_this_files_optimizers_but_not_other_layers(stock, tmp_path, monkeypatch, capsys):
     flags = ["--init-from", str(stock("record92")[1]), "--out", str(tmp_path), "--steps", "4"]
     assert load_fork(tmp_path, DOCUMENTED["A new optimizer"]).run([*flags, "--run-id", "lion"]) == 0
-    assert "mean" in tg.read_checkpoint(tg.find_checkpoint(tmp_path / "lion"))["optimizer"]["blocks.0.mlp.down"]
+    assert "mean" in read_checkpoint(find_checkpoint(tmp_path / "lion"))["optimizer"]["blocks.0.mlp.down"]
     with_conv = load_fork(tmp_path, DOCUMENTED["A new layer"])
     assert "the layers of" in refusal(with_conv.main, monkeypatch, capsys, *flags)
 

@@ -26,6 +26,8 @@ from support import (
 )
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import read_checkpoint
+from looped_nanogpt.run.data import scan_shard
 from tools import evaluate, sample
 
 
@@ -103,7 +105,7 @@ def test_hellaswag_picks_the_likeliest_ending(text_run, tmp_path, capsys, monkey
 def test_a_replaced_validation_shard_is_noticed(tmp_path, monkeypatch, capsys):
     shard = write_shard(tmp_path / "val_1.bin", learnable_tokens(0, 50))
     path, trainer = random_checkpoint(tmp_path, depth=2, data=str(tmp_path))
-    with_entries(path, shards={shard.name: tg.scan_shard(trainer.config, shard)})
+    with_entries(path, shards={shard.name: scan_shard(trainer.config, shard)})
     evaluate.run([str(path)])
     assert capsys.readouterr().err == ""
 
@@ -118,7 +120,7 @@ def test_a_replaced_validation_shard_is_noticed(tmp_path, monkeypatch, capsys):
 
 def test_record92s_matrices_are_truncated_and_its_table_is_not_copied(tmp_path, monkeypatch):
     path, _ = random_checkpoint(tmp_path, preset=["record92"], depth=3, precision="bf16")
-    checkpoint = tg.read_checkpoint(path)
+    checkpoint = read_checkpoint(path)
     monkeypatch.setattr(tg, "read_checkpoint", lambda *args, **kwargs: checkpoint)
     model = load(path).model
     master = checkpoint["weights"]["blocks.0.mlp.up"]

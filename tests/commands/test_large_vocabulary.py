@@ -7,6 +7,7 @@ import torch
 from support import GREETINGS, multilingual_shards, refusal, val_losses
 
 import train_gpt as tg
+from looped_nanogpt.run.start import full_run
 from tools import evaluate, export, sample
 
 
@@ -18,8 +19,8 @@ def test_119547_ids_are_prepared_trained_resumed_sampled_and_exported(tmp_path, 
 
     small = "--device cpu --no-compile --depth 2 --steps 24 --step-tokens 128 --val-tokens 128 --val-every 0"
     flags = [*small.split(), "--data", str(shards), "--repeat-data", "--out", str(tmp_path), "--checkpoint-every", "20"]
-    assert tg.run([*flags, "--run-id", "x"]) == 0
-    assert tg.run(["--resume", str(tmp_path / "x" / "step_000020.pt"), "--run-id", "again"]) == 0
+    assert full_run([*flags, "--run-id", "x"]) == 0
+    assert full_run(["--resume", str(tmp_path / "x" / "step_000020.pt"), "--run-id", "again"]) == 0
     losses = val_losses(tmp_path / "x.txt")
     assert val_losses(tmp_path / "again.txt")[24] == losses[24] < losses[0] - 3
     capsys.readouterr()

@@ -8,6 +8,10 @@ import torch
 from support import ROOT, config_of, refusal, toy_flags
 
 import train_gpt as tg
+from looped_nanogpt.run.checks import check_config
+from looped_nanogpt.run.memory import advising_on_memory, fitted_to_world, footprint, free_to_fit, require_room
+from looped_nanogpt.run.start import full_run
+from looped_nanogpt.run.trainer import FastTrainer
 
 GPU = tg.World(torch.device("cuda"))
 
@@ -21,7 +25,7 @@ def fitted_to(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         config = config_of(f"--preset full {flags}")
         given = vars(tg.training_parser().parse_args(flags.split()))
-        return config, *tg.fitted_to_world(config, GPU, tg.free_to_fit(config, given))
+        return config, *fitted_to_world(config, GPU, free_to_fit(config, given))
 
     return fit
 
@@ -40,9 +44,9 @@ def test_the_manuals_table_is_what_a_run_chooses(fitted_to):
 @pytest.mark.parametrize("mib", [15_360, 24_564, 40_960, 81_559])
 def test_every_recipe_fits_every_card_with_the_same_tokens_in_a_step(mib, flags, fitted_to):
     asked, config, _ = fitted_to(mib, flags, capability=(8, 0))
-    tg.check_config(config)
-    tg.require_room(config, GPU, tg.Kernels(GPU.device, torch.bfloat16))
-    assert sum(tg.footprint(config, 1, 2)) <= 0.9 * (mib << 20)
+    check_config(config)
+    require_room(config, GPU, tg.Kernels(GPU.device, torch.bfloat16))
+    assert sum(footprint(config, 1, 2)) <= 0.9 * (mib << 20)
     for step in range(0, config.steps, 50):
         assert sum(tg.plan_step(config, step).micro_tokens) == sum(tg.plan_step(asked, step).micro_tokens)
 
@@ -58,21 +62,21 @@ def test_what_a_flag_gives_is_kept(fitted_to):
 def test_when_memory_runs_out_one_line_gives_flags_that_fit(data, tmp_path, monkeypatch, capsys):
     flags = toy_flags(data=data, out=tmp_path, depth=2, steps=4, step_tokens=8192, micro_batches=1, fuse=1)
     flags.append("--repeat-data")
-    step, needs = tg.Trainer.step, []
+    step, needs = FastTrainer.step, []
 
     def short_of_memory(trainer, *args, **options):
-        needs.append(sum(tg.footprint(trainer.config, 1, 4)))
+        needs.append(sum(footprint(trainer.config, 1, 4)))
         if needs[-1] > 0.8 * needs[0]:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return step(trainer, *args, **options)
 
-    monkeypatch.setattr(tg.Trainer, "step", short_of_memory)
+    monkeypatch.setattr(FastTrainer, "step", short_of_memory)
     advice = refusal(tg.main, monkeypatch, capsys, *flags).removeprefix("error: out of memory: pass ")
-    assert "--micro-batches" in advice and tg.run([*flags, *advice.split()]) == 0
+    assert "--micro-batches" in advice and full_run([*flags, *advice.split()]) == 0
 
 
 def test_a_model_that_no_flag_can_fit_is_told_so():
     config = replace(config_of("--preset record88 --heads 32"), step_tokens=128, val_micro_tokens=128)
-    advising = tg.advising_on_memory(config, tg.World(torch.device("cpu")), resumed=False)
+    advising = advising_on_memory(config, tg.World(torch.device("cpu")), resumed=False)
     with pytest.raises(tg.UsageError, match="out of memory: use more devices, or a smaller model"), advising:
         raise MemoryError

@@ -9,6 +9,8 @@ import pytest
 from support import ROOT, config_of, learnable_tokens, refusal, toy_flags, val_losses, write_data, write_shard
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import list_checkpoints
+from looped_nanogpt.run.start import full_run
 from tools import evaluate, export, sample
 
 
@@ -18,7 +20,7 @@ def in_scratch(tmp_path, monkeypatch):
 
 
 def train(data, *more, **settings):
-    return tg.run([*toy_flags(**{"data": data, "run_id": "r", "depth": 2, "steps": 6} | settings), *more])
+    return full_run([*toy_flags(**{"data": data, "run_id": "r", "depth": 2, "steps": 6} | settings), *more])
 
 
 def files_of(*paths):
@@ -27,7 +29,7 @@ def files_of(*paths):
 
 def test_a_full_run_keeps_its_final_model_and_an_earlier_one_is_called_that(data, capsys):
     assert train(data, "--preset", "full", checkpoint_every=4) == 0
-    assert [path.name for path in tg.list_checkpoints(Path("logs/r"))] == ["step_000004.pt", "step_000006.pt"]
+    assert [path.name for path in list_checkpoints(Path("logs/r"))] == ["step_000004.pt", "step_000006.pt"]
     capsys.readouterr()
     evaluate.run(["logs/r"])
     assert capsys.readouterr().err == ""
@@ -48,7 +50,7 @@ def test_a_renamed_run_leaves_the_one_with_its_old_name_alone(data, tmp_path):
     Path("logs/r").rename("logs/old"), Path("logs/r.txt").rename("logs/old.txt")
     train(data, seed=5)
     before = files_of("logs/r", "logs/r.txt")
-    assert tg.run(["--resume", "logs/old"]) == 0
+    assert full_run(["--resume", "logs/old"]) == 0
     assert files_of("logs/r", "logs/r.txt") == before
     assert val_losses(Path("logs/old.txt"))[6] == final and Path("logs/old/step_000006.pt").exists()
 
@@ -73,7 +75,7 @@ def test_resuming_keeps_every_row_of_metrics(saved, data):
     Path("logs/r/step_000006.pt").unlink()
     metrics = Path("logs/r/metrics.jsonl")
     metrics.write_bytes(saved(metrics.read_bytes().splitlines()))
-    tg.run(["--resume", "logs/r"])
+    full_run(["--resume", "logs/r"])
     assert re.findall(rb'"step": (\d+)', metrics.read_bytes()) == [b"%d" % step for step in range(7)]
 
 
@@ -92,7 +94,7 @@ def test_training_outlives_wandb(data, monkeypatch):
 
 def test_what_is_shared_names_no_folder_of_this_machine(data, tmp_path, monkeypatch):
     train(data, out=tmp_path / "logs")
-    tg.run(["--init-from", str(tmp_path / "logs" / "r"), "--run-id", "tuned", "--out", str(tmp_path / "logs")])
+    full_run(["--init-from", str(tmp_path / "logs" / "r"), "--run-id", "tuned", "--out", str(tmp_path / "logs")])
     export.run(["logs/tuned", "--out", "exported"])
     for content in files_of("logs/r/step_000006.pt", "logs/tuned/step_000006.pt", "exported").values():
         assert str(tmp_path.parent).encode() not in content and str(ROOT).encode() not in content
@@ -102,7 +104,7 @@ def test_what_is_shared_names_no_folder_of_this_machine(data, tmp_path, monkeypa
 
 def test_another_recipe_fine_tunes_the_default_model(data):
     train(data)
-    tg.run(["--init-from", "logs/r", "--preset", "record92", "--run-id", "tuned", "--steps", "6"])
+    full_run(["--init-from", "logs/r", "--preset", "record92", "--run-id", "tuned", "--steps", "6"])
     assert val_losses(Path("logs/tuned.txt"))[0] == val_losses(Path("logs/r.txt"))[6]
 
 

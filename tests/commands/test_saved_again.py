@@ -12,6 +12,8 @@ from sweep_support import enter_scratch
 
 import train_gpt as tg
 from data.common.vocabulary import find_vocabulary
+from looped_nanogpt.run.settings import resolve
+from looped_nanogpt.run.start import full_run
 from tools import compare, score_sweep, sweep
 from tools.common.files import read_lines
 from tools.common.scripts import load_script
@@ -78,11 +80,11 @@ def test_a_shard_folders_broken_tokenizer_is_not_taken_for_gpt2s(content):
     if content is not None:
         put(Path("d/tokenizer.json"), content)
     with pytest.raises(tg.UsageError, match="tokenizer.json|the tokenizer of the shards in d"):
-        tg.resolve({"data": "d", "device": "cpu"})
+        resolve({"data": "d", "device": "cpu"})
 
 
 def test_resuming_leaves_metrics_in_utf_16_alone(data, monkeypatch, capsys):
-    assert tg.run(toy_flags(data=data, run_id="r", steps=4, depth=3, checkpoint_every=2)) == 0
+    assert full_run(toy_flags(data=data, run_id="r", steps=4, depth=3, checkpoint_every=2)) == 0
     metrics = Path("logs/r/metrics.jsonl")
     metrics.write_bytes(saved := metrics.read_text().encode("utf-16"))
     assert "is UTF-16" in refusal(tg.main, monkeypatch, capsys, "--resume", "logs/r/step_000002.pt")

@@ -11,6 +11,7 @@ from support import ENV, ROOT, refusal, run, toy_flags
 
 import train_gpt as tg
 from data import tasks
+from looped_nanogpt.run.start import full_run
 from tools import evaluate, score_sweep
 from tools.inference import accuracy
 
@@ -69,7 +70,7 @@ def test_adding_the_numbers_gives_the_answer(numbers):
 def test_a_sum_is_right_only_if_all_its_digits_are(tmp_path, monkeypatch):
     tasks.run(["addition", "--numbers", "2", "--tokens", "9000", "--out", str(tmp_path / "data")])
     flags = toy_flags(data=tmp_path / "data", out=tmp_path, run_id="x", depth=2, steps=4, preset="record88")
-    assert tg.run([*flags, *ADDITION.trainer_flags]) == 0
+    assert full_run([*flags, *ADDITION.trainer_flags]) == 0
     trained = evaluate.Trained(evaluate.checkpoint_parser("").parse_args([str(tmp_path / "x")]))
     random = Random("score 0 2")
     sums = torch.tensor([ADDITION.instance(random, 2).tokens[-4:] for _ in range(100)])

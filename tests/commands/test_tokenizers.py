@@ -29,6 +29,9 @@ import train_gpt as tg
 from data import prepare
 from data.common.vocabulary import find_vocabulary
 from data.preparing.encode import encoded
+from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
+from looped_nanogpt.run.settings import resolve
+from looped_nanogpt.run.start import full_run
 from tools import evaluate
 
 GPT2_RECORD = {"tokenizer": "gpt2", "vocab_size": 50257, "document_start": 50256}
@@ -352,8 +355,8 @@ def test_shards_as_input_keep_their_tokenizer(text, tmp_path, monkeypatch, capsy
 def test_training_takes_the_shards_tokenizer_and_refuses_another(text, tmp_path, monkeypatch, capsys):
     ours, other = (prepared(tmp_path, text, "--train-tokenizer", size, out=str(size)) for size in (300, 290))
     flags = toy_flags(out=tmp_path, depth=2, steps=4, repeat_data=True, checkpoint_at_end=True)[2:]  # no --vocab-size
-    assert tg.run([*flags, "--data", str(ours), "--run-id", "x"]) == 0
-    checkpoint = tg.read_checkpoint(tg.find_checkpoint(tmp_path / "x"))
+    assert full_run([*flags, "--data", str(ours), "--run-id", "x"]) == 0
+    checkpoint = read_checkpoint(find_checkpoint(tmp_path / "x"))
     assert (checkpoint["settings"]["vocab_size"], checkpoint["settings"]["document_start"]) == (300, 299)
     assert checkpoint["tokenizer"] == (ours / "tokenizer.json").read_text()
 
@@ -369,9 +372,9 @@ def test_training_takes_the_shards_tokenizer_and_refuses_another(text, tmp_path,
 def test_training_keeps_gpt2s_ids_with_other_rules_as_its_own(text, gpt2_json, tmp_path):
     path = saved(tmp_path / "t.json", json.dumps(json.loads(gpt2_json) | {"normalizer": {"type": "Lowercase"}}))
     data = prepared(tmp_path, text, "--tokenizer", path)
-    assert tg.resolve({"data": str(data), "tokenizer": str(path)})[2] == (data / "tokenizer.json").read_text()
+    assert resolve({"data": str(data), "tokenizer": str(path)})[2] == (data / "tokenizer.json").read_text()
     with pytest.raises(tg.UsageError, match="have different tokenizers"):
-        tg.resolve({"data": str(data), "tokenizer": str(gpt2_file("tokenizer.json"))})
+        resolve({"data": str(data), "tokenizer": str(gpt2_file("tokenizer.json"))})
 
 
 def test_bits_per_byte_go_by_the_recorded_bytes_or_are_left_out(tmp_path, capsys):
@@ -386,7 +389,7 @@ def test_bits_per_byte_go_by_the_recorded_bytes_or_are_left_out(tmp_path, capsys
         tmp_path, saved(tmp_path / "a.jsonl", json_lines(notes(40))), "--val", val, "--tokenizer", tokenizer
     )
     flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4, repeat_data=True)[2:]  # no --vocab-size
-    assert tg.run(flags) == 0
+    assert full_run(flags) == 0
     for result, size in ((scored(), val.stat().st_size), (scored("--val-tokens", "2"), len("the   river"))):
         assert result["bits_per_byte"] == pytest.approx(result["val_loss"] * result["tokens"] / math.log(2) / size)
     (data / "val_000000.sizes").unlink()

@@ -12,6 +12,8 @@ import torch
 from support import ENV, ROOT, command, refusal, toy_config, toy_flags, trainer_of, val_losses
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint, saved_config
+from looped_nanogpt.run.start import full_run
 
 RECORD92 = dict(preset="record92", candidates=(32, 48, 96), depth=3)
 
@@ -42,7 +44,7 @@ def test_the_log_has_the_records_form(text_run):
 def test_compiled_equals_eager_and_nothing_compiles_after_warm_up(data, tmp_path, monkeypatch):
     settings = dict(data=data, out=tmp_path, candidates=(32, 48, 96), depth=3, loop_start=0.5, micro_batches=6, fuse=4)
     settings |= dict(loop_min_passes=1, loop_backprop=1)
-    assert tg.run(toy_flags(run_id="eager", **settings)) == 0
+    assert full_run(toy_flags(run_id="eager", **settings)) == 0
     train = tg.train
 
     def train_without_compiling(*args):
@@ -52,7 +54,7 @@ def test_compiled_equals_eager_and_nothing_compiles_after_warm_up(data, tmp_path
     monkeypatch.setattr(tg, "train", train_without_compiling)
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    assert tg.run(toy_flags(run_id="compiled", compile=True, **settings)) == 0
+    assert full_run(toy_flags(run_id="compiled", compile=True, **settings)) == 0
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 8
     assert val_losses(tmp_path / "compiled.txt") == pytest.approx(val_losses(tmp_path / "eager.txt"), abs=1e-3)
 
@@ -62,7 +64,7 @@ def test_warm_up_leaves_no_trace(preset, data):
     sampled = {"candidates": (32, 48, 96)} if preset == "pr393" else {}
     config = toy_config(data=str(data), preset=[preset], loop_passes=2, **sampled)
     cold, warm = trainer_of(config), trainer_of(config)
-    tg.warm_up(warm)
+    warm.warm_up()
     torch.testing.assert_close(*(tg.export_state(t.optimizer, t.world) for t in (cold, warm)), atol=0, rtol=0)
 
 
@@ -70,8 +72,8 @@ def test_averaging_moves_toward_the_averages_and_keeps_the_norms(data, tmp_path)
     checkpoints = []
     for name, averaged in (("plain", False), ("blended", True)):
         flags = toy_flags(data=data, out=tmp_path, run_id=name, val_every=0, average_weights=averaged, **RECORD92)
-        assert tg.run(flags) == 0
-        checkpoints.append(tg.read_checkpoint(tmp_path / name / "step_000012.pt"))
+        assert full_run(flags) == 0
+        checkpoints.append(read_checkpoint(tmp_path / name / "step_000012.pt"))
     plain, blended = (checkpoint["weights"] for checkpoint in checkpoints)
     state = checkpoints[1]["optimizer"]
 
@@ -89,9 +91,9 @@ def test_averaging_moves_toward_the_averages_and_keeps_the_norms(data, tmp_path)
 
 def test_the_ngram_table_changes_only_the_rows_that_were_read(data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, ngram_rows=100_000)
-    assert tg.run(flags) == 0
+    assert full_run(flags) == 0
     path = tmp_path / "x" / "step_000012.pt"
-    config, checkpoint = tg.saved_config(path), tg.read_checkpoint(path)
+    config, checkpoint = saved_config(path), read_checkpoint(path)
     packer, read = tg.Packer(config, tg.find_shards(config, "train"), tg.Position()), set()
     for step in range(12):
         for micro_batch in packer.step(tg.plan_step(config, step)):
@@ -105,15 +107,15 @@ def test_fp8_ends_near_bfloat16(data, tmp_path):
     settings = RECORD92 | dict(data=data, out=tmp_path, depth=4, steps=30, val_every=0, repeat_data=True)
     settings |= dict(slow_tables_from=4, long_documents="cut", ngram_rows=1006)
     for precision in ("bf16", "fp8"):
-        assert tg.run(toy_flags(run_id=precision, precision=precision, **settings)) == 0
+        assert full_run(toy_flags(run_id=precision, precision=precision, **settings)) == 0
     plain, fp8 = (val_losses(tmp_path / f"{name}.txt") for name in ("bf16", "fp8"))
     assert plain[30] < plain[0] - 0.5 and abs(fp8[30] - plain[30]) < 0.03
-    assert tg.read_checkpoint(tg.find_checkpoint(tmp_path / "fp8"))["fp8_scales"]
+    assert read_checkpoint(find_checkpoint(tmp_path / "fp8"))["fp8_scales"]
 
 
 @pytest.mark.parametrize("count", [4, 8])
 def test_record92_takes_any_number_of_micro_batches_and_warns_of_another_than_the_records(count, data, tmp_path):
-    assert tg.run(toy_flags(data=data, out=tmp_path, run_id="x", micro_batches=count, val_every=0, **RECORD92)) == 0
+    assert full_run(toy_flags(data=data, out=tmp_path, run_id="x", micro_batches=count, val_every=0, **RECORD92)) == 0
     log = tmp_path / "x.txt"
     assert ("\nwarning: each micro-batch has its own sampled softmax" in log.read_text()) == (count != 8)
     assert val_losses(log)[12] < val_losses(log)[0] - 0.1
@@ -136,7 +138,7 @@ def test_a_terminal_gets_a_progress_bar(data, tmp_path):
 
 def test_a_new_run_never_overwrites_an_old_one(data, tmp_path, monkeypatch, capsys):
     flags = toy_flags(data=data, out=tmp_path, run_id="same", depth=2)
-    assert tg.run(flags) == 0
+    assert full_run(flags) == 0
     log = (tmp_path / "same.txt").read_bytes()
     assert "same.txt belongs to an earlier run" in refusal(tg.main, monkeypatch, capsys, *flags)
     assert (tmp_path / "same.txt").read_bytes() == log

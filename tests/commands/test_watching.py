@@ -7,6 +7,7 @@ from experiment_support import training_example
 from support import refusal, toy_flags, val_losses
 
 import train_gpt as tg
+from looped_nanogpt.run.start import full_run
 from tools import compare
 
 
@@ -38,14 +39,14 @@ def test_the_example_and_a_resume(wandb, data, tmp_path, monkeypatch):
         training.remove("--wandb")
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "mine").symlink_to(data)
-    assert tg.run([*training, *toy_flags(depth=2, val_every=6, checkpoint_every=6)]) == 0
+    assert full_run([*training, *toy_flags(depth=2, val_every=6, checkpoint_every=6)]) == 0
     folder = tmp_path / "logs" / "watched"
     whole = rows_of(folder)
     assert [row["step"] for row in whole] == [0, 4, 6, 8, 12]
     losses = {row["step"]: round(row["val_loss"], 4) for row in whole if "val_loss" in row}
     assert losses == val_losses(folder.with_suffix(".txt"))
 
-    assert tg.run(["--resume", str(folder / "step_000006.pt")]) == 0
+    assert full_run(["--resume", str(folder / "step_000006.pt")]) == 0
     resumed = rows_of(folder)
     for name in ("step", "grad_norm/up", "update_norm/head", "train_loss", "gate/loop_max"):
         assert [row.get(name) for row in resumed] == [row.get(name) for row in whole]

@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import train_gpt as tg
+from looped_nanogpt.speed.graphs import _why_not_compiled
 from tools.node import benchmark
 
 META = torch.device("meta")
@@ -81,6 +82,6 @@ def test_a_failed_compilation_is_told_with_the_graph_break_before_it():
         torch._dynamo.graph_break()
         return x + 1
 
-    assert tg._why_not_compiled(IndexError("out of range")) == "IndexError: out of range"
+    assert _why_not_compiled(IndexError("out of range")) == "IndexError: out of range"
     broken(torch.zeros(1))
-    assert "graph_break()" in tg._why_not_compiled(IndexError("out of range"))
+    assert "graph_break()" in _why_not_compiled(IndexError("out of range"))

@@ -7,6 +7,8 @@ from forks import after, load_fork
 from support import CPU, LOOPED_88, toy_settings, trainer_of
 
 import train_gpt as tg
+from looped_nanogpt.run.trainer import FastTrainer
+from looped_nanogpt.speed.graphs import Replays
 
 LATE_LOOP = dict(set=["table=ngram"], loop_passes=2, loop_gate="add", loop_start=0.5)
 RECORD92 = dict(preset=["record92"], candidates=(48, 64, 96), long_documents="cut")
@@ -85,7 +87,7 @@ def test_what_a_fork_varies_by_step_is_followed_or_falls_back(name, data, tmp_pa
 def test_a_shape_first_met_in_mid_run_runs_plainly_before_its_capture(fails, data, monkeypatch):
     """Its first pass may compile, which a capture forbids. If the capture fails anyway, the step goes on without."""
     expected, _ = trained(tg, data, monkeypatch, False, depth=2)
-    kinds, forward_backward = tg._kinds_of_step, tg.Trainer.forward_backward
+    kinds, forward_backward = tg.kinds_of_step, FastTrainer.forward_backward
     monkeypatch.setattr(tg, "_kinds_of_step", lambda config: kinds(config)[:1])  # warm-up meets only the first stage
     events = []
 
@@ -102,9 +104,9 @@ def test_a_shape_first_met_in_mid_run_runs_plainly_before_its_capture(fails, dat
 
     def watch(trainer, plan):
         if plan.stage == 1:
-            monkeypatch.setattr(tg.Replays, "capture", late_capture)
+            monkeypatch.setattr(Replays, "capture", late_capture)
 
-    monkeypatch.setattr(tg.Trainer, "forward_backward", watched_pass)
+    monkeypatch.setattr(FastTrainer, "forward_backward", watched_pass)
     weights, trainer = trained(tg, data, monkeypatch, True, watch, depth=2)
     assert torch.equal(weights, expected)
     assert events[:3] == ["pass", "capture", "pass"]

@@ -5,9 +5,10 @@ import torch
 from support import CPU, toy_config, trainer_of
 
 import train_gpt as tg
+from looped_nanogpt.speed.fast import FastKernels
 
 
-class Traceable(tg.FastKernels):
+class Traceable(FastKernels):
     def attention(self, cu_seqlens, length, max_seqlen, window):
         """Dense attention. Like FlashAttention, it can be traced for any length and window."""
         at = torch.arange(length)

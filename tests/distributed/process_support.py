@@ -6,14 +6,14 @@ import time
 
 from support import ENV
 
-import train_gpt as tg
+from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
 
 # A sharded table, a sampled softmax, the pointer, experts, averaged weights, and a loop that begins half way.
 EVERYTHING = dict(candidates=(32, 48, 96), loop_start=0.5, depth=3, repeat_data=True)
 
 
 def weights_of(path):
-    return tg.read_checkpoint(tg.find_checkpoint(path))["weights"]
+    return read_checkpoint(find_checkpoint(path))["weights"]
 
 
 def heed_hangups():

@@ -10,7 +10,8 @@ import torch
 from process_support import EVERYTHING, start, weights_of, workers
 from support import ENV, ROOT, command, run, toy_flags, val_losses
 
-import train_gpt as tg
+from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
+from looped_nanogpt.run.start import full_run
 from tools.runs.logs import read_log
 
 LONG = EVERYTHING | dict(steps=60, val_every=0)
@@ -27,7 +28,7 @@ def unbroken(data, tmp_path_factory):
         if ranks:
             run("train_gpt.py", *flags, ranks=ranks)
         else:
-            assert tg.run(flags) == 0
+            assert full_run(flags) == 0
         return folder
 
     return finished
@@ -53,7 +54,7 @@ def test_a_killed_run_resumes_to_the_same_end(number, ranks, resumed_ranks, data
     if resumed_ranks:
         run("train_gpt.py", "--resume", tmp_path / "x", ranks=resumed_ranks)
     else:
-        assert tg.run(["--resume", str(tmp_path / "x")]) == 0
+        assert full_run(["--resume", str(tmp_path / "x")]) == 0
     (whole,) = read_log(log)
     assert whole.final.loss == pytest.approx(val_losses(unbroken(ranks).with_suffix(".txt"))[60], abs=1e-3)
     if ranks == resumed_ranks:
@@ -69,7 +70,7 @@ def test_run_sh_ends_with_the_status_of_the_signal_and_no_traceback(number, vict
     errors = child.communicate(timeout=120)[1]
     assert child.returncode == 128 + number and "Traceback" not in errors
     if victim == "launcher":
-        assert tg.read_checkpoint(tg.find_checkpoint(tmp_path / "x"))["weights"]
+        assert read_checkpoint(find_checkpoint(tmp_path / "x"))["weights"]
     else:
         assert errors.splitlines()[-1] == "error: rank 0 was ended by SIGKILL"
 
@@ -110,7 +111,7 @@ sys.exit(tg.main())
 MOMENTS = {  # and how many calls may pass first
     "warm-up": ("tg.Optimizer warm_up", 0, 1),
     "a step": ("tg.Bank reduce", 0, 50),
-    "a validation": ("tg.FastKernels val_losses", 0, 1),
+    "a validation": ("FastKernels val_losses", 0, 1),
     "a checkpoint's write": ("tg _append_table", 0, 1),
 }
 
@@ -137,5 +138,5 @@ def test_a_run_that_is_killed_anywhere_ends_as_an_undisturbed_one(ranks, data, t
     done = attempt("x")
     assert done.returncode == 0, done.stderr
     assert val_losses(tmp_path / "x.txt") == val_losses(tmp_path / "calm.txt")
-    weights = [tg.read_checkpoint(tmp_path / name / "step_000016.pt")["weights"] for name in ("x", "calm")]
+    weights = [read_checkpoint(tmp_path / name / "step_000016.pt")["weights"] for name in ("x", "calm")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)

@@ -16,6 +16,10 @@ import pytest
 from support import ENV, ROOT, command, learnable_tokens, refusal, run, toy_flags, val_losses, write_data, write_shard
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import find_checkpoint, list_checkpoints
+from looped_nanogpt.run.monitor import _STOP_SIGNALS
+from looped_nanogpt.run.start import full_run
+from looped_nanogpt.run.trainer import FastTrainer
 
 
 @pytest.fixture
@@ -30,22 +34,22 @@ def job(data, tmp_path):
 @pytest.mark.parametrize("more", ["--checkpoint-at-end", "--no-checkpoint-at-end", "--checkpoint-every=0"])
 def test_a_finished_run_is_left_alone(more, job, tmp_path, capsys):
     flags = [*job, "--no-checkpoint-at-end", more, "--resume", "auto"]
-    assert tg.run(flags) == 0
+    assert full_run(flags) == 0
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    assert tg.run(flags) == 0 and "has finished" in capsys.readouterr().out
+    assert full_run(flags) == 0 and "has finished" in capsys.readouterr().out
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
     with pytest.raises(tg.UsageError, match="--steps 9 conflicts"):
-        tg.run([*flags, "--steps", "9"])
+        full_run([*flags, "--steps", "9"])
 
 
 @pytest.mark.parametrize("kept", [0, 5000, None], ids=["empty", "cut in its source", "in warm-up"])
 def test_the_id_of_a_run_that_died_before_its_first_step_is_free(kept, job, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(tg, "warm_up", lambda trainer: 1 / 0)
-        tg.run([*job, "--seed", "5"])
+        full_run([*job, "--seed", "5"])
     log = tmp_path / "x.txt"
     log.write_bytes(log.read_bytes()[:kept])
-    assert tg.run(job) == 0
+    assert full_run(job) == 0
     assert log.read_text().count("\nSettings: ") == 1 and '"seed": 0' in log.read_text()
 
 
@@ -64,50 +68,50 @@ def flip_a_weight(path):
 
 
 def test_a_damaged_checkpoint_is_passed_over_and_kept(job, tmp_path, monkeypatch, capsys):
-    assert tg.run([*job, "--no-checkpoint-at-end"]) == 0
+    assert full_run([*job, "--no-checkpoint-at-end"]) == 0
     log, newest = tmp_path / "x.txt", tmp_path / "x" / "step_000006.pt"
     whole = val_losses(log)
     log.write_text(log.read_text().rpartition("\nstep:8/8 train")[0])  # as a kill would leave it
     flip_a_weight(newest)
     damaged = newest.read_bytes()
     assert f"{newest} is damaged" in refusal(tg.main, monkeypatch, capsys, "--resume", newest)
-    assert tg.run([*job, "--resume", "auto"]) == 0 and "trying an older one" in capsys.readouterr().err
+    assert full_run([*job, "--resume", "auto"]) == 0 and "trying an older one" in capsys.readouterr().err
     assert "\nresumed from step 3;" in log.read_text() and val_losses(log) == whole
     assert [path.read_bytes() for path in (tmp_path / "x").glob("*set-aside*")] == [damaged]
 
-    for path in tg.list_checkpoints(tmp_path / "x"):
+    for path in list_checkpoints(tmp_path / "x"):
         flip_a_weight(path)
     assert "is damaged" in refusal(tg.main, monkeypatch, capsys, *job, "--resume", "auto")  # and does not start afresh
 
 
 def test_going_back_sets_the_abandoned_checkpoints_aside(job, tmp_path):
-    assert tg.run(job) == 0
+    assert full_run(job) == 0
     assert (
-        tg.run(["--resume", str(tmp_path / "x" / "step_000003.pt"), "--checkpoint-every=5", "--no-checkpoint-at-end"])
+        full_run(["--resume", str(tmp_path / "x" / "step_000003.pt"), "--checkpoint-every=5", "--no-checkpoint-at-end"])
         == 0
     )
-    assert [path.name for path in tg.list_checkpoints(tmp_path / "x")] == ["step_000003.pt", "step_000005.pt"]
+    assert [path.name for path in list_checkpoints(tmp_path / "x")] == ["step_000003.pt", "step_000005.pt"]
     assert len(list((tmp_path / "x").glob("*set-aside*"))) == 2
 
 
 def test_a_second_live_copy_is_refused(job, tmp_path, monkeypatch):
-    step = tg.Trainer.step
+    step = FastTrainer.step
 
     def with_a_second_copy(*args, **named):
-        monkeypatch.setattr(tg.Trainer, "step", step)
+        monkeypatch.setattr(FastTrainer, "step", step)
         for more in ([], ["--dry-run"]):
             with pytest.raises(tg.UsageError, match="another copy of this run is still running"):
-                tg.run([*job, "--resume", "auto", *more])
+                full_run([*job, "--resume", "auto", *more])
         return step(*args, **named)
 
-    monkeypatch.setattr(tg.Trainer, "step", with_a_second_copy)
-    assert tg.run(job) == 0
+    monkeypatch.setattr(FastTrainer, "step", with_a_second_copy)
+    assert full_run(job) == 0
     with (tmp_path / "x" / ".lock").open() as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # it has let go
 
 
 def after_step(number, action, monkeypatch):
-    step = tg.Trainer.step
+    step = FastTrainer.step
 
     def stepped(trainer, work, plan, measure):
         result = step(trainer, work, plan, measure)
@@ -115,18 +119,18 @@ def after_step(number, action, monkeypatch):
             action()
         return result
 
-    monkeypatch.setattr(tg.Trainer, "step", stepped)
+    monkeypatch.setattr(FastTrainer, "step", stepped)
 
 
-@pytest.mark.parametrize("number", tg._STOP_SIGNALS, ids=lambda number: number.name)
+@pytest.mark.parametrize("number", _STOP_SIGNALS, ids=lambda number: number.name)
 def test_each_stop_signal_saves_a_checkpoint(number, job, tmp_path, monkeypatch):
     before = signal.signal(number, signal.SIG_DFL)  # the tests may run under nohup
     after_step(4, lambda: signal.raise_signal(number), monkeypatch)
     try:
-        assert tg.run([*job, "--checkpoint-every", "0"]) == 128 + number
+        assert full_run([*job, "--checkpoint-every", "0"]) == 128 + number
     finally:
         signal.signal(number, before)
-    assert tg.find_checkpoint(tmp_path / "x").name == "step_000005.pt"
+    assert find_checkpoint(tmp_path / "x").name == "step_000005.pt"
 
 
 def test_a_closed_pipe_saves_a_checkpoint(job, tmp_path):
@@ -135,13 +139,13 @@ def test_a_closed_pipe_saves_a_checkpoint(job, tmp_path):
     done = subprocess.run(command("train_gpt.py", *job), stdout=writer, stderr=subprocess.PIPE, env=ENV)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
-    assert tg.find_checkpoint(tmp_path / "x").name == "step_000002.pt"
+    assert find_checkpoint(tmp_path / "x").name == "step_000002.pt"
 
 
 def test_a_replaced_validation_shard_does_not_change_the_loss(job, tmp_path, monkeypatch):
-    assert tg.run([*job, "--run-id", "calm"]) == 0
+    assert full_run([*job, "--run-id", "calm"]) == 0
     after_step(2, lambda: write_shard(tmp_path / "data" / "toy_val_0.bin", [7] * 600), monkeypatch)
-    assert tg.run(job) == 0
+    assert full_run(job) == 0
     assert val_losses(tmp_path / "x.txt") == val_losses(tmp_path / "calm.txt")
 
 
@@ -182,7 +186,7 @@ def test_stray_launcher_variables(variables, words, job, monkeypatch, capsys):
     if words:
         assert words in refusal(tg.main, monkeypatch, capsys, *job, "--dry-run")
     else:
-        assert tg.run([*job, "--dry-run"]) == 0
+        assert full_run([*job, "--dry-run"]) == 0
 
 
 def test_a_compiler_without_pythons_headers_gets_one_line(job, tmp_path, monkeypatch, capsys):
@@ -204,7 +208,7 @@ for port, flags in json.loads(sys.argv[1]):
 
 
 def test_nodes_that_differ_say_so_and_never_hang(job, tmp_path):
-    assert tg.run([*job, "--no-checkpoint-at-end"]) == 0
+    assert full_run([*job, "--no-checkpoint-at-end"]) == 0
     (tmp_path / "x.txt").unlink()
     other = write_data(tmp_path / "other")
     write_shard(other / "toy_train_1.bin", learnable_tokens(9, 6000))

@@ -11,7 +11,7 @@ from process_support import start
 from support import command, refusal, run, toy_flags, val_losses
 from sweep_support import QUICK, enter_scratch
 
-import train_gpt as tg
+from looped_nanogpt.run.start import full_run
 from tools import sweep
 from tools.sweeping import processes
 from tools.sweeping.processes import launch
@@ -73,7 +73,7 @@ def test_a_stopped_run_goes_on_from_its_checkpoint(data):
         over.set()
     assert sweep.run(args) == 0
     assert "\nresumed from step" in log.read_text() and not Path("s/a/.unfinished").exists()
-    tg.run([*flags, "--seed", "1", "--out", ".", "--run-id", "unbroken"])
+    full_run([*flags, "--seed", "1", "--out", ".", "--run-id", "unbroken"])
     assert val_losses(log)[40] == val_losses(Path("unbroken.txt"))[40]
 
 
@@ -107,7 +107,7 @@ def test_a_killed_sweep_goes_on_to_the_same_losses(data, tmp_path, monkeypatch, 
     assert order == ["plain, seed 1", "broken, seed 1", "plain, seed 2", "broken, seed 2", "base, seed 2"]
     assert "no shards match" in done.stderr
     assert (out / "base" / "seed1.txt").read_bytes() == first
-    tg.run([*common, "--no-smear", "--seed", "1", "--out", str(tmp_path), "--run-id", "unbroken"])
+    full_run([*common, "--no-smear", "--seed", "1", "--out", str(tmp_path), "--run-id", "unbroken"])
     assert val_losses(second) == val_losses(tmp_path / "unbroken.txt")
     readme = (out / "README.md").read_text()
     assert all(

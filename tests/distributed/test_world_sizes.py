@@ -8,6 +8,9 @@ from process_support import weights_of
 from support import LOOPED_88, ROOT, config_88, run, toy_flags, val_losses
 
 import train_gpt as tg
+from looped_nanogpt.common import relative_error
+from looped_nanogpt.run.checkpoints import read_checkpoint
+from looped_nanogpt.run.start import full_run
 from tools.runs.logs import read_log
 
 RECURRENT = dict(
@@ -26,7 +29,7 @@ LOOPED_92 = dict(preset="record92", candidates=(32, 48, 96), loop_passes=2)
 )
 def test_world_sizes_agree(settings, sizes, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, repeat_data=True, **settings)
-    assert tg.run([*flags, "--run-id", "alone"]) == 0
+    assert full_run([*flags, "--run-id", "alone"]) == 0
     expected = val_losses(tmp_path / "alone.txt")
     assert tg.untie_step(config_88()) < 8 and expected[12] < expected[8] < expected[0] - 0.1
     for ranks in sizes:
@@ -59,7 +62,7 @@ def on_three_ranks(data, tmp_path_factory):
 @pytest.fixture(scope="module")
 def alone(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("one")
-    assert tg.run(toy_flags(data=data, out=out, run_id="one", **DEFAULT)) == 0
+    assert full_run(toy_flags(data=data, out=out, run_id="one", **DEFAULT)) == 0
     return out / "one"
 
 
@@ -72,11 +75,11 @@ def test_the_defaults_world_sizes_agree_and_resume_each_others_checkpoints(fixtu
 
     for step in (7, 14):  # both in a cycle, and the second in the averaging too
         saved = on_several / f"step_{step:06d}.pt"
-        assert all("ngram.table" in pending for pending in tg.read_checkpoint(saved)["pending"])
-        assert tg.run(["--resume", str(saved), "--out", str(tmp_path), "--run-id", f"from{step}"]) == 0
+        assert all("ngram.table" in pending for pending in read_checkpoint(saved)["pending"])
+        assert full_run(["--resume", str(saved), "--out", str(tmp_path), "--run-id", f"from{step}"]) == 0
         assert val_losses(tmp_path / f"from{step}.txt")[18] == pytest.approx(expected[18], abs=1e-3)
         table = weights_of(alone)["ngram.table"]
-        assert tg.relative_error([weights_of(tmp_path / f"from{step}")["ngram.table"]], [table]) < 0.01
+        assert relative_error([weights_of(tmp_path / f"from{step}")["ngram.table"]], [table]) < 0.01
 
     # The table is in the file, but not in what torch.save was given.
     assert "ngram.table" not in torch.load(saved, weights_only=True)["weights"] and table.shape == (1007, 8)
@@ -107,7 +110,7 @@ def test_the_norms_are_those_of_the_gradients_and_updates_on_any_number_of_ranks
         return squared_norms
 
     monkeypatch.setattr(tg.Optimizer, "step", watched_step)
-    assert tg.run([*flags, "--run-id", "one"]) == 0
+    assert full_run([*flags, "--run-id", "one"]) == 0
     run("train_gpt.py", *flags, "--run-id", "two", ranks=2)
     for name in ("one", "two"):
         rows = [json.loads(line) for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()]
@@ -117,11 +120,11 @@ def test_the_norms_are_those_of_the_gradients_and_updates_on_any_number_of_ranks
 
 FAULTY = """
 import sys, train_gpt as tg
-step = tg.Trainer.step
+step = FastTrainer.step
 def faulty(self, work, plan, measure):
     loss, norms = step(self, work, plan, measure)
     return loss * (float("inf") if (plan.step, self.world.rank + 1) == (4, self.world.size) else 1), norms
-tg.Trainer.step = faulty
+FastTrainer.step = faulty
 sys.exit(tg.main())
 """
 

@@ -19,6 +19,12 @@ from triton.backends.compiler import GPUTarget
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 import train_gpt as tg
+from looped_nanogpt.kernels.fp8 import E4M3, E5M2
+from looped_nanogpt.kernels.loss import triton_loss
+from looped_nanogpt.kernels.registry import register_operators
+from looped_nanogpt.speed.choice import choose_assembler
+from looped_nanogpt.speed.fast import FastKernels
+from looped_nanogpt.speed.trials import TRIALS, _exercise_qkv, _outputs
 
 ARCH = int(sys.argv[1])
 CPU = torch.device("cpu")
@@ -37,14 +43,14 @@ launch = triton.JITFunction.run
 
 def compile_only(kernel, *values, grid, warmup, **named):
     tensors = [getattr(value, "base", value) for value in values]  # a descriptor has a base
-    if any(isinstance(x, torch.Tensor) and x.dtype in (tg._E4M3, tg._E5M2) for x in tensors):
+    if any(isinstance(x, torch.Tensor) and x.dtype in (E4M3, E5M2) for x in tensors):
         built = launch(kernel, *values, grid=grid, warmup=True, **named)
         launches[built.hash] = built, dict(zip(kernel.arg_names, values, strict=False)) | named
 
 
 def as_in_the_trials(kernels):
     for option in ("fp8", "triton_mlp", "triton_qkv", "fp8_experts"):
-        tg._outputs(tg.TRIALS[option].exercise, replace(kernels), 128)
+        _outputs(TRIALS[option].exercise, replace(kernels), 128)
 
 
 def as_at_full_size(kernels):
@@ -55,18 +61,18 @@ def as_at_full_size(kernels):
     kernels.fast_mlps = {experts: scales}
     kernels.stock_mlp(x, mlp.up, mlp.down, scales).sum().backward()
     kernels.experts(experts, x, torch.zeros(ROWS, dtype=torch.long)).sum().backward()
-    tg._outputs(tg._exercise_qkv, kernels, config.head_dim, config)
+    _outputs(_exercise_qkv, kernels, config.head_dim, config)
 
     softmaxes = {
-        (plan.candidates, len(plan.future_weights) + bool(plan.prefix_weight)) for plan in tg._kinds_of_step(config)
+        (plan.candidates, len(plan.future_weights) + bool(plan.prefix_weight)) for plan in tg.kinds_of_step(config)
     }
     for vocab, count in softmaxes:
         targets = tg.Targets(torch.zeros(1, count, dtype=torch.long), torch.ones(1, count), None)
         targets = targets._replace(
-            gate=config.vocab_size if vocab == config.padded_vocab else -1, copy=torch.ones(1, 2)
+            gate=config.vocab_size if vocab == config.padded_vocab else -1, copy_mass=torch.ones(1, 2)
         )
         logits = torch.zeros(1, vocab, dtype=torch.bfloat16)
-        tg.triton_loss(logits, targets, tg._E5M2, config.recipe.fp8_head.grad_scale, config.softcap)
+        triton_loss(logits, targets, E5M2, config.recipe.fp8_head.grad_scale, config.softcap)
 
 
 def report(built, arguments):
@@ -78,7 +84,7 @@ def report(built, arguments):
     return dict(kernel=built.name, stored=stored_fp8_bytes(listing), wanted=wanted)
 
 
-assembler = tg.choose_assembler(divmod(ARCH, 10))
+assembler = choose_assembler(divmod(ARCH, 10))
 triton.runtime.driver.set_active(
     SimpleNamespace(
         get_current_device=lambda: 0,
@@ -87,12 +93,12 @@ triton.runtime.driver.set_active(
     )
 )
 triton.JITFunction.run = compile_only
-tg._register_operators()
-options = dict.fromkeys(tg.TRIALS, True) | dict(triton_mlp=ARCH == 90)  # that kernel is for an H100 alone
+register_operators()
+options = dict.fromkeys(TRIALS, True) | dict(triton_mlp=ARCH == 90)  # that kernel is for an H100 alone
 results = []
 for size, make_launches in (("trial", as_in_the_trials), ("full", as_at_full_size)):
     launches.clear()
-    make_launches(tg.FastKernels(CPU, torch.bfloat16, **options))
+    make_launches(FastKernels(CPU, torch.bfloat16, **options))
     writing_fp8 = [(built, x) for built, x in launches.values() if "cvt.rn.satfinite.e" in built.asm["ptx"]]
     results += [report(*found) | dict(size=size) for found in writing_fp8]
 print(json.dumps(dict(assembler=assembler, kernels=results)))

@@ -12,13 +12,15 @@ from torch._inductor.utils import run_and_get_code
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 import train_gpt as tg
+from looped_nanogpt.kernels.fp8 import DelayedScales
+from looped_nanogpt.speed.choice import select_kernels
 
 for tiled in (True, False):
     config = tg.Config(fp8_layers=True, triton_transpose=tiled, triton_loss=False, flash_attention=False)
-    kernels = tg.select_kernels(config, torch.device("cuda"))
+    kernels = select_kernels(config, torch.device("cuda"))
     x, up, down = (torch.randn(rows, 768).to("cuda", torch.bfloat16).requires_grad_() for rows in (192, 128, 128))
     torch._dynamo.mark_dynamic(x, 0, hint_override=16_384)  # compiled as for a real micro-batch
-    weights = up, down, tg.DelayedScales(["mlp"], kernels.device).leaves
+    weights = up, down, DelayedScales(["mlp"], kernels.device).leaves
 
     def two_layers(x, kernels=kernels, weights=weights):
         for _ in range(2):

@@ -10,10 +10,13 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 import train_gpt as tg
+from looped_nanogpt.run.settings import make_config
+from looped_nanogpt.speed.choice import select_kernels
+from looped_nanogpt.speed.fast import FastKernels
 from tools.node.device_checks import compare_gradients
 
 
-class Traceable(tg.FastKernels):
+class Traceable(FastKernels):
     def attention(self, cu_seqlens, length, max_seqlen, window):
         """It can be traced for any length and window, as FlashAttention can."""
         position = torch.arange(length, device=cu_seqlens.device)
@@ -29,10 +32,10 @@ class Traceable(tg.FastKernels):
 
 
 def select(config, device):
-    chosen = tg.select_kernels(config, device)
+    chosen = select_kernels(config, device)
     fast = ("triton_loss", "triton_experts", "triton_pointer", "flash_attention", "cuda_graphs")
     return Traceable(device, backend=chosen.backend, **dict.fromkeys(fast, True))
 
 
-config = tg.make_config(vars(tg.settings_parser("").parse_args([*sys.argv[1:], "--precision", "fp32"])))
+config = make_config(vars(tg.settings_parser("").parse_args([*sys.argv[1:], "--precision", "fp32"])))
 print(compare_gradients(config, plain_on_cpu=True, select=select))

@@ -13,6 +13,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from reference_case import FILES, Case, echoed_stream, forward_plan, probe
 
 import train_gpt as tg
+from looped_nanogpt.common import relative_error
+from looped_nanogpt.run.data import shard_header
 from tools.node.device_checks import fastest
 
 
@@ -38,14 +40,14 @@ def losses_of_pr393(spec, kernels):
     micro = tg.unpacked(config, tokens)
     with tempfile.TemporaryDirectory() as folder:
         shard = Path(folder, "train.bin")
-        shard.write_bytes(tg.shard_header(len(tokens)) + tokens.astype("<u2").tobytes())
+        shard.write_bytes(shard_header(len(tokens)) + tokens.astype("<u2").tobytes())
         packer = tg.Packer(config, [shard], tg.Position())
         micro = micro._replace(candidates=packer.candidates(micro.targets, spec["candidates"], spec["micro_batch"]))
 
     work = case.trainer.loader.work([micro], plan, training=True)
     (batch,), ngram_rows = work.batches, case.trainer.optimizer.fetch_rows(work)
     states, copy, routing = model.features(batch, plan, model.tables(plan, ngram_rows))
-    losses = kernels.train_losses(model, states, batch.targets[0]._replace(copy=copy))
+    losses = kernels.train_losses(model, states, batch.targets[0]._replace(copy_mass=copy))
     losses = losses + config.recipe.balance_weight * tg.balance_loss(routing).sum()
     losses.sum().backward()
     table = case.parameters["ngram.table"]
@@ -56,7 +58,7 @@ def losses_of_pr393(spec, kernels):
 def reference_errors(spec, kernels):
     """The losses' relative error, and the largest of a gradient's norm and of its projection, over that norm."""
     case, losses = (losses_of_pr393 if "recipe" in spec else losses_of_record_88)(spec, kernels)
-    loss_error = tg.relative_error([losses], [torch.tensor(spec["expect"]["train_loss"])])
+    loss_error = relative_error([losses], [torch.tensor(spec["expect"]["train_loss"])])
     errors = [
         np.abs(probe(case.seed, name, case.array(name, case.parameters[name].grad)) - expected) / expected[0]
         for name, expected in spec["expect"]["grad"].items()

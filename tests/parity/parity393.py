@@ -37,7 +37,7 @@ def check_forward(spec, monkeypatch, tmp_path, plain=False):
     def forward(micro, training=True):
         batch, ngram_rows = inputs(micro, training)
         features = model.features(batch, plan, model.tables(plan, ngram_rows))
-        return features, batch.targets[0]._replace(copy=features.copy)
+        return features, batch.targets[0]._replace(copy_mass=features.copy)
 
     def train_losses(features, targets):
         balance = config.recipe.balance_weight * tg.balance_loss(features.routing).sum()
@@ -49,7 +49,7 @@ def check_forward(spec, monkeypatch, tmp_path, plain=False):
     assert train_losses(*forward(micro)) == as_expected("full_train_loss")
     with torch.no_grad():
         features, targets = forward(micro, training=False)
-        masked = targets._replace(banned=tg.pair_mask(config, CPU)[micro.inputs])
+        masked = targets._replace(pair_mask=tg.pair_mask(config, CPU)[micro.inputs])
         assert model.kernels.val_losses(model, features.states, targets).tolist() == as_expected("unmasked_val_loss")
         assert model.kernels.val_losses(model, features.states, masked).tolist() == as_expected("val_loss")
 
@@ -70,7 +70,7 @@ def check_forward(spec, monkeypatch, tmp_path, plain=False):
     assert dict(zip(layers, tg.balance_loss(features.routing).tolist(), strict=True)) == as_expected("balance_loss")
 
     drawn = tg.head_grad_positions(len(micro.inputs), spec["head_draw"])
-    for key, its_micro in (("grad", sampled), ("sampled_grad", sampled._replace(drawn=drawn))):
+    for key, its_micro in (("grad", sampled), ("sampled_grad", sampled._replace(head_grad_mask=drawn))):
         case.model.zero_grad()
         batch, ngram_rows = inputs(its_micro)
         model.loss(batch, plan, ngram_rows).backward()

@@ -11,6 +11,7 @@ from reference_case import CPU, Case, config_of, draw, forward_plan, reference_n
 from support import write_shard
 
 import train_gpt as tg
+from looped_nanogpt.run.data import scheduled_tokens
 
 FAMILIES = {
     "embed": ("embed",), "head": ("head",), "qk": (".q", ".k"), "vo": (".v", ".o"),
@@ -169,7 +170,7 @@ def check_optimizer(spec, monkeypatch, tmp_path):
         reads = [np.flatnonzero(rows_read(plan.step, "ngram.table")) for plan in cycle]
         route, _ = case.trainer.loader._route_rows([reads], config.ngram_rows)
         for plan in cycle:
-            fetched = optimizer.fetch_rows(tg.Work([], route))
+            fetched = optimizer.fetch_rows(tg.LocalBatches([], route))
             for name, parameter in case.parameters.items():
                 # The trainer hands over the sum of the micro-batches, not the mean.
                 grad = case.stored(name, draw(case.seed, f"grad{plan.step}:{name}", parameter.shape)) / tg.GRAD_SCALE
@@ -198,7 +199,7 @@ def check_train(spec, monkeypatch, tmp_path):
     tolerance, final_plan = spec["tolerance"], tg.plan_step(config, config.steps)
     assert tg.untie_step(config) == expect["untie_after_step"]
     assert_attention(final_plan, expect["final_attention"])
-    tg.warm_up(trainer)
+    trainer.warm_up()
     averaging = watch_averaging(case, monkeypatch, before=lambda: trainer.validate(final_plan)["val_loss"])
 
     feed = trainer.loader.training([tg.plan_step(config, step) for step in range(config.steps)], tg.Position())
@@ -212,7 +213,7 @@ def check_train(spec, monkeypatch, tmp_path):
         for name in ("candidates", "lr", "momentum", "prefix_weight"):
             assert getattr(plan, name) == close(expected[name]), name
         assert_attention(plan, expect["stage_attention"][plan.stage])
-        assert trainer.step(work, plan)[0].item() == pytest.approx(expected["train_loss"], abs=tolerance["loss"])
+        assert trainer.step(work, plan).item() == pytest.approx(expected["train_loss"], abs=tolerance["loss"])
     val_losses[str(config.steps)] = trainer.validate(final_plan)["val_loss"]
 
     assert val_losses == pytest.approx(expect["val_loss"], abs=tolerance["loss"])
@@ -240,7 +241,7 @@ def assert_schedule(config, expect):
     starts, plans = tg.stage_starts(config), [tg.plan_step(config, step) for step in range(config.steps)]
     assert [*starts[1:], config.steps] == expect["stage_ends"]
     assert tg.untie_step(config) == expect["untie_after_step"]
-    assert tg.scheduled_tokens(config) == expect["total_tokens"]
+    assert scheduled_tokens(config) == expect["total_tokens"]
     for step, expected in expect["steps"].items():
         plan = plans[int(step)]
         figures = plan._asdict() | {"phi_omega": (plan.fast_beta, plan.fast_share)}

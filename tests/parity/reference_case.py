@@ -9,6 +9,9 @@ import numpy as np
 import torch
 
 import train_gpt as tg
+from looped_nanogpt.run.settings import make_config
+from looped_nanogpt.run.trainer import FastTrainer
+from looped_nanogpt.speed.fast import FastKernels
 
 FILES = sorted((Path(__file__).parents[1] / "reference").glob("*.json"))
 CPU = torch.device("cpu")
@@ -69,7 +72,7 @@ def settings_92(spec):
     model = dict(spec.get("model", {}))
     cells = [f"experts={model.pop('experts')}"] if "experts" in model else []
     cells += [f"{key}={spec[key] / 128}" for key in ("pointer_block", "val_pointer_block") if key in spec]
-    settings = vars(tg.make_config({"preset": ["full", spec["recipe"]], "set": cells})) | model
+    settings = vars(make_config({"preset": ["full", spec["recipe"]], "set": cells})) | model
     if "vocab" in settings:  # the files give V, which has room for a pointer's gate
         settings["vocab_size"] = min(settings.pop("vocab") - settings["recipe"].pointer, tg.GPT2_VOCAB)
     if "stage_ends" in spec:
@@ -108,8 +111,8 @@ class Case:
     def __init__(self, spec, kernels=None, **settings):
         self.spec, self.seed = spec, spec["seed"]
         self.config = config = config_of(spec, **settings)
-        kernels = kernels or tg.FastKernels(CPU)
-        self.trainer = tg.Trainer(config, tg.World(kernels.device), kernels, tg.prefix_table(config))
+        kernels = kernels or FastKernels(CPU)
+        self.trainer = FastTrainer(config, tg.World(kernels.device), kernels, tg.prefix_table(config))
         self.model = self.trainer.model
         self.parameters = {reference_name(name): p for name, p in self.model.named_parameters()}
         assert {n: list(p.shape) for n, p in self.parameters.items()} == {

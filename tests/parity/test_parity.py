@@ -13,6 +13,8 @@ from reference_case import CPU, FILES, Case, draw, reference_name, stream
 from support import write_shard
 
 import train_gpt as tg
+from looped_nanogpt.run.data import scheduled_tokens
+from looped_nanogpt.run.settings import make_config
 
 
 def check_forward(spec, monkeypatch, tmp_path, plain=False):
@@ -77,7 +79,7 @@ def check_train(spec, monkeypatch, tmp_path):
     case, expect = Case(spec, stages=stages, data=str(tmp_path), step_tokens=8 * first), spec["expect"]
     config, trainer, before, val_losses = case.config, case.trainer, case.weights(), {}
     assert tg.untie_step(config) == expect["untie_after_step"]
-    tg.warm_up(trainer)
+    trainer.warm_up()
 
     def validate(step):
         val_losses[str(step)] = trainer.validate(tg.plan_step(config, step))["val_loss"]
@@ -91,9 +93,7 @@ def check_train(spec, monkeypatch, tmp_path):
         assert zlib.crc32(inputs.numpy().astype("<u2").tobytes()) == expected["input_crc32"]
         assert [plan.lr, plan.momentum] == pytest.approx([expected["lr"], expected["momentum"]], rel=1e-5)
         assert_attention(plan, expected)
-        assert trainer.step(work, plan)[0].item() == pytest.approx(
-            expected["train_loss"], abs=spec["tolerance"]["loss"]
-        )
+        assert trainer.step(work, plan).item() == pytest.approx(expected["train_loss"], abs=spec["tolerance"]["loss"])
     validate(config.steps)
     assert val_losses == pytest.approx(expect["val_loss"], abs=spec["tolerance"]["loss"])
     after = case.weights()
@@ -123,16 +123,16 @@ def test_the_definitions_in_part_one_give_the_reference_too(name, monkeypatch, t
 @pytest.mark.parametrize(("recipe", "weights"), [("pr391", 292_171_476), ("pr393", 329_163_719)])
 def test_the_number_of_weights_outside_the_ngram_table(recipe, weights):
     with torch.device("meta"):
-        model = tg.GPT(tg.make_config({"preset": ["full", recipe]}), tg.Kernels("meta"))
+        model = tg.GPT(make_config({"preset": ["full", recipe]}), tg.Kernels("meta"))
     assert sum(p.numel() for name, p in model.named_parameters() if name != "ngram.table") == weights
 
 
 def test_full_size_figures_of_the_recipe():
-    config = tg.make_config({"preset": ["full", "record88"]})
+    config = make_config({"preset": ["full", "record88"]})
     plans = [tg.plan_step(config, step) for step in range(config.steps)]
     assert [plans[step].lr for step in (700, 910, 1364)] == pytest.approx([1.262393, 1.027778, 0.151929], rel=1e-5)
     assert plans[1364].momentum == pytest.approx(0.872)
-    assert sum(sum(plan.micro_tokens) for plan in plans) == tg.scheduled_tokens(config) == 361_758_720
+    assert sum(sum(plan.micro_tokens) for plan in plans) == scheduled_tokens(config) == 361_758_720
     scales = [plans[step].attention_scale for step in (455, 910, 1365)]
     assert scales == pytest.approx([0.116946, 0.127518, 0.131778], rel=1e-5)
     assert plans[-1].frequencies[16] == pytest.approx(0.00676914, rel=1e-5)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import refusal, val_losses
 
-import train_gpt as tg
+from looped_nanogpt.run.start import full_run
 from tools import compare, evaluate, sweep
 
 STORED = Path(__file__).with_name("6637564")
@@ -57,7 +57,7 @@ def loop_of(log, name):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_resumes_to_its_own_final_loss_with_its_own_loop(name):
     path, _ = checkpoint(name, "middle")
-    assert tg.run(["--resume", path, "--out", "resumed"]) == 0  # the stored log has that loss already
+    assert full_run(["--resume", path, "--out", "resumed"]) == 0  # the stored log has that loss already
     log = Path("resumed", f"{name}.txt")
     assert val_losses(log)[12] == pytest.approx(RELEASED[name]["final_loss"], abs=2e-4)
     assert loop_of(log, name) == LOOPS[name]
@@ -69,7 +69,7 @@ def test_a_resumed_run_adds_to_its_log_and_its_metrics():
     metrics = Path("runs/default/metrics.jsonl")
     log_before = log.read_text()
     rows_before = [json.loads(line) for line in metrics.read_text().splitlines()]
-    assert tg.run(["--resume", "runs/default"]) == 0
+    assert full_run(["--resume", "runs/default"]) == 0
 
     assert log.read_text().startswith(log_before)
     assert "step:12/12 val_loss" in log.read_text().removeprefix(log_before)
@@ -87,7 +87,7 @@ def test_a_checkpoint_scores_as_it_did_and_fine_tuning_starts_there(name, when, 
     assert scored["val_loss"] == pytest.approx(expected["val_loss"], abs=1e-4)
     assert scored["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], abs=1e-4)
 
-    assert tg.run(["--init-from", path, "--steps", "4", "--out", "tuned", "--run-id", "x"]) == 0
+    assert full_run(["--init-from", path, "--steps", "4", "--out", "tuned", "--run-id", "x"]) == 0
     log = Path("tuned/x.txt")
     assert val_losses(log)[0] == pytest.approx(expected["val_loss"], abs=2e-4)
     assert loop_of(log, name) == LOOPS[name]
@@ -104,7 +104,7 @@ def test_bits_per_byte_come_from_its_sizes_file(capsys):
 
 
 def test_its_32_bit_shards_train_to_the_same_loss():
-    assert tg.run([*RELEASED["wide"]["line"].split(), "--run-id", "wide"]) == 0
+    assert full_run([*RELEASED["wide"]["line"].split(), "--run-id", "wide"]) == 0
     assert val_losses(Path("logs/wide.txt"))[4] == pytest.approx(RELEASED["wide"]["final_loss"], abs=2e-4)
 
 

@@ -15,6 +15,8 @@ from forks import OTHERS, load_fork
 from support import LOOPED_88, refusal, run, toy_flags, val_losses
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import read_checkpoint
+from looped_nanogpt.run.start import full_run
 from tools import compare, evaluate, export, sample, sweep, upgrade
 
 HERE = Path(__file__).parent
@@ -90,7 +92,7 @@ def test_it_fine_tunes_and_resumes_after_the_command_that_the_error_prints(name,
     assert path.read_bytes() == before
 
     tuning = ["--init-from", str(path.parent), "--data", "data", "--steps", "4", "--checkpoint-every", "0"]
-    assert tg.run([*tuning, "--run-id", "tuned"]) == 0
+    assert full_run([*tuning, "--run-id", "tuned"]) == 0
     losses = list(val_losses(Path("logs/tuned.txt")).values())
     same = 1 if name == "fast" else 2  # that one goes on under record 88's optimizers
     assert losses[:same] == pytest.approx(expected["fine_tuning"][:same], abs=2e-4) and losses[1] < losses[0] + 0.3
@@ -100,7 +102,7 @@ def test_it_fine_tunes_and_resumes_after_the_command_that_the_error_prints(name,
         upgrade.run([str(path), "--source", "old"])
         run(Path("old/train_gpt.py").resolve(), "--resume", path, "--data", "data")
     else:
-        assert tg.run(resume) == 0
+        assert full_run(resume) == 0
     in_its_own_log = val_losses(path.parent.with_suffix(".txt"))
     assert in_its_own_log[max(in_its_own_log)] == pytest.approx(expected["final_loss"], abs=2e-4)
 
@@ -131,7 +133,7 @@ def test_nothing_is_overwritten_and_another_model_is_not_passed_off(stored, tmp_
 
     # train_gpt.py itself may have been edited: then it no longer has the model of an old checkpoint.
     edited = load_fork(tmp_path, OTHERS["tanh cap"])
-    assert upgrade.upgraded(tg.read_checkpoint(path), edited)["signature"] is None
+    assert upgrade.upgraded(read_checkpoint(path), edited)["signature"] is None
 
     # A fork of that release with other windows, which its checkpoint did not record.
     checkpoint = torch.load(path)
@@ -159,7 +161,7 @@ def test_each_preset_gives_the_losses_of_the_first_release(presets, data, tmp_pa
     flags = toy_flags(data=data, out=tmp_path, run_id="x", repeat_data=True, **recipe)
     flags += RATES_THEN.split()
     flags += ["--long-documents", "cut"] if "full" in presets else []  # that release's default, on any data
-    assert tg.run([*(word for name in presets.split() for word in ("--preset", name)), *flags]) == 0
+    assert full_run([*(word for name in presets.split() for word in ("--preset", name)), *flags]) == 0
     losses = {str(step): loss for step, loss in val_losses(tmp_path / "x.txt").items()}
     assert losses == pytest.approx(FIRST["presets"][presets], abs=2e-4)
 
@@ -167,7 +169,7 @@ def test_each_preset_gives_the_losses_of_the_first_release(presets, data, tmp_pa
 def test_a_checkpoint_of_the_first_release_trains_on(data, tmp_path):
     """Written at step 5 of 12, by 2 ranks. The run that wrote it ended on the loss below."""
     upgrade.run([str(unzipped("checkpoint_v1.pt.gz", tmp_path)), str(tmp_path / "new.pt")])
-    assert tg.run(["--resume", str(tmp_path / "new.pt"), "--data", str(data), "--out", str(tmp_path)]) == 0
+    assert full_run(["--resume", str(tmp_path / "new.pt"), "--data", str(data), "--out", str(tmp_path)]) == 0
     assert val_losses(tmp_path / "v1.txt")[12] == pytest.approx(3.4502, abs=1e-3)
 
 
@@ -176,7 +178,7 @@ def test_its_fast_checkpoint_fine_tunes_and_resumes_under_its_own_source(data, t
     path = unzipped("d7d8e98_fast.pt.gz", tmp_path)
     places = ["--data", str(data), "--out", str(tmp_path)]
     upgrade.run([str(path), str(tmp_path / "new.pt")])
-    assert tg.run(["--init-from", str(tmp_path / "new.pt"), *places, "--run-id", "tuned", "--steps", "4"]) == 0
+    assert full_run(["--init-from", str(tmp_path / "new.pt"), *places, "--run-id", "tuned", "--steps", "4"]) == 0
     assert val_losses(tmp_path / "tuned.txt")[0] == pytest.approx(score(capsys, path, "--data", data), abs=1e-4)
 
     upgrade.run([str(path), "--source", str(tmp_path)])

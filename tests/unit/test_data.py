@@ -19,6 +19,8 @@ from support import (
 )
 
 import train_gpt as tg
+from looped_nanogpt.run.data import check_data
+from looped_nanogpt.run.start import full_run
 
 START = VOCAB - 1
 
@@ -146,7 +148,7 @@ def test_a_short_book_trains_with_split_and_is_refused_with_cut(tmp_path, monkey
     write_shard(tmp_path / "val.bin", GOOD[:258])
     flags = toy_flags(data=tmp_path, out=tmp_path, run_id="book", repeat_data=True, depth=2, preset="record88")
     assert "no document starts" in refusal(tg.main, monkeypatch, capsys, *flags, "--long-documents", "cut")
-    assert tg.run(flags) == 0
+    assert full_run(flags) == 0
     log = (tmp_path / "book.txt").read_text()
     assert "Training data: 6400 tokens, 4.00 epochs, 0.0% of the tokens read are dropped" in log
     assert "Validation data: 257 tokens" in log
@@ -156,7 +158,7 @@ def test_a_short_book_trains_with_split_and_is_refused_with_cut(tmp_path, monkey
 def test_the_dropped_share_is_reported(tmp_path):
     for name in ("train.bin", "val.bin"):
         write_shard(tmp_path / name, ([START] + [1] * 999) * 400)
-    _, lines = tg.check_data(config_88(data=str(tmp_path), long_documents="cut", steps=4))
+    _, lines = check_data(config_88(data=str(tmp_path), long_documents="cut", steps=4))
     documents = 8 * (3 + 3 + 4 + 4)  # to fill 33, 65, 97 and 97 tokens, with at most 14, 32, 32 and 32 of each
     assert f"{1 - 2304 / (1000 * documents):.1%} of the tokens read are dropped" in lines[0]
 

@@ -6,6 +6,9 @@ from forks import DOCUMENTED, after, load_fork
 from support import CPU, inputs_of, learnable_tokens, opened_trainer, toy_settings
 
 import train_gpt as tg
+from looped_nanogpt.common import relative_error
+from looped_nanogpt.run.checkpoints import is_own_model
+from looped_nanogpt.run.settings import make_config
 
 TOKENS = learnable_tokens(0, 65)
 
@@ -27,7 +30,7 @@ def states_and_gradients(module, trainer, kernels):
     with torch.no_grad():
         states, copy, _ = model.features(batch, plan, model.tables(plan, ngram_rows))
         (targets,) = batch.targets
-        next_tokens = targets._replace(ids=targets.ids[:, :1], weights=torch.ones(len(states), 1), copy=copy)
+        next_tokens = targets._replace(ids=targets.ids[:, :1], weights=torch.ones(len(states), 1), copy_mass=copy)
         return results | {"loss": loss, "states": states, "val_losses": kernels.val_losses(model, states, next_tokens)}
 
 
@@ -68,9 +71,7 @@ def test_an_edited_definition_takes_effect_and_is_noted(name, tmp_path):
         stock, config = opened_trainer(looped_config(tg, recipe, depth=3)), looped_config(fork, recipe, depth=3)
         trainer = opened_trainer(config, module=fork)
         expected = states_and_gradients(fork, trainer, fork.Kernels())
-        assert (
-            tg.relative_error([states_and_gradients(tg, stock, stock.kernels)["states"]], [expected["states"]]) > 0.01
-        )
+        assert relative_error([states_and_gradients(tg, stock, stock.kernels)["states"]], [expected["states"]]) > 0.01
         assert_same(states_and_gradients(fork, trainer, trainer.kernels), expected)
 
     # In FP8, where every definition has a faster way. What has stepped aside is exact again.
@@ -107,4 +108,4 @@ def test_the_signature_tells_another_model_from_another_source(name, tmp_path):
         given = {"preset": ["full", recipe]}
         checkpoint = {"source": fork.own_source(), "signature": fork.model_signature(fork.make_config(given))}
         assert checkpoint["signature"]
-        assert tg.is_own_model(checkpoint, tg.make_config(given)) == (name in HARMLESS_EDITS), recipe
+        assert is_own_model(checkpoint, make_config(given)) == (name in HARMLESS_EDITS), recipe

@@ -10,6 +10,11 @@ import torch
 from support import CPU, TOY, config_of, refusal, take_steps, toy_config, toy_flags, trainer_of
 
 import train_gpt as tg
+from looped_nanogpt.run.diagnostics import log_validation
+from looped_nanogpt.run.log import RunLog
+from looped_nanogpt.run.settings import make_config
+from looped_nanogpt.speed.choice import select_kernels
+from looped_nanogpt.speed.fast import FastKernels
 
 LOOP_FLAGS = [
     "--loop-layers 2-3", "--loop-min-passes 1", "--loop-backprop 1", "--loop-gate-init 0.5", "--loop-gate-rank 2",
@@ -55,7 +60,7 @@ def outcome(data, recipe, flags=""):
     common = toy_flags(preset=recipe, data=data, depth=5, steps=8, val_tokens=256)
     common += ["--candidates", "32", "64", "96", "--long-average-steps", "8"] if recipe != "record88" else []
     given = vars(tg.training_parser().parse_args(common)) | vars(tg.training_parser().parse_args(flags.split()))
-    trainer = trainer_of(tg.make_config(given))
+    trainer = trainer_of(make_config(given))
     losses = take_steps(trainer, range(trainer.config.steps))
     return [*map(float, losses), trainer.validate(tg.validation_plan(trainer.config, trainer.config.steps))]
 
@@ -159,7 +164,7 @@ def test_a_later_switch_does_not_excuse_a_flag_that_had_no_effect_anyway():
 @pytest.mark.parametrize(("recipe", "limit"), [("record88", 1.6), ("record92", 2)])
 def test_other_flags_keep_the_fp8_heads_clip(recipe, limit, flags):
     config = config_of(f"--preset full --preset {recipe} --precision fp8 --no-fp8-layers --no-compile {flags}")
-    assert f"the FP8 head is clipped at {limit} in training" in tg.select_kernels(config, CPU).summary()
+    assert f"the FP8 head is clipped at {limit} in training" in select_kernels(config, CPU).summary()
 
 
 @pytest.mark.parametrize(
@@ -168,11 +173,11 @@ def test_other_flags_keep_the_fp8_heads_clip(recipe, limit, flags):
 )
 def test_weights_that_reach_the_clip_get_a_warning(fp8, clip, weight, warned):
     config = toy_config(preset=["record88"], depth=2)
-    trainer = trainer_of(config, tg.FastKernels(CPU, fp8=fp8, fp8_head=tg.Fp8Head(1.6, 1.0, clip)))
+    trainer = trainer_of(config, FastKernels(CPU, fp8=fp8, fp8_head=tg.Fp8Head(1.6, 1.0, clip)))
     trainer.model.head.data[:32] = weight
-    log, lines = tg.Log(config, trainer.world), []
+    log, lines = RunLog(config, trainer.world), []
     log.line = lambda text, routine=False: lines.append(text)
-    tg.log_validation(log, trainer, tg.Progress(), tg.validation_plan(config, 0), {"val_loss": 1.0})
+    log_validation(log, trainer, tg.Progress(), tg.validation_plan(config, 0), {"val_loss": 1.0})
     warning = "warning: FP8 clips 25% of the LM head's weights at 1.6; --set fp8_head.clip=false lets them grow"
     assert [line for line in lines if "warning" in line] == [warning] * warned
 
@@ -198,7 +203,7 @@ def test_passes_bring_the_gate_unless_a_flag_says_otherwise(recipe, flags, gate)
 def hashed_config(data, recipe, table, hashes):
     rows = {f"{table}_rows": 100_000}
     given = dict(preset=[recipe], set=[f"table={table}", f"hashes={json.dumps(hashes)}"], data=str(data), depth=2)
-    return tg.make_config(TOY | rows | given)
+    return make_config(TOY | rows | given)
 
 
 HASHES = [

@@ -9,6 +9,9 @@ import torch
 from support import learnable_tokens, toy_config, toy_flags, write_shard
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
+from looped_nanogpt.run.data import _scanned, check_data
+from looped_nanogpt.run.start import full_run
 
 CASES = int(os.environ.get("FUZZ_CASES", 150))
 
@@ -28,12 +31,12 @@ def test_a_spoiled_shard_is_refused_or_gets_another_fingerprint(tmp_path):
     write_shard(tmp_path / "val.bin", learnable_tokens(0, 300))
     path = write_shard(tmp_path / "train.bin", learnable_tokens(1, 3000))
     raw, config = path.read_bytes(), toy_config(data=str(tmp_path), steps=4)
-    fingerprint, refused = tg.check_data(config)[0]["train.bin"], 0
+    fingerprint, refused = check_data(config)[0]["train.bin"], 0
     for seed in range(CASES):
-        tg._scanned.cache_clear()  # these writes come faster than the file system's clock ticks
+        _scanned.cache_clear()  # these writes come faster than the file system's clock ticks
         path.write_bytes(changed := spoiled(raw, seed, range(16)))
         try:
-            same = tg.check_data(config)[0]["train.bin"] == fingerprint
+            same = check_data(config)[0]["train.bin"] == fingerprint
         except tg.UsageError as error:
             assert str(path) in str(error) and "\n" not in str(error)
             refused += 1
@@ -44,15 +47,15 @@ def test_a_spoiled_shard_is_refused_or_gets_another_fingerprint(tmp_path):
 
 @pytest.mark.slow
 def test_a_spoiled_checkpoint_is_refused_or_holds_the_same(data, tmp_path):
-    assert tg.run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4)) == 0
-    good = tg.find_checkpoint(tmp_path / "x")
-    raw, expected, refused = good.read_bytes(), tg.read_checkpoint(good), 0
+    assert full_run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4)) == 0
+    good = find_checkpoint(tmp_path / "x")
+    raw, expected, refused = good.read_bytes(), read_checkpoint(good), 0
     directory = range(raw.index(b"PK\x01\x02", len(raw) - 30_000), len(raw))
     for seed in range(CASES):
         path = tmp_path / f"{seed}.pt"
         path.write_bytes(spoiled(raw, seed, directory))
         try:
-            found = tg.read_checkpoint(path)
+            found = read_checkpoint(path)
         except tg.UsageError as error:
             assert str(path) in str(error) and "\n" not in str(error)
             refused += 1
@@ -68,4 +71,4 @@ def test_other_files_are_no_checkpoints(tmp_path):
     for index, content in enumerate([{"version": 1}, {"model": torch.ones(2)}, torch.ones(2), [1], np.ones(2)]):
         torch.save(content, path := tmp_path / f"{index}.pt")
         with pytest.raises(tg.UsageError, match="not this trainer's checkpoint"):
-            tg.read_checkpoint(path)
+            read_checkpoint(path)

@@ -12,6 +12,13 @@ from support import CPU, config_88, inputs_of, learnable_tokens, loss_inputs, op
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train_gpt as tg
+from looped_nanogpt.kernels.attention import blocked_attention
+from looped_nanogpt.kernels.fp8 import head_to_fp8, to_fp8
+from looped_nanogpt.kernels.loss import plain_loss, validation_loss
+from looped_nanogpt.run.settings import make_config
+from looped_nanogpt.speed.choice import agree_on_kernels, select_kernels
+from looped_nanogpt.speed.fast import OPTION_NAMES, FastKernels
+from looped_nanogpt.speed.trials import adopt
 
 LARGE = "q", "k", "v", "o", "up", "down", "head", "embed", "value_embed", "table"
 
@@ -21,7 +28,7 @@ def relative_error(got, expected):
 
 
 @pytest.mark.parametrize(("length", "window"), [(1, 4), (31, 1), (64, 16), (150, 33), (150, 1000)])
-@pytest.mark.parametrize("kernels", [tg.Kernels(), tg.FastKernels(CPU)], ids=["definition", "blocked"])
+@pytest.mark.parametrize("kernels", [tg.Kernels(), FastKernels(CPU)], ids=["definition", "blocked"])
 def test_attention_equals_dense_attention(kernels, length, window):
     torch.manual_seed(length)
     q, k, v = (torch.randn(length, 2, 8, requires_grad=True) for _ in range(3))
@@ -47,9 +54,9 @@ def test_plain_loss_equals_autograd(polynomial, monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: polynomial)
     logits, ids, weights = loss_inputs(9, 1000, 4)
     expected = textbook_loss(logits, ids, weights)
-    arguments = logits, tg.Targets(ids, weights, None), tg.FastKernels(CPU), 23
-    torch.testing.assert_close(tg.validation_loss(*arguments), expected[0], atol=1e-4, rtol=0)
-    losses, factor, _ = tg.plain_loss(*arguments)
+    arguments = logits, tg.Targets(ids, weights, None), FastKernels(CPU), 23
+    torch.testing.assert_close(validation_loss(*arguments), expected[0], atol=1e-4, rtol=0)
+    losses, factor, _ = plain_loss(*arguments)
     torch.testing.assert_close((losses, logits * factor), expected, atol=1e-4, rtol=0)
 
 
@@ -68,16 +75,16 @@ def loss_and_gradients(config, kernels, candidates=None):
 @pytest.mark.parametrize(("fp8", "loss_bound", "grad_bound"), [(False, 0.001, 0.04), (True, 0.003, 0.15)])
 def test_low_precision_stays_near_float32(fp8, loss_bound, grad_bound):
     config = config_88(head_dim=16, depth=4, vocab_size=1024)
-    exact_losses, exact = loss_and_gradients(config, tg.FastKernels(CPU))
-    losses, grads = loss_and_gradients(config, tg.FastKernels(CPU, torch.bfloat16, fp8=fp8))
+    exact_losses, exact = loss_and_gradients(config, FastKernels(CPU))
+    losses, grads = loss_and_gradients(config, FastKernels(CPU, torch.bfloat16, fp8=fp8))
     assert 0 < relative_error(losses, exact_losses) < loss_bound
     large = [name for name in exact if name.rpartition(".")[2] in LARGE]
     assert max(relative_error(grads[name], exact[name]) for name in large) < grad_bound
 
 
 def test_fp8_casts_saturate():
-    assert tg.to_fp8(torch.tensor([1e6, -1e6]), 1.0).float().tolist() == [448, -448]
-    assert tg.to_fp8(torch.tensor([1e9]), 1.0, torch.float8_e5m2).float().tolist() == [57344]
+    assert to_fp8(torch.tensor([1e6, -1e6]), 1.0).float().tolist() == [448, -448]
+    assert to_fp8(torch.tensor([1e9]), 1.0, torch.float8_e5m2).float().tolist() == [57344]
 
 
 def test_sampling_the_whole_vocabulary_is_the_full_softmax():
@@ -97,7 +104,7 @@ def test_a_sampled_loss_runs_over_the_candidates_and_drops_prefixes_outside_them
 
 
 def stand_in_for_flash(monkeypatch, extra_window=0):
-    blocked = tg.blocked_attention
+    blocked = blocked_attention
 
     def flash(cu_seqlens, max_seqlen, window, version):
         return blocked(cu_seqlens, int(cu_seqlens[-1]), max_seqlen, window + extra_window)
@@ -106,18 +113,18 @@ def stand_in_for_flash(monkeypatch, extra_window=0):
 
 
 def test_a_kernel_that_fails_or_disagrees_is_passed_over_with_the_reason(monkeypatch):
-    kernels = tg.FastKernels(CPU, torch.bfloat16)
-    assert not tg.adopt(kernels, "flash_attention", 16)  # it has no CPU kernel
+    kernels = FastKernels(CPU, torch.bfloat16)
+    assert not adopt(kernels, "flash_attention", 16)  # it has no CPU kernel
     assert "not using torch's flash attention (NotImplementedError" in kernels.summary()
     stand_in_for_flash(monkeypatch, extra_window=1)
-    assert not tg.adopt(kernels, "flash_attention", 16)
+    assert not adopt(kernels, "flash_attention", 16)
     assert "not using torch's flash attention (it differs" in kernels.summary()
     assert "attention=blocked" in kernels.summary()
-    assert tg.adopt(kernels, "fp8") and kernels.fp8
+    assert adopt(kernels, "fp8") and kernels.fp8
 
 
 def test_when_the_plain_kernel_fails_the_cpu_judges_the_fast_one(monkeypatch):
-    class BrokenDevice(tg.FastKernels):
+    class BrokenDevice(FastKernels):
         def attention(self, *args):
             if not self.flash_attention:
                 raise RuntimeError("no kernel image")
@@ -125,9 +132,9 @@ def test_when_the_plain_kernel_fails_the_cpu_judges_the_fast_one(monkeypatch):
 
     kernels = BrokenDevice(CPU)
     with pytest.raises(tg.UsageError, match="the plain way fails on this device .*no kernel image"):
-        tg.adopt(kernels, "flash_attention", 16)
+        adopt(kernels, "flash_attention", 16)
     stand_in_for_flash(monkeypatch)
-    assert tg.adopt(kernels, "flash_attention", 16)
+    assert adopt(kernels, "flash_attention", 16)
     assert kernels.flash_attention and "flash attention was checked against the CPU" in kernels.summary()
 
 
@@ -146,7 +153,7 @@ def test_flash_attention_3_never_splits_its_keys(version, takes_splits, called, 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", library.varlen_attn)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", library)
     monkeypatch.setattr(tg, "_VARLEN_TAKES_SPLITS", takes_splits)
-    kernels = tg.FastKernels(CPU, flash_attention=True, flash_attention_3=version == 3)
+    kernels = FastKernels(CPU, flash_attention=True, flash_attention_3=version == 3)
     kernels.attention(torch.tensor([0, 6], dtype=torch.int32), 6, 6, 4)(*torch.randn(3, 6, 2, 8))
     ((name, arguments, named),) = library.method_calls
     assert (name, arguments[5:], named) == (called, (6, 6), options | {"window_size": (4, 0)})
@@ -159,7 +166,7 @@ def test_torch_compile_gets_no_options(monkeypatch):
     def function(x):
         return x
 
-    tg.FastKernels(CPU, backend="inductor").run(function, torch.ones(2))
+    FastKernels(CPU, backend="inductor").run(function, torch.ones(2))
     compiler.assert_called_once_with(function, backend="inductor", dynamic=False)
     assert tg.own_source().count("torch.compile(") == 1
     assert "_inductor" not in tg.own_source() and "TORCHINDUCTOR" not in tg.own_source()
@@ -168,12 +175,12 @@ def test_torch_compile_gets_no_options(monkeypatch):
 def test_ranks_keep_only_the_kernels_that_all_have(monkeypatch):
     def with_a_rank_that_lacks_fp8(self, lacks):
         lacks[1] = lacks[0]
-        lacks[1, 1 + list(tg.OPTION_NAMES).index("fp8")] = 1
+        lacks[1, 1 + list(OPTION_NAMES).index("fp8")] = 1
         return lacks
 
     monkeypatch.setattr(tg.World, "all_reduce", with_a_rank_that_lacks_fp8)
-    kernels = tg.FastKernels(CPU, torch.bfloat16, fp8=True, triton_loss=True)
-    tg.agree_on_kernels(kernels, tg.World(CPU, 0, 2))
+    kernels = FastKernels(CPU, torch.bfloat16, fp8=True, triton_loss=True)
+    agree_on_kernels(kernels, tg.World(CPU, 0, 2))
     assert kernels.triton_loss and not kernels.fp8 and "not using FP8 (rank 1 cannot" in kernels.summary()
 
 
@@ -188,9 +195,9 @@ def test_ranks_keep_only_the_kernels_that_all_have(monkeypatch):
     ],
 )  # fmt: skip
 def test_the_recipe_alone_says_whether_the_fp8_head_is_clipped(settings, clipped):
-    config = tg.make_config({"preset": ["full"], "precision": "fp8", "compile": False} | settings)
-    kernels = tg.FastKernels(CPU, torch.bfloat16, fp8=True, fp8_head=config.recipe.fp8_head)
-    head, _, scale = tg._head_to_fp8(torch.tensor([[4.8, -0.8]]), kernels.fp8_head, tiled=False)
+    config = make_config({"preset": ["full"], "precision": "fp8", "compile": False} | settings)
+    kernels = FastKernels(CPU, torch.bfloat16, fp8=True, fp8_head=config.recipe.fp8_head)
+    head, _, scale = head_to_fp8(torch.tensor([[4.8, -0.8]]), kernels.fp8_head, tiled=False)
     limit = 1.6 if config.recipe.name == "record88" else 2
     assert (head.float() * scale).tolist() == [pytest.approx([limit if clipped else 4.8, -0.8], rel=0.04)]
     assert (f"clipped at {limit}" in kernels.summary()) == clipped
@@ -199,11 +206,11 @@ def test_the_recipe_alone_says_whether_the_fp8_head_is_clipped(settings, clipped
 @pytest.mark.parametrize(("recipe", "kept"), [("record88", False), ("record92", True)])
 def test_record_92_keeps_smaller_logit_gradients_in_fp8(recipe, kept):
     """e5m2 rounds to zero what is under 2^-17 of the scale: 1.3e-8 in record 88, and 1.6e-9 in record 92."""
-    config = tg.make_config({"preset": ["full", recipe], "precision": "fp8", "compile": False})
+    config = make_config({"preset": ["full", recipe], "precision": "fp8", "compile": False})
     head = torch.zeros(16, 16).bfloat16()
     weights = torch.full((16, 1), 1e-8)  # the target's logit then has a gradient of 15/16 * 0.687 times this
     targets = tg.Targets(torch.zeros(16, 1, dtype=torch.int64), weights, None)
-    *_, head_grad = tg.select_kernels(config, CPU).learn(torch.ones(16, 16).bfloat16(), head, targets, cap=23)
+    *_, head_grad = select_kernels(config, CPU).learn(torch.ones(16, 16).bfloat16(), head, targets, cap=23)
     assert head_grad[0, 0].item() == pytest.approx(-16 * 6.44e-9 if kept else 0, rel=0.15, abs=0)
 
 
@@ -211,7 +218,7 @@ def test_the_fp8_loss_holds_with_a_large_head():
     torch.manual_seed(0)
     x, head = torch.randn(64, 32).bfloat16(), (2 * torch.randn(256, 32)).bfloat16()
     targets = tg.Targets(torch.randint(256, (64, 1)), torch.ones(64, 1), None)
-    exact, losses = (tg.FastKernels(CPU, torch.bfloat16, fp8=f).learn(x, head, targets, 23)[0] for f in (False, True))
+    exact, losses = (FastKernels(CPU, torch.bfloat16, fp8=f).learn(x, head, targets, 23)[0] for f in (False, True))
     assert relative_error(losses, exact) < 0.03  # clipped at 1.6, it is 0.15
 
 

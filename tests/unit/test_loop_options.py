@@ -20,6 +20,8 @@ from support import (
 )
 
 import train_gpt as tg
+from looped_nanogpt.run.diagnostics import _loop_diagnostics
+from looped_nanogpt.run.settings import make_config
 from tools.inference.settling import settling_model
 
 TOKENS = learnable_tokens(0, 65)
@@ -49,7 +51,7 @@ def closed(config):
 @pytest.mark.parametrize("others", [["tiny"], ["small", "record92"], ["record88", "full"]], ids="+".join)
 def test_recurrent_stacks_on_any_size_and_recipe_in_any_order(others):
     base, first, last = (
-        tg.make_config({"preset": presets}) for presets in (others, ["recurrent", *others], [*others, "recurrent"])
+        make_config({"preset": presets}) for presets in (others, ["recurrent", *others], [*others, "recurrent"])
     )
     assert first == last and (last.loop_carry, last.loop_gate) == ("restart", "add")
     faster_gate = replace(base.recipe.groups["loop_gate"], lr_mul=5)
@@ -85,7 +87,7 @@ def test_only_a_run_that_names_nothing_gets_the_default_loop(line, span, carry, 
 
 def test_a_resumed_run_keeps_its_loop():
     saved = config_of("--preset pr393 --loop-passes 2 --fit-memory")
-    assert tg.make_config({"device": "cpu"}, saved) == saved
+    assert make_config({"device": "cpu"}, saved) == saved
 
 
 def test_the_default_is_pr393_for_as_long_as_its_gate_is_closed(data):
@@ -189,10 +191,10 @@ def test_stopping_when_settled_is_causal_and_near_the_fixed_point():
 def test_the_diagnostics(data):
     trainer = closed(config_88(data=str(data), loop_carry="restart", loop_passes=3))
     trainer.model.loop.gate.data[:8] = 100  # half of the channels open
-    opened = dict(word.split(":") for word in tg._loop_diagnostics(trainer, last_plan(trainer)).split())
+    opened = dict(word.split(":") for word in _loop_diagnostics(trainer, last_plan(trainer)).split())
     assert opened["gate_spread"] == "0.500" and float(opened["loop_moves"].split(",")[1]) > 0
     trainer.model.loop.gate.data.zero_()
-    shut = dict(word.split(":") for word in tg._loop_diagnostics(trainer, last_plan(trainer)).split())
+    shut = dict(word.split(":") for word in _loop_diagnostics(trainer, last_plan(trainer)).split())
     assert shut["loop_moves"].endswith(",0.000,0.000") and not shut["loop_moves"].startswith("0.000")
     assert len(set(shut["loop_means"].split(","))) == 1
 

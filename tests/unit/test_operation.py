@@ -9,6 +9,11 @@ import torch
 from support import CPU, config_of, toy_config, toy_flags, trainer_of
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import list_checkpoints, read_checkpoint
+from looped_nanogpt.run.log import RunLog
+from looped_nanogpt.run.start import full_run
+from looped_nanogpt.run.trainer import FastTrainer
+from looped_nanogpt.speed.fast import FastKernels
 
 TABLES = ["bigram", "ngram"]
 
@@ -42,14 +47,14 @@ def short_run(data, out, table="bigram", **settings):
 @pytest.mark.parametrize("table", TABLES)
 def test_the_clock_counts_what_the_records_count(table, data, tmp_path, monkeypatch):
     time = FakeTime(monkeypatch)
-    time.charge(tg.Trainer, "step", 1)
+    time.charge(FastTrainer, "step", 1)
     time.charge(tg.Optimizer, "fetch_rows", 10)
     time.charge(tg, "prefix_table", 1000)
-    off_the_clock = (tg.World, "barrier"), (tg.FastKernels, "val_losses"), (tg, "warm_up"), (tg, "save_checkpoint")
+    off_the_clock = (tg.World, "barrier"), (FastKernels, "val_losses"), (tg, "warm_up"), (tg, "save_checkpoint")
     for owner, name in off_the_clock:
         time.charge(owner, name, 100_000)
 
-    assert tg.run(short_run(data, tmp_path, table, checkpoint_every=2)) == 0
+    assert full_run(short_run(data, tmp_path, table, checkpoint_every=2)) == 0
     assert all(time.calls[name] for _, name in off_the_clock)
     rows = [json.loads(line) for line in (tmp_path / "x" / "metrics.jsonl").read_text().splitlines()]
     last_validations_rows = 2 * 10 if table == "ngram" else 0
@@ -66,21 +71,21 @@ def test_the_last_validations_batches_are_made_during_training_and_on_the_clock(
             time.now += 1000
         return make_round(loader, runs, plan)
 
-    time.charge(tg.Trainer, "step", 1)
+    time.charge(FastTrainer, "step", 1)
     monkeypatch.setattr(tg.Loader, "_validation_round", slow_round)
-    assert tg.run(short_run(data, tmp_path, "ngram", checkpoint_every=3)) == 0
+    assert full_run(short_run(data, tmp_path, "ngram", checkpoint_every=3)) == 0
     assert made_by == [3, 4]  # a CPU makes one round ahead
-    seconds = [tg.read_checkpoint(path)["progress"]["seconds"] for path in tg.list_checkpoints(tmp_path / "x")]
+    seconds = [read_checkpoint(path)["progress"]["seconds"] for path in list_checkpoints(tmp_path / "x")]
     assert seconds == [3 + 1000, 4 + 2000]
 
 
 def test_a_resumed_run_is_not_charged_for_the_prefix_table_again(data, tmp_path, monkeypatch):
     time = FakeTime(monkeypatch)
-    time.charge(tg.Trainer, "step", 1)
+    time.charge(FastTrainer, "step", 1)
     time.charge(tg, "prefix_table", 1000)
-    assert tg.run(short_run(data, tmp_path, checkpoint_every=2)) == 0
-    assert tg.run(["--resume", str(tmp_path / "x" / "step_000002.pt"), "--run-id", "y"]) == 0
-    assert tg.read_checkpoint(tmp_path / "y" / "step_000004.pt")["progress"]["seconds"] == 1000 + 4
+    assert full_run(short_run(data, tmp_path, checkpoint_every=2)) == 0
+    assert full_run(["--resume", str(tmp_path / "x" / "step_000002.pt"), "--run-id", "y"]) == 0
+    assert read_checkpoint(tmp_path / "y" / "step_000004.pt")["progress"]["seconds"] == 1000 + 4
 
 
 def test_the_clock_starts_only_when_all_ranks_have_come(monkeypatch):
@@ -127,7 +132,7 @@ def test_the_process_group_gets_that_patience(monkeypatch):
 def test_what_a_killed_save_has_left_is_removed_at_the_start(data, tmp_path):
     (tmp_path / "x").mkdir()
     (partial := tmp_path / "x" / "partial.tmp").write_bytes(b"half of a checkpoint")
-    assert tg.run(short_run(data, tmp_path, checkpoint_at_end=False)) == 0  # a save would replace it anyway
+    assert full_run(short_run(data, tmp_path, checkpoint_at_end=False)) == 0  # a save would replace it anyway
     assert not partial.exists()
 
 
@@ -146,14 +151,14 @@ def test_weights_that_are_not_finite_are_never_saved(name, value, tmp_path):
 )
 def test_a_large_checkpoint_is_announced(size, lines, monkeypatch):
     monkeypatch.setattr(tg, "_checkpoint_bytes", lambda optimizer: size)
-    log, written = tg.Log(toy_config(), tg.World(CPU)), []
+    log, written = RunLog(toy_config(), tg.World(CPU)), []
     log.line = written.append
     log.announce_checkpoint(optimizer=None)
     assert written == lines
 
 
 def test_other_micro_batches_with_a_sampled_softmax_get_a_warning(data, tmp_path):
-    assert tg.run(short_run(data, tmp_path, "ngram", preset="record92", micro_batches=4, ngram_rows=1001)) == 0
+    assert full_run(short_run(data, tmp_path, "ngram", preset="record92", micro_batches=4, ngram_rows=1001)) == 0
     assert "\nwarning: each micro-batch has its own sampled softmax" in (tmp_path / "x.txt").read_text()
 
 

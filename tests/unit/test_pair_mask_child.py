@@ -7,6 +7,7 @@ import torch
 from support import CPU
 
 import train_gpt as tg
+from looped_nanogpt.run.pair_mask import PairMaskBuilder
 
 VOCAB = 512
 TOKENS = [*(bytes([byte]) for byte in range(256)), b"ab", b"abc"]
@@ -16,7 +17,7 @@ SMALL = tg.Config(vocab_size=VOCAB)
 @pytest.fixture
 def builder(monkeypatch):
     monkeypatch.setattr(tg, "_gpt2_tokens", lambda folder: TOKENS)
-    return tg.PairMaskBuilder(SMALL, tg.World(CPU), notes=[])
+    return PairMaskBuilder(SMALL, tg.World(CPU), notes=[])
 
 
 def banned_pairs(builder):
@@ -51,6 +52,6 @@ def test_if_the_child_dies_or_hangs_the_run_builds_the_mask_itself(source, patie
 
 def test_the_other_ranks_start_no_child_and_get_rank_0s_mask(monkeypatch):
     monkeypatch.setattr(tg.dist, "broadcast", lambda mask, source: mask.fill_(7 + source))
-    builder = tg.PairMaskBuilder(SMALL, tg.World(CPU, 1, 2, connected=True), notes=[])
+    builder = PairMaskBuilder(SMALL, tg.World(CPU, 1, 2, connected=True), notes=[])
     builder.start()
     assert torch.all(builder.finish() == 7) and builder.child is None

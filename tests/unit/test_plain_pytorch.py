@@ -8,6 +8,7 @@ from forks import PAGE
 from support import batch_of, config_88, learnable_tokens, opened_trainer
 
 import train_gpt as tg
+from looped_nanogpt.speed.fast import FastKernels
 
 TOKENS = learnable_tokens(0, 65)
 
@@ -70,7 +71,7 @@ CHANGES = {
 def test_the_stand_in_for_the_loss_has_autograds_gradients(change, reduce, monkeypatch):
     for name, value in CHANGES[change].items():
         monkeypatch.setattr(tg, name, value)
-    monkeypatch.setattr(tg.FastKernels, "_chunk_rows", lambda *args, **named: 24)
+    monkeypatch.setattr(FastKernels, "_chunk_rows", lambda *args, **named: 24)
     trainer = opened_trainer(config_88(depth=2, vocab_size=1000, softcap=15.0))
     assert ("fused training loss" in trainer.model.kernels.summary()) == (change not in ("none", "constant"))
     (targets,) = batch_of(trainer, TOKENS, tg.plan_step(trainer.config, 0), training=True).targets

@@ -23,6 +23,8 @@ from support import (
 )
 
 import train_gpt as tg
+from looped_nanogpt.common import relative_error
+from looped_nanogpt.run.settings import make_config
 from tools.inference.pointing import logits_at
 
 TOKENS = learnable_tokens(0, 65)
@@ -59,7 +61,7 @@ def test_the_mixture_sums_to_one_and_is_what_validation_charges():
     torch.testing.assert_close(log_p[:, not_the_gate], charged[:, not_the_gate], atol=1e-3, rtol=0)
     assert not log_p[:, VOCAB].exp().any()
 
-    targets = batch.targets[0]._replace(copy=model.pointer(states, batch.reach, model.kernels))
+    targets = batch.targets[0]._replace(copy_mass=model.pointer(states, batch.copy_inputs, model.kernels))
     fused = trainer.kernels.val_losses(model, states, targets)
     torch.testing.assert_close(fused, -log_p[range(64), TOKENS[1:]], atol=1e-3, rtol=0)
 
@@ -85,7 +87,7 @@ def loss_and_gradients(trainer, kernels=None, module=tg):
     plan = module.plan_step(config, module.stage_starts(config)[1])
     micros = [module.unpacked(config, learnable_tokens(seed, 65)) for seed in (1, 2)]
     if plan.sampled_head_grad:
-        micros = [micro._replace(drawn=module.head_grad_positions(64, i)) for i, micro in enumerate(micros)]
+        micros = [micro._replace(head_grad_mask=module.head_grad_positions(64, i)) for i, micro in enumerate(micros)]
     work = trainer.loader.work(micros, plan, training=True)
     ngram_rows = trainer.optimizer.fetch_rows(work)
     model.zero_grad(set_to_none=False)
@@ -130,7 +132,7 @@ def test_a_forks_edit_takes_effect_and_is_noted(name, tmp_path):
     assert f"not using {note}" in kernels.summary()
     got = loss_and_gradients(trainer, module=fork)
     assert_close(got, loss_and_gradients(trainer, fork.Kernels(), fork))
-    assert tg.relative_error([got["head"]], [loss_and_gradients(trainer_in(tg))["head"]]) > 0.005
+    assert relative_error([got["head"]], [loss_and_gradients(trainer_in(tg))["head"]]) > 0.005
 
 
 @pytest.mark.parametrize(
@@ -149,14 +151,14 @@ def test_a_forks_far_clamp_is_noticed(line, clamp, note, tmp_path):
 
 
 def test_a_prefix_weight_that_reaches_zero_within_a_stage_is_warmed_up():
-    config = tg.make_config({"preset": ["tiny"], "set": ["stages.1.prefix_weight=[0.2,0]"]})
-    assert {bool(plan.prefix_weight) for plan in tg._kinds_of_step(config) if plan.stage == 1} == {True, False}
+    config = make_config({"preset": ["tiny"], "set": ["stages.1.prefix_weight=[0.2,0]"]})
+    assert {bool(plan.prefix_weight) for plan in tg.kinds_of_step(config) if plan.stage == 1} == {True, False}
 
 
 @pytest.mark.parametrize("cell", ["token_classes=false", "hashes.0.row_factors.0=5"])
 def test_fine_tuning_keeps_the_hashes_that_trained_the_table(cell):
     with pytest.raises(tg.UsageError, match="the table's rows were trained with other"):
-        tg.make_config({"set": [cell]}, tg.make_config({"preset": ["tiny"]}), new_run=True)
+        make_config({"set": [cell]}, make_config({"preset": ["tiny"]}), new_run=True)
 
 
 @functools.cache
@@ -166,7 +168,7 @@ def outcome(data, *cells):
     for bank in trainer.optimizer.banks:
         bank.master.copy_(bank.weight)
     plans = [tg.plan_step(trainer.config, step) for step in (4, 5)]
-    losses = [trainer.step(work, plan)[0].item() for plan, work, _ in trainer.loader.training(plans, tg.Position())]
+    losses = [trainer.step(work, plan).item() for plan, work, _ in trainer.loader.training(plans, tg.Position())]
     return [*losses, trainer.validate(plans[1])["val_loss"]]
 
 
@@ -208,7 +210,7 @@ def test_each_of_eight_ranks_sends_and_receives_about_as_many_ngram_rows(tmp_pat
         while len(tokens) < 1_600_000:
             tokens += [50256, *tg.load_tokenizer().encode_ordinary(json.loads(next(lines))["text"])]
     write_shard(tmp_path / "train.bin", tokens)
-    config = tg.make_config({"preset": ["full", "pr393"], "data": str(tmp_path)})
+    config = make_config({"preset": ["full", "pr393"], "data": str(tmp_path)})
     packer = tg.Packer(config, tg.find_shards(config, "train"), tg.Position())
     cycle = [packer.step(tg.plan_step(config, step)) for step in range(600, 604)]
     loaders = [tg.Loader(config, tg.World(CPU, rank=rank, size=8)) for rank in range(8)]

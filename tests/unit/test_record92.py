@@ -19,6 +19,14 @@ from support import (
 )
 
 import train_gpt as tg
+from looped_nanogpt.common import relative_error
+from looped_nanogpt.kernels.fp8 import DelayedScales
+from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
+from looped_nanogpt.run.memory import require_room
+from looped_nanogpt.run.settings import make_config
+from looped_nanogpt.run.start import full_run
+from looped_nanogpt.speed.fast import FastKernels
+from looped_nanogpt.speed.trials import _exercise_layers, _outputs, adopt
 
 TOY = dict(preset=["record92"], candidates=(32, 48, 96))
 
@@ -39,7 +47,7 @@ def test_a_restarting_loop_with_a_closed_gate_is_record_92(span):
 
 
 def test_the_full_size_has_the_records_weights():
-    config = tg.make_config({"preset": ["full", "record92"]})
+    config = make_config({"preset": ["full", "record92"]})
     with torch.device("meta"):
         model = tg.GPT(replace(config, ngram_rows=1000), tg.Kernels("meta"))
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
@@ -60,8 +68,8 @@ def test_the_initial_values_are_the_records():
 
 @pytest.mark.parametrize(("size", "mlp", "groups"), [("small", 1408, 12), ("tiny", 128, 8)])
 def test_smaller_models_follow_the_rules_in_either_order(size, mlp, groups):
-    config = tg.make_config({"preset": [size, "record92"]})
-    assert config == tg.make_config({"preset": ["record92", size]})
+    config = make_config({"preset": [size, "record92"]})
+    assert config == make_config({"preset": ["record92", size]})
     assert (config.hidden_dim, config.table_dim) == (mlp, config.dim)
     assert tg.GroupedMixer(config.dim, [0.0], config.mix_groups).groups == groups
     assert [7 * config.candidates[0], 12 * config.candidates[0]] == [5 * size for size in config.candidates[1:]]
@@ -70,7 +78,7 @@ def test_smaller_models_follow_the_rules_in_either_order(size, mlp, groups):
 
 
 def test_step_numbers_scale_with_the_run():
-    config = tg.make_config({"preset": ["small", "record92"], "steps": 597})
+    config = make_config({"preset": ["small", "record92"], "steps": 597})
     assert tg.stage_starts(config) == [0, 160, 340, 554, 587]
     plans = [tg.plan_step(config, step) for step in range(597)]
     assert next(plan.step for plan in plans if plan.slowdown == 2) == 168
@@ -83,8 +91,8 @@ def test_step_numbers_scale_with_the_run():
 @pytest.mark.parametrize("steps", [4, 5, 6])
 def test_a_run_too_short_to_untie_keeps_embed_and_head_equal(steps, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", steps=steps, depth=2, **TOY | {"preset": "record92"})
-    assert tg.run(flags) == 0
-    weights = tg.read_checkpoint(tg.find_checkpoint(tmp_path / "x"))["weights"]
+    assert full_run(flags) == 0
+    weights = read_checkpoint(find_checkpoint(tmp_path / "x"))["weights"]
     assert torch.equal(weights["embed"], weights["head"]) and weights["head"].std() > 0.005
 
 
@@ -115,14 +123,14 @@ def test_a_cycle_is_fetched_once_and_cannot_be_dropped(data, monkeypatch):
 
 
 def test_fp8_layers_are_close_to_bfloat16_and_report_their_amaxes():
-    plain, kernels = tg.FastKernels(CPU, torch.bfloat16), tg.FastKernels(CPU, torch.bfloat16)
-    assert tg.adopt(kernels, "fp8_layers")
-    assert 0.01 < tg.relative_error(*(tg._outputs(tg._exercise_layers, k, 16) for k in (kernels, plain))) < 0.12
+    plain, kernels = FastKernels(CPU, torch.bfloat16), FastKernels(CPU, torch.bfloat16)
+    assert adopt(kernels, "fp8_layers")
+    assert 0.01 < relative_error(*(_outputs(_exercise_layers, k, 16) for k in (kernels, plain))) < 0.12
 
     torch.manual_seed(0)
     mlp = tg.MLP(toy_config(head_dim=16)).to(torch.bfloat16)
     mlp.down.data.normal_(std=0.1)
-    x, scales = torch.randn(64, 32).bfloat16(), tg.DelayedScales(["mlp"], CPU)
+    x, scales = torch.randn(64, 32).bfloat16(), DelayedScales(["mlp"], CPU)
     for upstream in (0.1, 1.0, 0.3):  # three micro-batches
         (upstream * kernels.stock_mlp(tg.rms(x), mlp.up, mlp.down, scales.leaves)).sum().backward()
         scales.end_pass()
@@ -135,9 +143,9 @@ def test_fp8_layers_are_close_to_bfloat16_and_report_their_amaxes():
 
 def test_fp8_layers_work_with_record_88(data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=4, precision="fp8", preset="record88")
-    assert tg.run([*flags, "--fp8-layers"]) == 0
+    assert full_run([*flags, "--fp8-layers"]) == 0
     assert "; using FP8 in the layers" in (tmp_path / "x.txt").read_text().partition("\nKernels: ")[2]
-    scales = tg.read_checkpoint(tg.find_checkpoint(tmp_path / "x"))["fp8_scales"]
+    scales = read_checkpoint(find_checkpoint(tmp_path / "x"))["fp8_scales"]
     assert list(scales) == ["blocks.0.mlp", "blocks.1.mlp"] and all(0 < scale[0] < 0.1 for scale in scales.values())
 
 
@@ -150,18 +158,18 @@ def test_a_bfloat16_weight_is_its_master_cut_off():
 @pytest.mark.parametrize(("ranks", "fits"), [(8, True), (4, True), (2, False), (1, False)])
 def test_the_table_is_refused_where_the_recipe_says_it_does_not_fit(ranks, fits, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 81_000 << 20))
-    config, gpu = tg.make_config({"preset": ["full", "record92"]}), torch.device("cuda")
+    config, gpu = make_config({"preset": ["full", "record92"]}), torch.device("cuda")
     arguments = tg.World(gpu, size=ranks), tg.Kernels(gpu, torch.bfloat16)
     if fits:
-        return tg.require_room(config, *arguments)
+        return require_room(config, *arguments)
     with pytest.raises(tg.UsageError, match=r"n-gram table.*pass --ngram-rows \d+.*0\.005") as error:
-        tg.require_room(config, *arguments)
+        require_room(config, *arguments)
     advice = str(error.value).partition("pass ")[2].partition(",")[0]
-    advised = tg.make_config({"preset": ["full", "record92"]} | vars(tg.training_parser().parse_args(advice.split())))
+    advised = make_config({"preset": ["full", "record92"]} | vars(tg.training_parser().parse_args(advice.split())))
     assert advised.ngram_rows >= 16_000_000 * ranks
-    tg.require_room(advised, *arguments)
+    require_room(advised, *arguments)
     with pytest.raises(tg.UsageError):
-        tg.require_room(replace(advised, ngram_rows=advised.ngram_rows + 2 * ranks), *arguments)
+        require_room(replace(advised, ngram_rows=advised.ngram_rows + 2 * ranks), *arguments)
 
 
 def test_checkpoints_that_would_not_fit_on_the_disk_are_refused_at_the_start(data, tmp_path, monkeypatch, capsys):
@@ -172,7 +180,7 @@ def test_checkpoints_that_would_not_fit_on_the_disk_are_refused_at_the_start(dat
         tg.main, monkeypatch, capsys, *flags, "--checkpoint-every=1"
     )
     assert not (tmp_path / "x.txt").exists()
-    assert tg.run([*flags, "--checkpoint-every=4"]) == 0
+    assert full_run([*flags, "--checkpoint-every=4"]) == 0
     assert sum(path.stat().st_size for path in (tmp_path / "x").iterdir()) < usage.free
 
 
@@ -195,7 +203,7 @@ def anvil_update(grad, rounds, dtype=torch.bfloat16):
     state = rule.state(torch.zeros_like(grad))
     parameters = tg.Parameters(master.to(dtype, copy=True), master, grad, state, 0 * one, 0.9 * one, one, one, one, one)
     config = toy_config(**TOY, set=[f"anvil_rounds={rounds}"])
-    rule.step(parameters, config, tg.Now(one, 0.9 * one, 0.9 * one, one, one, one))
+    rule.step(parameters, config, tg.StepScalars(one, 0.9 * one, 0.9 * one, one, one, one))
     return master / config.muon_lr
 
 

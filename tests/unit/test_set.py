@@ -7,13 +7,15 @@ import pytest
 from support import config_of, refusal
 
 import train_gpt as tg
+from looped_nanogpt.run.settings import make_config
+from looped_nanogpt.run.stored import differences, require_same_run
 
 RECORD_88, RECORD_92 = "--preset full --preset record88", "--preset full --preset record92"
 
 
 def changed_cells(line, base=RECORD_92):
     """Cell -> its value, wherever these flags have changed one."""
-    found = tg.differences(tg.config_data(config_of(base)), config_of(f"{base} {line}"))
+    found = differences(tg.config_data(config_of(base)), config_of(f"{base} {line}"))
     return {name.removeprefix("the recipe's "): value for name, (_, value) in found.items()}
 
 
@@ -195,8 +197,8 @@ def test_stored_settings_that_this_source_cannot_read_are_named():
 
 def test_a_resumed_run_may_repeat_its_edits_and_not_change_them():
     given = {"preset": ["tiny", "record92"], "set": ["stages.1.lr=1.6", "layers.11={}"], "device": "cpu"}
-    stored = tg.config_data(tg.make_config(given))
+    stored = tg.config_data(make_config(given))
     saved = tg.config_from_data(stored, "a checkpoint")
-    assert tg.differences(stored, tg.make_config(given, saved)) == {}
+    assert differences(stored, make_config(given, saved)) == {}
     with pytest.raises(tg.UsageError, match="stages.1.lr 1.7 conflicts with a checkpoint, which has 1.6"):
-        tg.require_same_run(stored, tg.make_config({"set": ["stages.1.lr=1.7"]}, saved), "a checkpoint")
+        require_same_run(stored, make_config({"set": ["stages.1.lr=1.7"]}, saved), "a checkpoint")

@@ -23,6 +23,9 @@ from support import (
 
 import train_gpt as tg
 from docs import flag_table
+from looped_nanogpt.run.settings import make_config
+from looped_nanogpt.run.start import full_run
+from looped_nanogpt.speed.choice import select_kernels
 
 SETTINGS = [item.name for item in fields(tg.Config) if item.name not in ("recipe", "size", "own_tokenizer")]
 
@@ -59,7 +62,7 @@ def test_a_size_alone_is_pr393_with_the_loop(size):
 @pytest.mark.parametrize("recipe", tg.RECIPES)
 def test_the_order_of_presets_never_matters(size, recipe):
     for names in ((size, recipe), (size, recipe, "recurrent"), (size, "recurrent")):
-        configs = [tg.make_config({"preset": order, "device": "cpu"}) for order in itertools.permutations(names)]
+        configs = [make_config({"preset": order, "device": "cpu"}) for order in itertools.permutations(names)]
         assert all(tg.config_data(config) == tg.config_data(configs[0]) for config in configs)
 
 
@@ -71,8 +74,8 @@ def test_a_recipes_values_for_a_size_win_over_the_sizes_own():
 @pytest.mark.parametrize("recipe", tg.RECIPES)
 def test_the_same_presets_give_a_resumed_run_the_same_settings(size, recipe):
     given = {"device": "cpu", "preset": [name for name in (size, recipe, "recurrent") if name]}
-    config = tg.make_config(given)
-    assert tg.make_config(given, saved=config) == config
+    config = make_config(given)
+    assert make_config(given, saved=config) == config
 
 
 @pytest.mark.parametrize("size", tg.SIZES)
@@ -96,7 +99,7 @@ def test_a_later_recipe_undoes_an_earlier_one(size):
 
 def test_a_resumed_run_keeps_what_its_size_chose():
     config = config_of("--preset small --preset record92 --steps 99")
-    assert tg.make_config({"preset": ["record92"]}, config) == config
+    assert make_config({"preset": ["record92"]}, config) == config
 
 
 def test_the_momentum_never_jumps():
@@ -121,7 +124,7 @@ def weights_after_two_updates(**settings):
         bank.master.copy_(bank.weight)
     for step in (51, 53):
         plan = tg.plan_step(trainer.config, step)
-        trainer.step(tg.Work([batch_of(trainer, learnable_tokens(step, 33), plan, training=True)], None), plan)
+        trainer.step(tg.LocalBatches([batch_of(trainer, learnable_tokens(step, 33), plan, training=True)], None), plan)
     return trainer.model.state_dict()
 
 
@@ -145,7 +148,7 @@ def test_mlp_dim():
 
 def help_text(flag, capsys):
     with pytest.raises(SystemExit) as stop:
-        tg.run([flag])
+        full_run([flag])
     assert stop.value.code == 0
     return capsys.readouterr().out
 
@@ -259,13 +262,13 @@ def test_each_gpu_is_offered_only_what_it_has(capability, asked, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(tg, "adopt", adopt)
     monkeypatch.setattr(tg.importlib.util, "find_spec", lambda name: None)  # no FlashAttention-3
-    kernels = tg.select_kernels(tg.Config(compile=False), torch.device("cuda"))
+    kernels = select_kernels(tg.Config(compile=False), torch.device("cuda"))
     assert tried == asked
     assert kernels.dtype == (torch.bfloat16 if "flash_attention" in asked else torch.float32)
 
     tried.clear()
     off = dict.fromkeys(("triton_loss", "triton_mlp", "triton_transpose", "flash_attention", "cuda_graphs"), False)
-    assert not tg.select_kernels(tg.Config(compile=False, **off), torch.device("cuda")).cuda_graphs
+    assert not select_kernels(tg.Config(compile=False, **off), torch.device("cuda")).cuda_graphs
     assert tried == asked & {"fp8"}
 
 
@@ -273,12 +276,12 @@ def test_a_gpu_that_torch_was_not_built_for_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "sm_120", "compute_120"])
     with pytest.raises(tg.UsageError, match="no code for a GPU of compute capability 7.0"):
-        tg.select_kernels(tg.Config(compile=False), torch.device("cuda"))
+        select_kernels(tg.Config(compile=False), torch.device("cuda"))
 
 
 def test_a_cpu_trains_in_float32_unless_told_otherwise(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    assert tg.select_kernels(tg.Config(compile=False), torch.device("cpu")).dtype == torch.float32
+    assert select_kernels(tg.Config(compile=False), torch.device("cpu")).dtype == torch.float32
 
 
 def test_an_old_tiktoken_is_named(monkeypatch):

@@ -37,13 +37,13 @@ def mixture_logits(model: tg.GPT, states: Tensor, keys: Tensor, tokens: Tensor, 
 
 def logits_at(model: tg.GPT, states: Tensor, batch: tg.Batch, positions: Tensor) -> Tensor:
     """The logits of the token after each of these rising positions, from the states of the whole batch."""
-    if model.pointer is None or batch.reach is None:
+    if model.pointer is None or batch.copy_inputs is None:
         return model.logits(states[positions])
     _, keys, _ = model.pointer.project(states)
     parts = []
     for queries in positions.split(256):  # a few at a time, against only the keys in their reach
-        earliest = batch.reach.earliest[queries]
+        earliest = batch.copy_inputs.earliest[queries]
         index = torch.arange(int(earliest[0]), int(queries[-1]), device=states.device)
         visible = (earliest[:, None] <= index) & (index < queries[:, None])
-        parts.append(mixture_logits(model, states[queries], keys[index], batch.reach.tokens[index], visible))
+        parts.append(mixture_logits(model, states[queries], keys[index], batch.copy_inputs.tokens[index], visible))
     return torch.cat(parts)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import train_gpt as tg
+from looped_nanogpt.run.data import scan_shard
 
 from .text import is_same_tokenizer
 from .trained import Trained
@@ -17,7 +18,7 @@ def check_vocabulary(trained: Trained, shard: Path) -> None:
     own = trained.own_tokenizer
 
     def is_the_runs() -> bool:
-        return tg.scan_shard(trained.config, shard) in trained.shards.values()
+        return scan_shard(trained.config, shard) in trained.shards.values()
 
     if not record.exists():
         tg.require(not own or is_the_runs(), f"{mismatch} (it has no vocabulary.json beside it); {remedy}")
@@ -41,4 +42,4 @@ def check_vocabulary(trained: Trained, shard: Path) -> None:
 
 def was_replaced(trained: Trained, shard: Path) -> bool:
     """Whether a shard of the run's own folder is another than the run read."""
-    return bool(trained.shards) and trained.shards.get(shard.name) != tg.scan_shard(trained.config, shard)
+    return bool(trained.shards) and trained.shards.get(shard.name) != scan_shard(trained.config, shard)

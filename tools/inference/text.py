@@ -10,6 +10,7 @@ import tiktoken
 from huggingface_hub import hf_hub_download
 
 import train_gpt as tg
+from looped_nanogpt.run.tokenizers import other_than_gpt2, same_tokenizer
 
 from ..common import cli
 
@@ -39,7 +40,7 @@ def parse_tokenizer(text: str | bytes, origin: object) -> Any:
 
 def is_same_tokenizer(text: str, path: Path) -> bool:
     """Whether a file gives every text the same ids as this tokenizer.json."""
-    return tg.same_tokenizer(text, parse_tokenizer(path.read_bytes(), path).to_str())
+    return same_tokenizer(text, parse_tokenizer(path.read_bytes(), path).to_str())
 
 
 def check_tokenizer_flag(given: str, own: str | None) -> None:
@@ -55,7 +56,7 @@ def check_tokenizer_flag(given: str, own: str | None) -> None:
         matches = path.is_file() and is_same_tokenizer(own, path)
     else:
         tg.load_tokenizer(given)  # takes only GPT-2's tokens
-        matches = not (path.is_file() and tg.other_than_gpt2(path.read_text("utf-8-sig")))
+        matches = not (path.is_file() and other_than_gpt2(path.read_text("utf-8-sig")))
     tg.require(matches, f"--tokenizer {given} is not the one that this checkpoint was trained with; {remedy}")
 
 

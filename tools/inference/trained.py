@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import train_gpt as tg
+from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint, unfinished, with_places
 
 from ..common.cli import note
 from ..common.scripts import load_script
@@ -43,7 +44,7 @@ def _saved_config(trainer: Any, checkpoint: dict[str, Any], path: Path, script: 
     """The run's settings, once it is clear that this trainer has the run's model. With a script, the user decides."""
     remedy = "pass --script FORK.py, which `compare.py LOG --extract DIR` can recover from its log"
     try:
-        config = trainer.config_from_data(tg.with_places(checkpoint["settings"], path), path)
+        config = trainer.config_from_data(with_places(checkpoint["settings"], path), path)
     except tg.UsageError as error:
         raise tg.UsageError(f"{error}: {remedy}") from None
     if not trainer.is_own_model(checkpoint, config):
@@ -59,7 +60,7 @@ def _load_model(trainer: Any, config: tg.Config, device: torch.device, path: Pat
     # Split over as many ranks as it has rows, the n-gram table starts with one: it is replaced below.
     model = trainer.GPT(config, kernels, config.ngram_rows)
     trainer.check_weights(model, path)
-    weights = tg.read_checkpoint(path)["weights"]
+    weights = read_checkpoint(path)["weights"]
     for name, parameter in list(model.named_parameters()):
         if name == "ngram.table":  # it may be larger than the memory, so it stays mapped from the file
             model.ngram.table = nn.Parameter(weights[name])
@@ -74,12 +75,12 @@ def _load_model(trainer: Any, config: tg.Config, device: torch.device, path: Pat
 
 class Trained:
     def __init__(self, args: argparse.Namespace) -> None:
-        path = tg.find_checkpoint(args.checkpoint)
+        path = find_checkpoint(args.checkpoint)
         script = getattr(args, "script", None)
         self.trainer = trainer = load_script(script)
-        checkpoint = upgraded(tg.read_checkpoint(path), trainer)
+        checkpoint = upgraded(read_checkpoint(path), trainer)
 
-        if warning := tg.unfinished(checkpoint, path):
+        if warning := unfinished(checkpoint, path):
             note(warning)
 
         self.shards: dict[str, list[int]] = checkpoint["shards"]
@@ -153,8 +154,8 @@ class Trained:
         scored = batch.position >= skip
         model, states = self.model, self.states(batch, plan, tables, scored)
         targets = batch.targets[0]._replace(
-            copy=model.pointer(states, batch.reach, model.kernels) if model.pointer else None,
-            banned=None if pair_mask is None else pair_mask[batch.tokens.distinct[batch.tokens.inverse]],
+            copy_mass=model.pointer(states, batch.copy_inputs, model.kernels) if model.pointer else None,
+            pair_mask=None if pair_mask is None else pair_mask[batch.tokens.distinct[batch.tokens.inverse]],
         )
         return model.kernels.val_losses(model, states[scored], tg.targets_at(targets, scored))
 

@@ -16,6 +16,12 @@ import numpy as np
 import torch
 
 import train_gpt as tg
+from looped_nanogpt.run.data import shard_header, token_dtype
+from looped_nanogpt.run.memory import require_room
+from looped_nanogpt.run.size import TYPICAL_DOCUMENT, flops_counter
+from looped_nanogpt.run.trainer import FastTrainer
+from looped_nanogpt.speed.choice import agree_on_kernels, select_kernels
+from looped_nanogpt.speed.fast import FastKernels
 
 from ..common.files import write_whole
 from ..runs.groups import PUBLISHED
@@ -29,13 +35,13 @@ def write_random_data(config: tg.Config, folder: Path) -> None:
     """Zipf-distributed tokens, so that as few are distinct as in text, in documents of log-normal length."""
     random = np.random.RandomState(0)
     for kind, count in (("train", 40 * config.step_tokens + 100_000), ("val", config.val_micro_tokens + 1)):
-        tokens = ((config.vocab_size - 1) ** random.rand(count) - 1).astype(tg.token_dtype(config.vocab_size))
-        starts = np.cumsum(2 + random.lognormal(np.log(tg.TYPICAL_DOCUMENT) - 0.5, 1, count // 100).astype(int))
+        tokens = ((config.vocab_size - 1) ** random.rand(count) - 1).astype(token_dtype(config.vocab_size))
+        starts = np.cumsum(2 + random.lognormal(np.log(TYPICAL_DOCUMENT) - 0.5, 1, count // 100).astype(int))
         tokens[[0, *starts[starts < count]]] = config.start_token
-        (folder / f"{kind}.bin").write_bytes(tg.shard_header(count, config.vocab_size) + tokens.tobytes())
+        (folder / f"{kind}.bin").write_bytes(shard_header(count, config.vocab_size) + tokens.tobytes())
 
 
-def matmul_rate(kernels: tg.FastKernels, world: tg.World) -> float:
+def matmul_rate(kernels: FastKernels, world: tg.World) -> float:
     """The FLOP/s of a square product in the run's dtype. It grows until it takes 5 ms, or is 8192 wide."""
 
     def seconds(size: int) -> float:
@@ -74,7 +80,7 @@ def time_steps(step: Callable[[], Any], world: tg.World, pairs: int, cycle: int 
     return statistics.median(times[1:])
 
 
-def stepper(trainer: tg.Trainer, plan: tg.Plan) -> Callable[[], Any]:
+def stepper(trainer: FastTrainer, plan: tg.Plan) -> Callable[[], Any]:
     """Endless steps like this plan's, through the real loader. Their numbers lie past the run's one-off events."""
     numbers = itertools.count(4 * trainer.config.steps)
     if trainer.optimizer.rows:
@@ -83,12 +89,12 @@ def stepper(trainer: tg.Trainer, plan: tg.Plan) -> Callable[[], Any]:
 
     def step() -> torch.Tensor:
         plan, work, _ = next(feed)
-        return trainer.step(work, plan)[0]
+        return trainer.step(work, plan)
 
     return step
 
 
-def traffic(trainer: tg.Trainer, ranks: int) -> int:
+def traffic(trainer: FastTrainer, ranks: int) -> int:
     """Bytes that a rank would send per step in the last stage, with ring collectives, averaged over a cycle.
 
     Of a table that travels by row this counts every row that is read, though each distinct one is sent only once.
@@ -143,14 +149,14 @@ def _tell(world: tg.World, text: str) -> None:
 
 def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dict[str, Any]:
     started = time.perf_counter()
-    kernels = tg.select_kernels(config, world.device)
+    kernels = select_kernels(config, world.device)
     prefixes = np.random.RandomState(0).randint(-1, config.vocab_size, config.padded_vocab)
-    tg.agree_on_kernels(kernels, world)
-    tg.require_room(config, world, kernels)
-    trainer = tg.Trainer(config, world, kernels, prefixes)
+    agree_on_kernels(kernels, world)
+    require_room(config, world, kernels)
+    trainer = FastTrainer(config, world, kernels, prefixes)
     trainer.loader.classes = np.arange(config.padded_vocab)  # the real ones would need the tokenizer
     _tell(world, f"kernels chosen after {time.perf_counter() - started:.0f} s: {kernels.summary()}")
-    tg.warm_up(trainer)
+    trainer.warm_up()
     compile_s, start_memory = time.perf_counter() - started, tg.peak_memory_mib(world.device)[0]
     _tell(world, f"warmed up after {compile_s:.0f} s")
     rate, stages = matmul_rate(kernels, world), []
@@ -166,7 +172,7 @@ def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dic
         stages.append({
             "stage": plan.stage, "steps": steps, "tokens_per_step": tokens, "softmax": plan.candidates,
             "ms_per_step": 1000 * seconds, "tokens_per_s": tokens / seconds,
-            "matmul_share": tg.flops_counter(trainer.model)(plan) * tokens / seconds / rate / world.size,
+            "matmul_share": flops_counter(trainer.model)(plan) * tokens / seconds / rate / world.size,
             "peak_memory_mib": tg.peak_memory_mib(world.device)[0], "train_loss": loss,
         })  # fmt: skip
         save(args, world, {"kernels": kernels.summary(), "compile_s": compile_s, "stages": stages})
@@ -196,7 +202,7 @@ def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dic
 
 
 def time_baseline(
-    config: tg.Config, kernels: tg.FastKernels, world: tg.World, stages: list[dict[str, Any]], pairs: int
+    config: tg.Config, kernels: FastKernels, world: tg.World, stages: list[dict[str, Any]], pairs: int
 ) -> float:
     """Add the baseline's figures to each stage, and return its projected time."""
     baseline = Baseline(config, kernels, max(plan.longest_document for plan, _ in phases(config)))

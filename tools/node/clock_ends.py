@@ -21,6 +21,7 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.node.clock_ends").main())
 
 import train_gpt as tg
+from looped_nanogpt.run.pair_mask import PairMaskBuilder
 
 from .benchmark import write_random_data
 
@@ -33,7 +34,7 @@ def one_try(config: tg.Config) -> dict[str, float]:
     loader = tg.Loader(config, WORLD, padded=True)
     loader.classes = tg.token_classes(config)  # the records make these before the clock starts
     loader._rounds_at_once = 8  # as on a GPU
-    builder = tg.PairMaskBuilder(config, WORLD, notes=[])
+    builder = PairMaskBuilder(config, WORLD, notes=[])
     plans = [tg.plan_step(config, step) for step in range(2)]  # the first cycle
     last = tg.validation_plan(config, config.steps)
     seconds = {}

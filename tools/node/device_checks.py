@@ -27,26 +27,32 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.node.device_checks").main())
 
 import train_gpt as tg
+from looped_nanogpt.common import relative_error
+from looped_nanogpt.kernels.fp8 import DelayedScales
+from looped_nanogpt.run.settings import make_config
+from looped_nanogpt.run.trainer import FastTrainer
+from looped_nanogpt.speed.choice import select_kernels
+from looped_nanogpt.speed.fast import OPTION_NAMES, FastKernels
 
 from .benchmark import write_random_data
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
-PLAIN = tg.FastKernels(DEVICE)  # float32, with nothing optional
+PLAIN = FastKernels(DEVICE)  # float32, with nothing optional
 
 Job = Callable[[], Sequence[Tensor]]  # runs a kernel forward and backward
 Gradients = dict[str, Tensor]
 
 
 @functools.cache
-def fastest(precision: Any, fp8_layers: bool = False) -> tg.FastKernels:
+def fastest(precision: Any, fp8_layers: bool = False) -> FastKernels:
     config = tg.Config(recipe=tg.PR_393, precision=precision, fp8_layers=fp8_layers, compile=False, cuda_graphs=False)
-    kernels = tg.select_kernels(config, DEVICE)
+    kernels = select_kernels(config, DEVICE)
     print(f"{precision}: {kernels.summary()}", flush=True)
     return kernels
 
 
-def _compiled(kernels: tg.FastKernels) -> tg.FastKernels:
+def _compiled(kernels: FastKernels) -> FastKernels:
     return replace(kernels, backend="inductor" if GPU else None)
 
 
@@ -55,7 +61,7 @@ def _has_fp8() -> bool:
 
 
 def _near(got: Sequence[Tensor], expected: Sequence[Tensor], bound: float) -> str:
-    error = tg.relative_error(got, expected)
+    error = relative_error(got, expected)
     tg.require(error < bound, f"relative error {error:.2g}, against a bound of {bound}")  # a NaN fails too
     return f"largest relative error {error:.2g}"
 
@@ -83,7 +89,7 @@ class KernelChecks:
         y = attend(0.125 * q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
         return [y, *torch.autograd.grad(y, (q, k, v), grad)]
 
-    def head_job(self, kernels: tg.FastKernels, rows: int = 2048, pointer: bool = False) -> Job:
+    def head_job(self, kernels: FastKernels, rows: int = 2048, pointer: bool = False) -> Job:
         """With `pointer`, as in pr393: the mixture, and a sampled gradient."""
         torch.manual_seed(0)
         rows, width, vocab = (rows, 768, 50304) if self.full else (32, 64, 1024)
@@ -91,10 +97,12 @@ class KernelChecks:
         targets = tg.Targets(torch.randint(vocab, (rows, 4)).to(DEVICE), torch.rand(rows, 4).to(DEVICE), None)
         if pointer:
             copy, drawn = torch.rand(rows, 2).to(DEVICE) / 2, torch.tensor(tg.head_grad_positions(rows, 0)).to(DEVICE)
-            targets = targets._replace(ids=targets.ids.clamp(max=vocab - 2), gate=-1, copy=copy, drawn=drawn)
+            targets = targets._replace(
+                ids=targets.ids.clamp(max=vocab - 2), gate=-1, copy_mass=copy, head_grad_mask=drawn
+            )
         return lambda: [y for y in kernels.learn(x, head, targets, cap=23.0) if y is not None]
 
-    def qkv_job(self, kernels: tg.FastKernels) -> Job:
+    def qkv_job(self, kernels: FastKernels) -> Job:
         """Of a wide layer that shifts its keys."""
         torch.manual_seed(0)
         rows, config = (16_384, tg.Config()) if self.full else (32, tg.Config(heads=2, head_dim=16))
@@ -103,7 +111,7 @@ class KernelChecks:
         grads = _random(kernels, 3, rows, config.heads, config.head_dim, scale=0.02).unbind()
         position = torch.arange(rows, device=DEVICE)
         cos_sin = tg.rotary_cos_sin(position, torch.rand(config.head_dim // 4).to(DEVICE), paired=False)
-        view = tg.View(cos_sin, cos_sin.new_ones(()), attend=lambda q, k, v: v)
+        view = tg.AttentionInputs(cos_sin, cos_sin.new_ones(()), attend=lambda q, k, v: v)
 
         def job() -> list[Tensor]:
             ys = kernels.run(type(kernels).qkv, kernels, attention, x, view, (position == 0)[:, None])
@@ -111,7 +119,7 @@ class KernelChecks:
 
         return job
 
-    def experts_job(self, kernels: tg.FastKernels) -> Job:
+    def experts_job(self, kernels: FastKernels) -> Job:
         """The choices are given, and are as uneven as early in a run."""
         torch.manual_seed(0)
         rows, config = (16_384, tg.Config()) if self.full else (32, tg.Config(heads=2, head_dim=16))
@@ -128,13 +136,13 @@ class KernelChecks:
 
         return job
 
-    def pointer_job(self, kernels: tg.FastKernels) -> Job:
+    def pointer_job(self, kernels: FastKernels) -> Job:
         torch.manual_seed(0)
         rows, width, document = (16_384, 128, 700) if self.full else (96, 16, 70)
         q, k = (x.clone() for x in _random(kernels, 2, rows, width))
         sink_scores, grad = torch.randn(rows).to(DEVICE), torch.randn(rows, 2).to(DEVICE)
         tokens, earliest = torch.randint(20, (rows + 1,)), torch.arange(rows) // document * document
-        reach = tg.Reach(*(x.to(DEVICE, torch.int32) for x in (tokens[:-1], tokens[1:], earliest)))
+        reach = tg.CopyInputs(*(x.to(DEVICE, torch.int32) for x in (tokens[:-1], tokens[1:], earliest)))
         inputs = [x.requires_grad_() for x in (q, k, sink_scores)]
 
         def job() -> list[Tensor]:
@@ -143,13 +151,13 @@ class KernelChecks:
 
         return job
 
-    def mlp_job(self, kernels: tg.FastKernels) -> Job:
+    def mlp_job(self, kernels: FastKernels) -> Job:
         """With FP8 in the layers, it has the delayed scales of a second step."""
         torch.manual_seed(0)
         rows, width = (16_384, 768) if self.full else (32, 64)
         up, down = (x.clone() for x in _random(kernels, 2, 4 * width, width, scale=0.03))
         x, grad = (x.clone() for x in _random(kernels, 2, rows, width))
-        scales = tg.DelayedScales(["mlp"], DEVICE)
+        scales = DelayedScales(["mlp"], DEVICE)
         leaves = scales.leaves if kernels.fp8_layers else []
         inputs = [tensor.requires_grad_() for tensor in (x, up, down, *leaves)]
 
@@ -225,7 +233,7 @@ class KernelChecks:
     def time_each_triton_kernel(self) -> list[str]:
         """Forward and backward for 16,384 tokens, compiled either way. A kernel that loses should be turned off."""
         kernels = fastest("fp8" if _has_fp8() else "bf16")
-        places: list[tuple[str, tg.FastKernels, Callable[[tg.FastKernels], Job], list[str]]] = [
+        places: list[tuple[str, FastKernels, Callable[[FastKernels], Job], list[str]]] = [
             ("the head", kernels, functools.partial(self.head_job, rows=16_384), ["triton_loss", "triton_transpose"]),
             ("record 88's MLP", kernels, self.mlp_job, ["triton_mlp"]),
             ("the pointer", kernels, self.pointer_job, ["triton_pointer"]),
@@ -245,7 +253,7 @@ class KernelChecks:
                 without = self._milliseconds(make_job(replace(kernels, **switch)))
                 with_it = f"{with_all:.3f} ms" if getattr(kernels, option) else "not in use"
                 off = tg.flag(f"no_{option}")
-                results.append(f"{tg.OPTION_NAMES[option]} in {place}: {with_it}, and {without:.3f} ms with {off}")
+                results.append(f"{OPTION_NAMES[option]} in {place}: {with_it}, and {without:.3f} ms with {off}")
                 print(results[-1], flush=True)
         return results
 
@@ -253,7 +261,7 @@ class KernelChecks:
 CHECKS = [name for name in vars(KernelChecks) if name.startswith("check_")]
 
 
-def _keep_gradient(p: tg.Parameters, config: tg.Config, now: tg.Now) -> None:
+def _keep_gradient(p: tg.Parameters, config: tg.Config, now: tg.StepScalars) -> None:
     p.state["grad"].copy_(p.grad)
 
 
@@ -262,7 +270,7 @@ def _choose_by_position(experts: tg.Experts, routing: Tensor) -> Tensor:
     return torch.arange(len(routing), device=routing.device) % 11 % routing.shape[1]
 
 
-def step_gradients(config: tg.Config, kernels: tg.FastKernels, world: tg.World) -> Gradients:
+def step_gradients(config: tg.Config, kernels: FastKernels, world: tg.World) -> Gradients:
     """On rank 0: one step's loss and every gradient, as the update rules get them from all ranks.
 
     It is a second step, so that FP8's scales have moved and a graph sees other inputs than at its capture.
@@ -273,13 +281,13 @@ def step_gradients(config: tg.Config, kernels: tg.FastKernels, world: tg.World) 
         for name, rule in tg.UPDATE_RULES.items()
     }
     with mock.patch.dict(tg.UPDATE_RULES, keeping), mock.patch.object(tg.Experts, "choose", _choose_by_position):
-        trainer = tg.Trainer(config, world, kernels, np.arange(config.padded_vocab) // 2 - 1)
+        trainer = FastTrainer(config, world, kernels, np.arange(config.padded_vocab) // 2 - 1)
         trainer.loader.classes = np.arange(config.padded_vocab)  # the real ones would need the tokenizer
         _open_every_gate(trainer)
         if kernels.cuda_graphs:
-            tg.warm_up(trainer)
+            trainer.warm_up()
         plans = [tg.plan_step(config, step) for step in range(2)]
-        losses = [trainer.step(work, plan)[0] for plan, work, _ in trainer.loader.training(plans, tg.Position())]
+        losses = [trainer.step(work, plan) for plan, work, _ in trainer.loader.training(plans, tg.Position())]
         state = tg.export_state(trainer.optimizer, world)["optimizer"]
     tg.require(not trainer.notes, "; ".join(trainer.notes))
     loss = world.all_reduce(losses[-1]).cpu()
@@ -291,7 +299,7 @@ def step_gradients(config: tg.Config, kernels: tg.FastKernels, world: tg.World) 
 
 
 @torch.no_grad()
-def _open_every_gate(trainer: tg.Trainer) -> None:
+def _open_every_gate(trainer: FastTrainer) -> None:
     """Many weights start at zero, and would let no gradient through. All get values that bfloat16 holds exactly."""
     random = torch.Generator().manual_seed(0)
     for name, parameter in trainer.model.named_parameters():
@@ -314,7 +322,7 @@ def _with_small_ones_joined(gradients: Gradients) -> Gradients:
 
 
 def compare_gradients(
-    config: tg.Config, plain_on_cpu: bool, select: Callable[..., tg.FastKernels] = tg.select_kernels
+    config: tg.Config, plain_on_cpu: bool, select: Callable[..., FastKernels] = select_kernels
 ) -> str:
     """By value: the fast kernels against plain float32, compiled against eager, and replayed against not."""
     with tempfile.TemporaryDirectory() as folder, tg.join_world(config) as world:
@@ -335,7 +343,7 @@ def compare_gradients(
             variants["replayed against not"] = replace(kernels), min(bound, 0.05)
 
         device = torch.device("cpu") if plain_on_cpu else world.device
-        expected = step_gradients(config, tg.FastKernels(device), tg.World(device))
+        expected = step_gradients(config, FastKernels(device), tg.World(device))
         failures = []
         for title, (its_kernels, its_bound) in variants.items():
             got = step_gradients(config, its_kernels, world)
@@ -348,7 +356,7 @@ def compare_gradients(
 
 
 def _report(title: str, got: Gradients, expected: Gradients, bound: float) -> list[str]:
-    errors = {name: tg.relative_error([got[name]], [expected[name]]) for name in expected}
+    errors = {name: relative_error([got[name]], [expected[name]]) for name in expected}
     worst = sorted(errors, key=lambda name: -np.nan_to_num(errors[name], nan=np.inf))[:3]
     shown = dict.fromkeys([*worst, *(name for name in ("ngram.table", "loop.gate") if name in errors)])
     listed = ", ".join(f"{name} {errors[name]:.2g}" for name in shown)
@@ -369,7 +377,7 @@ def run(argv: Sequence[str]) -> bool:
     if part == "trials":
         checks = {part: _trials}
     if part == "gradients":
-        config = tg.make_config(vars(tg.settings_parser("").parse_args(flags)))
+        config = make_config(vars(tg.settings_parser("").parse_args(flags)))
         checks = {part: lambda: compare_gradients(config, plain_on_cpu=not full)}
     failed = False
     for name, check in checks.items():

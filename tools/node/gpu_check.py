@@ -33,6 +33,7 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.node.gpu_check").main())
 
 import train_gpt as tg
+from looped_nanogpt.run.settings import make_config
 
 from ..common.cli import unwind_on_signals
 from ..common.files import write_whole
@@ -229,7 +230,7 @@ PARTS: dict[str, Callable[[Check], str]] = {
 
 
 def _config(flags: Sequence[str]) -> tg.Config:
-    return tg.make_config(vars(tg.settings_parser("").parse_args(flags)))
+    return make_config(vars(tg.settings_parser("").parse_args(flags)))
 
 
 def _val_losses(log: Path) -> list[float]:

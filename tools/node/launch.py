@@ -15,6 +15,9 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.node.launch").main())
 
 import train_gpt as tg
+from looped_nanogpt.run.data import scheduled_tokens
+from looped_nanogpt.run.settings import resolve
+from looped_nanogpt.run.start import full_run
 
 from .nvidia import require_usable_gpu, try_flash_attention_3
 
@@ -26,7 +29,7 @@ def fetch_data(config: tg.Config, gpu: bool) -> list[str]:
     """FineWeb with GPUs, and the demo corpus without. Returns the flags that name it."""
     folder = os.path.relpath(ROOT / "data" / ("fineweb10B" if gpu else "demo"))
     if gpu:
-        command = ["cached_fineweb10B.py", str(min(103, -(-tg.scheduled_tokens(config) // TOKENS_PER_SHARD)))]
+        command = ["cached_fineweb10B.py", str(min(103, -(-scheduled_tokens(config) // TOKENS_PER_SHARD)))]
     else:
         command = [
             "prepare.py",
@@ -46,13 +49,13 @@ def run(argv: Sequence[str]) -> None:
     resume, _ = given.pop("resume", None), given.pop("dry_run", False)
     if given.get("device") != "cpu":
         require_usable_gpu()
-    config, checkpoint, tokenizer = tg.resolve(given, resume)
+    config, checkpoint, tokenizer = resolve(given, resume)
     gpu = tg.wants_gpu(config.device)
     if "data" not in given and not checkpoint and not config.init_from:
         argv = [*fetch_data(config, gpu), *argv]
     # Refusals come now, and once, rather than from every rank.
     with contextlib.redirect_stdout(None if "--dry-run" not in argv else sys.stdout):
-        tg.run([*argv, "--dry-run"])
+        full_run([*argv, "--dry-run"])
     if "--dry-run" not in argv:
         if gpu and config.flash_attention:
             try_flash_attention_3()

@@ -24,6 +24,9 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.node.mask_check").main())
 
 import train_gpt as tg
+from looped_nanogpt.run.data import shard_header
+from looped_nanogpt.run.settings import make_config
+from looped_nanogpt.run.start import full_run
 
 DOCUMENT_START = tg.GPT2_VOCAB - 1
 
@@ -43,7 +46,7 @@ def write_shard(path: Path, tokenizer: tiktoken.Encoding, count: int) -> None:
     while len(tokens) < count:
         text = "".join(chance.choices(string.ascii_lowercase, k=1000))
         tokens += [DOCUMENT_START, *tokenizer.encode_ordinary(text)]
-    path.write_bytes(tg.shard_header(len(tokens)) + np.array(tokens, "<u2").tobytes())
+    path.write_bytes(shard_header(len(tokens)) + np.array(tokens, "<u2").tobytes())
 
 
 def run(argv: Sequence[str]) -> None:
@@ -51,10 +54,10 @@ def run(argv: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(tg, "load_tokenizer", lambda _: tokenizer):
         flags = [*argv, "--vocab-size", str(tg.GPT2_VOCAB), "--steps", "4", "--no-compile", "--no-cuda-graphs"]
         flags += ["--data", folder, "--repeat-data", "--out", folder, "--run-id", "mask", "--no-checkpoint-at-end"]
-        config = tg.make_config(vars(tg.settings_parser("").parse_args(flags)))
+        config = make_config(vars(tg.settings_parser("").parse_args(flags)))
         write_shard(Path(folder, "train.bin"), tokenizer, 4 * config.step_tokens)
         write_shard(Path(folder, "val.bin"), tokenizer, config.val_micro_tokens)
-        tg.run(flags)
+        full_run(flags)
         log = Path(folder, "mask.txt").read_text("utf-8").rpartition(tg.LOG_RULE)[2]
         last = json.loads(Path(folder, "mask", "metrics.jsonl").read_text().splitlines()[-1])
 

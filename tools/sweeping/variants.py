@@ -17,6 +17,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import train_gpt as tg
+from looped_nanogpt.run.memory import free_to_fit
+from looped_nanogpt.run.settings import resolve
+from looped_nanogpt.run.stored import differences
 
 from ..common import archive
 from ..common.cli import UsageError, note
@@ -122,7 +125,7 @@ def variant_config(name: str, flags: Sequence[str]) -> tg.Config:
     try:
         given = vars(tg.settings_parser(name).parse_args(flags))
         tg.require(not OWN_FLAGS & set(given), "the sweep sets --seed, --out and --run-id itself")
-        config = tg.resolve(given)[0]  # with all that follows from the data's tokenizer, and from --init-from
+        config = resolve(given)[0]  # with all that follows from the data's tokenizer, and from --init-from
         tg.wants_gpu(config.device)  # refuses a device that is not there
         return config
     except tg.UsageError as error:
@@ -143,7 +146,7 @@ def _changed_setting(run: Run, config: tg.Config, fitted: Sequence[str]) -> str 
     own_flags = {tg.flag(name) for name in (*OWN_FLAGS, *fitted)}
     try:
         saved = tg.config_from_data(upgraded_settings(logged), run.file)
-        changed = [name for name in tg.differences(tg.config_data(saved), config) if name not in own_flags]
+        changed = [name for name in differences(tg.config_data(saved), config) if name not in own_flags]
     except (tg.UsageError, TypeError, ValueError, KeyError, AttributeError):
         return "settings that are not this trainer's"
     return f"another value of {changed[0]}" if changed else None
@@ -155,7 +158,7 @@ class Stock:
     def __init__(self, name: str, flags: list[str]) -> None:
         self.config = variant_config(name, flags)
         self.device = self.config.device
-        self.fitted = tg.free_to_fit(self.config, vars(tg.settings_parser(name).parse_args(flags)))
+        self.fitted = free_to_fit(self.config, vars(tg.settings_parser(name).parse_args(flags)))
 
     def check_folder(self, folder: Path) -> None:
         if (folder / _FORK_FILE).exists() and archive.entries(folder, "seed*"):

@@ -1,0 +1,1 @@
+"""All that surrounds the training loop. start.py puts it together."""

@@ -1,0 +1,1 @@
+"""Chooses among the kernels, follows a fork's edits, and replays passes as CUDA graphs."""
