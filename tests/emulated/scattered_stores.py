@@ -16,7 +16,7 @@ from looped_nanogpt.kernels.fp8 import DelayedScales
 from looped_nanogpt.speed.choice import select_kernels
 
 for tiled in (True, False):
-    config = tg.Config(fp8_layers=True, triton_transpose=tiled, triton_loss=False, flash_attention=False)
+    config = tg.Config(recipe=tg.RECORD_88, triton_transpose=tiled, triton_loss=False, flash_attention=False)
     kernels = select_kernels(config, torch.device("cuda"))
     x, up, down = (torch.randn(rows, 768).to("cuda", torch.bfloat16).requires_grad_() for rows in (192, 128, 128))
     torch._dynamo.mark_dynamic(x, 0, hint_override=16_384)  # compiled as for a real micro-batch

@@ -3,10 +3,11 @@
 import random
 import re
 
+import check
 import pytest
-from emulated import EMULATOR, LOOP, MAIN_MODEL, OLDEST_TORCH, emulate, run_check
+from emulated import EMULATOR, LOOP, MAIN_MODEL, OLDEST_TORCH, emulate, run_check, small_flags
 from forks import DOCUMENTED, write_fork
-from support import write_shard
+from support import run, val_losses, write_shard
 
 from looped_nanogpt.speed.fast import OPTION_NAMES
 
@@ -29,6 +30,15 @@ def test_the_main_model_compiled_on_the_oldest_torch():
     printed = run_check(f"{MAIN_MODEL} --steps 8", "--torch", OLDEST_TORCH, "--attention", "FA2")
     assert "compile=inductor; assembled by ptxas 13.0" in printed and ", 0 graph breaks" in printed
     assert all(f"using {name}" in printed for name in list(OPTION_NAMES.values())[4:])
+
+
+def test_the_script_alone_is_one_compiled_graph_and_agrees_with_the_cpu(tmp_path):
+    flags = small_flags(f"{MAIN_MODEL} --steps 8 --metrics-every 0 --out {tmp_path}")
+    printed = emulate("train_gpt.py", *flags, "--alone", "--run-id", "alone", options=("--attention", "FA2"))
+    assert "attention=flash loss=plain compile=inductor" in printed and ", 0 graph breaks" in printed
+    run("train_gpt.py", *flags, "--device", "cpu", "--precision", "bf16", "--no-compile", "--run-id", "cpu")
+    expected = val_losses(tmp_path / "cpu.txt")
+    assert val_losses(tmp_path / "alone.txt") == pytest.approx(expected, rel=check.TOLERANCES["val_loss"])
 
 
 def test_the_emulator_itself():

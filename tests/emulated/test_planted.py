@@ -1,8 +1,10 @@
 """The checks can fail: each of these bugs, planted in a copy of the trainer, is caught."""
 
+import shutil
+
 import pytest
 from emulated import run_check
-from forks import write_fork
+from support import ROOT
 
 RECORD88 = "--preset record88 --depth 2 --no-compile --steps 6"
 RECORD92 = "--preset record92 --depth 2 --no-compile --steps 6"
@@ -55,9 +57,18 @@ BUGS = {
 }
 
 
+def plant(folder, old, new):
+    """In a copy of the script and the package, in whichever file has that text."""
+    shutil.copy(ROOT / "train_gpt.py", folder)
+    shutil.copytree(ROOT / "looped_nanogpt", folder / "looped_nanogpt")
+    (path,) = (path for path in folder.rglob("*.py") if old in path.read_text())
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))
+
+
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name, tmp_path):
     edit, arguments, symptom = BUGS[name]
-    write_fork(tmp_path, [edit])
+    plant(tmp_path, *edit)
     status = 1 if symptom.startswith("FAILED") else 2
-    assert symptom in run_check(*arguments, "--script", "fork.py", checkout=tmp_path, status=status)
+    assert symptom in run_check(*arguments, checkout=tmp_path, status=status)

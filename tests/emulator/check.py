@@ -26,6 +26,7 @@ from emulate import Machine, alone_in
 
 Run = dict[str, dict[int, float]]  # each figure of metrics.jsonl, by step
 
+PROJECT = Path(__file__).resolve().parents[2]
 VOCAB = 1000
 # Each of these is passed, unless the flags name it, or the trainer's error does.
 SMALL = {
@@ -100,13 +101,19 @@ def require_success(status: int, output: Path, what: str) -> None:
         sys.exit(2)
 
 
+def all_source(script: Path) -> bytes:
+    """The script, and the package that it will find: the one beside it, or else this project's."""
+    folder = script.parent if (script.parent / "looped_nanogpt").is_dir() else PROJECT
+    return b"".join(path.read_bytes() for path in (script, *sorted(folder.glob("looped_nanogpt/**/*.py"))))
+
+
 def run_on_cpu(machine: Machine, script: Path, flags: list[str]) -> Run:
     """Uncompiled, without FP8 and in one process, so that it shares little with the other run but how weights round."""
     precision = "fp32" if in_float32(flags) else "bf16"
     flags = [*flags, "--device", "cpu", "--precision", precision, "--no-compile", "--run-id", "run"]
     shards = sorted(Path(flags[flags.index("--data") + 1]).iterdir())
     facts = flags, [(path, path.stat().st_mtime_ns) for path in shards], machine.python
-    folder = machine.work / f"cpu-{hashlib.sha256(script.read_bytes() + repr(facts).encode()).hexdigest()[:12]}"
+    folder = machine.work / f"cpu-{hashlib.sha256(all_source(script) + repr(facts).encode()).hexdigest()[:12]}"
     with alone_in(folder):
         if not (folder / "complete").exists():
             shutil.rmtree(folder / "run", ignore_errors=True)
@@ -174,6 +181,7 @@ def main() -> int:
         parser.error(f"there is no {missing[0]}")
     if args.keep and args.keep.exists():
         parser.error(f"{args.keep} exists already")
+    os.environ["PYTHONPATH"] = str(PROJECT)  # so that a fork in a folder of its own does not run alone
     machine = Machine.from_options(args)
     flags = with_small_defaults(sys.argv[split + 1 :], machine, scripts[1])
 
