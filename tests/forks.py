@@ -1,10 +1,11 @@
 """Edited copies of train_gpt.py: the edits of docs/forking.md, and others that people make."""
 
+import contextlib
 import importlib.util
 import re
 import sys
 
-from support import ROOT
+from support import ROOT, Build
 
 PAGE = (ROOT / "docs" / "forking.md").read_text()
 
@@ -80,8 +81,46 @@ def write_fork(folder, *edits):
     return path
 
 
+def _take_out_modules():
+    """The script and the package leave sys.modules."""
+    names = [name for name in sys.modules if name.partition(".")[0] in ("train_gpt", "looped_nanogpt")]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+@contextlib.contextmanager
+def _in_place_of_stock(modules):
+    stock = _take_out_modules()
+    sys.modules.update(modules)
+    try:
+        yield
+    finally:
+        _take_out_modules()
+        sys.modules.update(stock)
+
+
+class Fork(Build):
+    """An edited script, with a copy of the package that is built on it. `full_run` trains it as a command would."""
+
+    def __init__(self, path):
+        # Type hints, inspect and torch.compile find a module by its name, so each keeps one of its own in sys.modules.
+        name = f"fork_{len(sys.modules)}"
+        spec = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = script = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(script)
+        with _in_place_of_stock({"train_gpt": script}):
+            super().__init__()
+        for module in self.package.values():
+            module.__name__ = f"{name}_{module.__name__}"
+            sys.modules[module.__name__] = module
+
+    def bound(self):
+        """Within this block, an import of the script or of the package gives the fork's."""
+        return _in_place_of_stock({"train_gpt": self.script, **self.package})
+
+    def main(self):
+        with self.bound():
+            return self.script.main()
+
+
 def load_fork(folder, *edits):
-    spec = importlib.util.spec_from_file_location(f"fork_{folder.name}_{len(sys.modules)}", write_fork(folder, *edits))
-    sys.modules[spec.name] = fork = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(fork)
-    return fork
+    return Fork(write_fork(folder, *edits))

@@ -1,11 +1,14 @@
 """What the tests share: small data, and ways to run the real commands."""
 
+import importlib
 import os
+import pkgutil
 import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +21,44 @@ ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="other people's data is not part of the project")
 CPU = torch.device("cpu")
-ENV = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+ENV = os.environ | {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),  # a fork finds the package
+}
+NO_LOG = SimpleNamespace(line=lambda text: None)
+
+
+class Build:
+    """A script and the package above it, as one namespace. Of two equal names, it gives the script's.
+
+    It is only for reading. To patch a name, aim at `script` or at a module of `package`.
+    """
+
+    def __init__(self):
+        """Of the script that is now `train_gpt`."""
+        self.script = sys.modules["train_gpt"]
+        root = importlib.import_module("looped_nanogpt")
+        names = [found.name for found in pkgutil.walk_packages(root.__path__, "looped_nanogpt.")]
+        self.package = {name: importlib.import_module(name) for name in ("looped_nanogpt", *names)}
+
+    def __getattr__(self, name):
+        for module in (self.script, *self.package.values()):
+            if name in vars(module):
+                return vars(module)[name]
+        raise AttributeError(name)
+
+
+STOCK = Build()
+
+
+def patch_everywhere(monkeypatch, name, value):
+    """Replace a name in the script and the package: where it is defined, and in each module that has imported it."""
+    original = getattr(STOCK, name)
+    for module in (STOCK.script, *STOCK.package.values()):
+        if name in vars(module) and vars(module)[name] is original:
+            monkeypatch.setattr(module, name, value)
+
 
 VOCAB = 128
 TOY = dict(
@@ -131,13 +171,13 @@ def val_losses(log):
     return {int(step): float(loss) for step, loss in found}
 
 
-def trainer_of(config, kernels=None, module=tg):
-    """One rank's trainer, with made-up prefixes. `module` may be a fork."""
+def trainer_of(config, kernels=None, module=STOCK):
+    """One rank's trainer, with made-up prefixes. `module` may be a fork, from load_fork."""
     kernels = kernels or module.FastKernels(CPU)
-    return module.Trainer(config, module.World(kernels.device), kernels, np.arange(config.padded_vocab) // 2 - 1)
+    return module.FastTrainer(config, module.World(kernels.device), kernels, np.arange(config.padded_vocab) // 2 - 1)
 
 
-def opened_trainer(config, kernels=None, spread=0.2, module=tg):
+def opened_trainer(config, kernels=None, spread=0.2, module=STOCK):
     """A trainer in which every gate, table and zero-initialised matrix has been moved off its start."""
     trainer = trainer_of(config, kernels, module)
     for name, parameter in trainer.model.named_parameters():
@@ -168,15 +208,14 @@ def losses_of_every_id(model, states, batch):
     """(T, V): the validation loss that each position would have, were each id its next token."""
     (targets,), columns = batch.targets, []
     for token in range(model.config.padded_vocab):
-        reach = batch.copy_inputs._replace(next_tokens=torch.full_like(batch.copy_inputs.next_tokens, token))
-        supposed = targets._replace(
-            ids=torch.full_like(targets.ids, token), copy_mass=model.pointer(states, reach, model.kernels)
-        )
+        copy_inputs = batch.copy_inputs._replace(next_tokens=torch.full_like(batch.copy_inputs.next_tokens, token))
+        copy_mass = model.pointer(states, copy_inputs, model.kernels)
+        supposed = targets._replace(ids=torch.full_like(targets.ids, token), copy_mass=copy_mass)
         columns.append(model.val_losses(states, supposed))
     return torch.stack(columns, 1)
 
 
-def take_steps(trainer, steps, module=tg):
+def take_steps(trainer, steps, module=STOCK):
     """Train on the trainer's own data. Returns the losses."""
     plans = [module.plan_step(trainer.config, step) for step in steps]
     return [trainer.step(work, plan) for plan, work, _ in trainer.loader.training(plans, module.Position())]

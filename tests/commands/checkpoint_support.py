@@ -8,7 +8,7 @@ from random import Random
 
 import numpy as np
 import torch
-from support import CPU, ROOT, toy_settings, write_shard
+from support import CPU, NO_LOG, ROOT, STOCK, toy_settings, write_shard
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import train_gpt as tg
@@ -21,16 +21,16 @@ def load(path, *flags):
     return Trained(checkpoint_parser("").parse_args([str(path), *map(str, flags)]))
 
 
-def random_checkpoint(folder, trainer=tg, spread=0.2, **settings):
+def random_checkpoint(folder, trainer=STOCK, spread=0.2, **settings):
     """A finished toy run's checkpoint, and its Trainer. Every weight has been moved off its start."""
     config = trainer.make_config(toy_settings(out=str(folder), run_id="x", **settings))
     kernels = trainer.FastKernels(CPU, torch.bfloat16 if config.precision == "bf16" else torch.float32)
-    run = trainer.Trainer(config, trainer.World(CPU), kernels, np.full(config.padded_vocab, -1))
+    run = trainer.FastTrainer(config, trainer.World(CPU), kernels, np.full(config.padded_vocab, -1))
     random = torch.Generator().manual_seed(0)
     for bank in run.optimizer.banks:
         bank.master.add_(torch.randn(bank.master.shape, generator=random), alpha=spread)
         bank.weight.copy_(bank.master)
-    return trainer.save_checkpoint(run, trainer.Progress(config.steps), trainer.Position(), {}), run
+    return trainer.save_resumable(run, NO_LOG, trainer.Progress(config.steps), trainer.Position()), run
 
 
 def with_entries(path, **entries):
