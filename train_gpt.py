@@ -1,5 +1,8 @@
 """Train a GPT with a bigram hash, a smear gate and tanh-gated recurrent attention.
 
+The default run follows pull request 393 of the NanoGPT speedrun, and so also has experts, a copy pointer and an n-gram
+table of 130 GB. "The loop" is our addition: it runs a layer again, with a gated look at its own first result.
+
     torchrun --standalone --nproc-per-node 8 train_gpt.py      # 8 GPUs, FineWeb
     python train_gpt.py --preset tiny --data DIR               # one process, a laptop
     python train_gpt.py --help                                 # --preset pr393 is the same without the loop
@@ -15,7 +18,7 @@ faster (FP8, Triton kernels, CUDA graphs) and safer (checks, metrics, resuming),
     To change                       edit
     a hyperparameter                its line in Config, or nothing: it is a flag. A new field becomes one too
     which layers there are          LAYERS_393, or nothing: --set reaches any cell, as in --set layers.4.mlp=false
-    batch sizes, windows and rates  STAGES_393
+    the schedule                    steps and cooldown_frac in Config; each stage's length, batch and rate in STAGES_393
     how a parameter is trained      GROUPS_393 for matrices and tables, and GROUPS for the rest. A new one needs a row
     what a layer computes           Attention.forward and .qkv, MLP.forward, Kernels.experts, Block.forward
     a new kind of layer             a field of Layer; a module, made and called in Block (as Skip is); a row; a Group
@@ -118,8 +121,8 @@ def setting(default: Any, doc: str, *, least: float | None = None, free: bool = 
 class Config:
     """Every setting, with its value in the default run: pull request 393 with our loop, on 8 H100s.
 
-    Edit a value here and that run changes. Only a smaller size, such as a CPU's, or an older recipe overrides some of
-    them, and each lists which: see SIZES, and the recipes' `by_size` and `settings`, in section 2.
+    Edit a value here and that run changes. So do the smaller sizes, such as a CPU's, and the older recipes, but for the
+    values that each lists as its own: see SIZES, and the recipes' `by_size` and `settings`, in section 2.
 
     Skim these at first: section 2 defines stages and groups, 3 the schedule, 4 the model, and 6 Muon and its variant
     ANVIL. A record is an entry of the NanoGPT speedrun. A rank is one process, with one GPU.
@@ -149,6 +152,7 @@ class Config:
     vocab_size: int = setting(GPT2_VOCAB, "token ids in the data; the model pads this to a multiple of 128", least=2)
     document_start: int | None = setting(None, "the token that starts a document; unset: 50256 or the last id", least=0)
     smear: bool = setting(True, "blend each embedding with the one before")
+    # The hashed embedding is called "bigram" throughout, even where its table is the n-gram one, with trigrams too.
     bigram: bool = setting(True, "add a vector chosen by hashes of the last tokens")
     bigram_rows: int = setting(754_560, "rows of the table of those vectors, if it is a bigram table", least=2)
     ngram_rows: int = setting(84_602_880, "the same if it is an n-gram table, which is split over the ranks", least=2)
@@ -170,11 +174,12 @@ class Config:
     loop_carry: Literal["continue", "restart"] = setting("restart", "where each later pass starts from")
     loop_start: float = setting(0.0, "fraction of the steps before the extra passes begin", least=0)
 
-    # Schedule
+    # Schedule. It has stages, and the last, after the cooldown, is called the extension. At the tiny size a run takes
+    # only SHARE_OF_STEPS of these steps.
     steps: int = setting(1053, "training steps in all; the schedule scales with it", least=4)
     extension_steps: int | None = setting(None, "steps in the last stage; unset: the recipe's, scaled", least=0)
     warmup_frac: float = setting(0.0, "fraction of the steps over which the rate rises from zero", least=0)
-    cooldown_frac: float = setting(0.8, "fraction of the schedule over which the rate falls", least=0)
+    cooldown_frac: float = setting(0.8, "the rate falls over this last part, before the extension", least=0)
     cooldown_shape: Literal["linear", "cosine", "sqrt"] = setting("linear", "how it falls")
     final_lr_frac: float = setting(0.3, "the fraction of the base rate that it falls to", least=0)
     momentum_warmup: int | None = setting(None, "steps of rising Muon momentum; unset: the recipe's, scaled", least=1)
@@ -217,7 +222,7 @@ class Config:
     data: str = setting("data/fineweb10B", "folder of *train*.bin and *val*.bin shards", free=True)
     long_documents: Literal["cut", "split"] = setting("cut", "cut drops a long one's rest; unset: cut only FineWeb's")
     whole_steps: bool = setting(True, "with cut, a step never spans two shards")
-    attention_cut: float | None = setting(20, "in training, attention splits documents this often", least=0)
+    attention_cut: float | None = setting(20, "window units at which training splits a document", least=0)
     repeat_data: bool = setting(False, "start the data again when it runs out")
     tokenizer: str | None = setting(None, "a tokenizer's file, folder or hub name; unset: the shards' own", free=True)
     val_every: int = setting(250, "steps between validations; 0: only first and last", least=0, free=True)
@@ -317,7 +322,7 @@ class Layer:
     xsa: bool = False  # exclusive self-attention: the output loses its part along the token's own V
     head_gate: bool = True  # gated attention: each head's output is scaled by a gate
     reads: str | None = None  # attention reads this saved output, in place of the residual stream
-    x0: bool = True  # before the MLP, the first layer's input is added again. It takes attention, or `mixed`
+    x0: bool = True  # before the MLP, the first layer's input is added again. It needs attention, or `mixed`
     bigram: bool = True  # and so is the bigram embedding
     mlp: bool = True
     experts: bool = False  # a mixture of experts takes that MLP's place
@@ -346,7 +351,7 @@ class Stage:
     # The prefix loss: its target is the longest shorter token that begins token t + 1, " the" for " theory".
     prefix_weight: tuple[float, float] = (0, 0)
     prefix_stairs: int = 0  # if set, that weight takes this many values, in place of a straight line
-    duration: float = 1  # relative to the other stages
+    duration: float = 1  # a share of the steps before the extension, not a number of them
     # The sampled softmax: indices into --candidates, each for an equal part of the stage. Empty: the full softmax.
     candidates: tuple[int, ...] = ()
     sampled_head_grad: bool = False  # most of the LM head's gradient is estimated from a quarter of the positions
@@ -561,7 +566,7 @@ PR_393: Recipe = Recipe(
     table="ngram",
     groups=dict(**GROUPS_393, **GROUPS),
     step_counts=dict(
-        steps=1053,  # not the run's length, which is in Config: the counts below are for a run of this many steps
+        steps=1053,  # leave this, and edit Config.steps: the counts below are scaled by that, over this
         extension_steps=20,
         momentum_warmup=240,
         momentum_cooldown=50,
@@ -904,8 +909,9 @@ def rate_scales(config: Config, preset: Config) -> dict[str, float]:
         """To a quarter of an octave, so that a run near the preset keeps its rates exactly."""
         return 2 ** (round(4 * math.log2(factor)) / 4)
 
+    tuned_steps = round(preset.recipe.step_counts["steps"] * SHARE_OF_STEPS.get(preset.size, 1))
     return dict(
-        lr_scale=rounded(max(1, config.steps / preset.steps) ** -0.25),
+        lr_scale=rounded(max(1, config.steps / tuned_steps) ** -0.25),
         head_lr_scale=rounded((config.dim / preset.dim) ** -0.5),
     )
 
@@ -923,7 +929,7 @@ COOLDOWNS: dict[str, Callable[[float], float]] = {
 
 
 def _scheduled_lr(config: Config, stage: Stage, step: int) -> float:
-    """The stage's own factor, then the cooldown."""
+    """The cooldown blends the current stage's own factor toward the final one, so a new stage can raise the rate."""
     end = stage_starts(config)[-1]
     start = int(end * (1 - config.cooldown_frac))
     if step >= end:  # the extension
@@ -1222,7 +1228,8 @@ class GPT(nn.Module):
 
         x = span_input
         if early_passes:
-            # Most fast kernels serve only where gradients are on, and the compiler keeps nothing of what is detached.
+            # No gradient flows through these. When compiled, grad mode stays on all the same, since most fast kernels
+            # serve only then; detach() makes the compiler drop the activations.
             with torch.set_grad_enabled(torch.compiler.is_compiling()):
                 x = self.kernels.loop(one_pass, x, early_passes, context).detach()
             if not restart:
@@ -1315,7 +1322,7 @@ class GPT(nn.Module):
         return loss
 
     def tables(self, plan: Plan, ngram_rows: Tensor | None = None) -> Tables:
-        """`ngram_rows` stands in for the n-gram table: a copy of the rows in use, from Optimizer.fetch_rows."""
+        """`ngram_rows` is no count, but stands in for the n-gram table: its rows in use, from Optimizer.fetch_rows."""
         require(ngram_rows is not None or not self.ngram, "a model with an n-gram table needs the rows in use")
         embedding = self.head if plan.tied else self.embed
         hashed = self.bigram.table if self.bigram else ngram_rows
@@ -2339,7 +2346,7 @@ def unpack_bits(packed: Tensor) -> Tensor:
 # A rule is a function that changes some weights and their optimizer state in place. It knows nothing of other GPUs.
 # A recipe's groups say which parameters get which rule, by its name in UPDATE_RULES, at the end of this section.
 # A rule does everything itself: GRAD_SCALE, the rate (a base rate of Config, times now.lr, times p.lr_mul), and the
-# decay. The matrices' groups have a beta1 of 0, since Muon takes now.momentum. The shortest model is adam_step.
+# decay. The matrices' groups have a beta1 of 0, since Muon takes now.momentum. To write one, copy adam_step.
 
 GRAD_SCALE = 1 / 8  # the record averages the summed losses of 8 GPUs; we divide by 8 on any number of them
 
@@ -2584,8 +2591,9 @@ UPDATE_RULES = {
 #     Loader.training       packs documents into micro-batches, and turns each into a Batch, hashes and targets included
 #     Optimizer.fetch_rows  brings in the rows of the n-gram table that those read
 #     forward_backward      runs GPT.loss and its backward pass on each
-#     Optimizer.step        sums the ranks' gradients, and applies each group's rule. It also unties the embedding,
-#                           keeps the averages at average_rate, and blends them in after the last step
+#     Optimizer.step        sums the ranks' gradients, and applies the rules that are due: ANVIL's at every step, and
+#                           Adam's at every second. It also unties the embedding, keeps the averages at average_rate,
+#                           and blends them in after the last step
 
 
 def train(trainer: Trainer, log: Log, progress: Progress, position: Position, hooks: Hooks) -> int:
@@ -2610,7 +2618,7 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, ho
 
         clock.start()
         hooks.started()
-        if progress.step == 0:  # the records build this table on the clock, so warm-up's does not count
+        if progress.step == 0:  # the records build this table on the clock, so do not keep the one from warm-up
             trainer.loader.prefixes = prefix_table(config)
         if progress.step == config.steps:  # the run was resumed from its last checkpoint
             validate(hooks.pair_mask())
