@@ -10,4 +10,4 @@ Each folder imports only the script, the two modules beside this one, and the fo
 from train_gpt import INTERFACE
 
 if INTERFACE != 1:
-    raise ImportError(f"the script has INTERFACE = {INTERFACE}, and this package is for 1")
+    raise ImportError(f"the script has INTERFACE = {INTERFACE}, and this package is for 1", name="train_gpt")

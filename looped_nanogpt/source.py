@@ -11,11 +11,14 @@ PACKAGE_FILE = "# ==== "  # in a log, this and a path precede each of the packag
 
 
 @functools.cache
-def package_source() -> str:
-    """The package's files, each under its name."""
-    root = Path(__file__).parent
-    files = {path.relative_to(root.parent).as_posix(): path.read_text("utf-8") for path in root.rglob("*.py")}
-    return "".join(f"{PACKAGE_FILE}{name}\n{files[name]}" for name in sorted(files))
+def package_source(root: Path = Path(__file__).parent) -> str:
+    """The package's modules, each under its name. An editor's backups and locks cannot be imported, and are none."""
+    files = {}
+    for path in root.rglob("*.py"):
+        name = path.relative_to(root.parent)
+        if all(part.isidentifier() for part in name.with_suffix("").parts):
+            files[name.as_posix()] = path.read_text("utf-8").removesuffix("\n")
+    return "".join(f"{PACKAGE_FILE}{name}\n{files[name]}\n" for name in sorted(files))
 
 
 def full_source() -> str:
