@@ -12,12 +12,13 @@ from pathlib import Path
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
-    sys.exit(importlib.import_module("tools.bench").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.bench"))
 
 import train_gpt as tg  # before torch, since it sets how torch's threads wait
 from looped_nanogpt.run.memory import fitted_to_world, free_to_fit
 from looped_nanogpt.run.settings import make_config
 
+from .common import scripts
 from .node.benchmark import measure, render, save, write_random_data
 
 
@@ -32,6 +33,7 @@ def run(argv: Sequence[str]) -> None:
         parser.add_argument("--trace", type=Path, default=Path("trace.json"), help="where the trace goes"),
         parser.add_argument("--save", type=Path, default=None, metavar="FILE", help="write the object as it grows"),
         parser.add_argument("--pairs", type=int, default=3, metavar="N", help="timed pairs of steps per stage (3)"),
+        scripts.add_script_flag(parser, "time this fork of train_gpt.py"),
     ]
     given = vars(parser.parse_args(argv))
     args = argparse.Namespace(**{action.dest: given.pop(action.dest) for action in own})
@@ -56,7 +58,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def main() -> int:
-    return tg.guarded(run)
+    return scripts.guarded(__spec__.name, run)
 
 
 if __name__ == "__main__":

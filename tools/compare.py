@@ -15,10 +15,11 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.compare").main())
 
 from .common.cli import UsageError, guarded, need, note
-from .common.files import write_whole
+from .common.sources import SCRIPT, split_source, write_source
 from .runs import report, scaling
 from .runs.groups import Group, kept_apart, read_group
 from .runs.likeness import changed_settings
+from .runs.logs import Run
 from .runs.metrics import gather_metrics
 from .runs.plot import plot, plot_metrics, plot_scaling
 
@@ -35,26 +36,34 @@ def diff(base: Group, other: Group) -> Iterator[str]:
         yield from (f"  {change}\n" for change in changes or ["the same"])
     else:
         yield "  not in both logs\n"
-    if a.source and b.source:
-        lines = a.source.splitlines(keepends=True), b.source.splitlines(keepends=True)
-        yield from list(difflib.unified_diff(*lines, a.file, b.file)) or ["the sources are the same\n"]
-    else:
+    if not (a.source and b.source):
         yield f"no source in {b.file if a.source else a.file}\n"
+    elif a.source == b.source:
+        yield "the sources are the same\n"
+    else:
+        yield from _source_diff(a, b)
+
+
+def _source_diff(a: Run, b: Run) -> Iterator[str]:
+    """The script first, and then the package's files."""
+    before, after = (split_source(run.source or "") for run in (a, b))
+    only_one_has_the_package = (len(before) == 1) != (len(after) == 1)
+    for name in [SCRIPT] if only_one_has_the_package else before | after:
+        old, new = (files.get(name, "").splitlines(keepends=True) for files in (before, after))
+        within = "" if name == SCRIPT else f": {name}"
+        yield from difflib.unified_diff(old, new, a.file + within, b.file + within)
+    if only_one_has_the_package:
+        yield f"only {b.file if len(before) == 1 else a.file} has the package\n"
 
 
 def extract(groups: Sequence[Group], folder: Path) -> None:
-    """The file's name is always train_gpt.py: nothing in a log chooses a path."""
     sources = {run.source for group in groups for run in group.runs}
     if len(sources) != 1 or None in sources:
         cause = "several different sources" if len(sources - {None}) > 1 else "a run with no source"
         raise UsageError(f"--extract takes logs of one source, and found {cause if sources else 'no log'}")
-    run, target = next(run for group in groups for run in group.runs), folder / "train_gpt.py"
+    run = next(run for group in groups for run in group.runs)
     assert run.source is not None
-    folder.mkdir(parents=True, exist_ok=True)
-    if target.is_symlink() or (target.exists() and target.read_text("utf-8", "replace") != run.source):
-        raise UsageError(f"{target} exists and is not this source; choose another folder")
-    write_whole(target, run.source.encode())
-    print(f"wrote {target}")
+    print(f"wrote {write_source(split_source(run.source), folder)}")
     if command := run.header_line("Command"):
         try:
             print(f"It was run as: {report.printable(shlex.join(shlex.split(command)))}")
@@ -77,7 +86,7 @@ def run(argv: Sequence[str]) -> None:
     output.add_argument("--json", action="store_true", help="print one object")
     output.add_argument("--markdown", action="store_true", help="print tables for a pull request")
     output.add_argument("--diff", action="store_true", help="print how settings and source differ from the first group")
-    output.add_argument("--extract", type=Path, metavar="DIR", help="write the logged source to DIR/train_gpt.py")
+    output.add_argument("--extract", type=Path, metavar="DIR", help="write out the logged script, and its package")
     args = parser.parse_args(argv)
     if not 0 < args.target < float("inf"):
         raise UsageError(f"--target {args.target}: must be a positive number")

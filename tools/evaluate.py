@@ -15,12 +15,12 @@ from torch import Tensor
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
-    sys.exit(importlib.import_module("tools.evaluate").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.evaluate"))
 
 import train_gpt as tg
 from looped_nanogpt.run.data import scan_shard
 
-from .common import cli
+from .common import cli, scripts
 from .inference import accuracy, hellaswag
 from .inference.shard_origin import check_vocabulary, was_replaced
 from .inference.text import target_bytes
@@ -79,12 +79,12 @@ def _text_bytes(trained: Trained, paths: Sequence[Path], shards: Sequence[np.nda
 
 def _pair_mask(trained: Trained, shards: Sequence[np.ndarray]) -> Tensor | None:
     """As in the run's own validations: for the final model, and only if the mask holds for all these tokens."""
-    if not shards or trained.plan.step < trained.config.steps or not trained.trainer.has_pair_mask(trained.config):
+    if not shards or trained.plan.step < trained.config.steps or not tg.has_pair_mask(trained.config):
         return None
-    mask = trained.trainer.pair_mask(trained.config, trained.model.head.device)
+    mask: Tensor | None = tg.pair_mask(trained.config, trained.model.head.device)
     notes: list[str] = []
     for shard in shards:
-        mask = trained.trainer.mask_if_it_holds(mask, shard, notes)
+        mask = tg.mask_if_it_holds(mask, shard, notes)
     for text in notes[-1:]:
         cli.note(text)
     return mask
@@ -109,10 +109,7 @@ def score_shards(
 def plot_gate(trained: Trained, path: Path) -> None:
     if trained.model.loop is None:
         raise tg.UsageError("--plot draws the loop's gate, and this model was trained with --loop-gate none")
-    try:
-        figure = new_figure(path, (9, 3.2))
-    except cli.UsageError as error:
-        raise tg.UsageError(str(error)) from error
+    figure = new_figure(path, (9, 3.2))
     panel, opened = figure.subplots(), trained.model.loop.gate.detach().tanh().tolist()
     panel.bar(range(len(opened)), opened, width=0.9)
     panel.axhline(0, color="0.3", linewidth=0.8)
@@ -196,7 +193,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def main() -> int:
-    return tg.guarded(run)
+    return scripts.guarded(__spec__.name, run)
 
 
 if __name__ == "__main__":

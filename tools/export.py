@@ -14,14 +14,16 @@ import torch
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
-    sys.exit(importlib.import_module("tools.export").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.export"))
 
 import train_gpt as tg
 from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
 
+from .common import scripts
 from .common.cli import note, unwind_on_signals
 from .hf.linear_modules import move_into_modules
 from .hf.portable_source import WRAPPER, source_files
+from .inference.edits import edit_against_cache
 from .inference.text import need_packages, parse_tokenizer
 from .inference.trained import Trained, model_parser
 
@@ -37,7 +39,7 @@ def _write_json(path: Path, value: dict[str, Any]) -> None:
 
 def _write_configs(trained: Trained, folder: Path, pad_id: int) -> None:
     config = trained.config
-    settings = trained.trainer.config_data(config)
+    settings = tg.config_data(config)
     special = {"bos_token_id": config.start_token, "eos_token_id": config.start_token, "pad_token_id": pad_id}
     model_config = {
         "model_type": "looped_gpt",
@@ -56,6 +58,7 @@ def _write_configs(trained: Trained, folder: Path, pad_id: int) -> None:
         "tie_word_embeddings": False,
         **special,
         "step": trained.plan.step,
+        "edit_against_cache": edit_against_cache(),
         "settings": {name: value for name, value in settings.items() if name not in _PRIVATE_SETTINGS},
     }
     _write_json(folder / "config.json", model_config)
@@ -165,7 +168,7 @@ def _write_folder(trained: Trained, out: Path) -> None:
         try:
             pad_id = _write_tokenizer(trained, staging) if trained.has_tokenizer() else trained.config.start_token
             _write_configs(trained, staging, pad_id)
-            for file, text in source_files(trained.trainer.own_source()).items():
+            for file, text in source_files(tg.own_source()).items():
                 (staging / file).write_text(text, encoding="utf-8")
             _require_room(out, sorted(path.name for path in staging.iterdir()))  # before the slow part
             _write_weights(trained, staging)
@@ -201,7 +204,7 @@ def run(argv: Sequence[str]) -> None:
 
 def main() -> int:
     unwind_on_signals()
-    return tg.guarded(run)
+    return scripts.guarded(__spec__.name, run)
 
 
 if __name__ == "__main__":

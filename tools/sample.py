@@ -12,11 +12,13 @@ import torch
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
-    sys.exit(importlib.import_module("tools.sample").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.sample"))
 
 import train_gpt as tg
 
+from .common import scripts
 from .common.cli import note
+from .inference.edits import edit_against_cache
 from .inference.inputs import Inputs, Runs
 from .inference.kv_cache import Decoder, cache_problem
 from .inference.text import stream_text
@@ -26,14 +28,14 @@ _MOST_TOKENS = 1_000_000
 
 
 def _checked_decoder(trained: Trained) -> Decoder | None:
-    """The KV cache, if it agrees with the model's plain forward pass."""
+    """The KV cache, if it stands for no edited definition, and agrees with the model's plain forward pass."""
 
     def with_two_passes(runs: Runs) -> Inputs:
         batch, plan, tables = trained.inputs(runs)
         return batch, plan._replace(loop_passes=2), tables
 
     tried = trained.inputs if trained.loop_until is None else with_two_passes
-    problem = cache_problem(Decoder(trained.model, tried))
+    problem = edit_against_cache() or cache_problem(Decoder(trained.model, tried))
     if problem:
         note(f"not using the KV cache ({problem}), so each token takes a pass over the whole text")
         return None
@@ -99,7 +101,7 @@ def run(argv: Sequence[str]) -> None:
 
 def main() -> int:
     gc.freeze()  # torch's own objects live to the end, and each full collection would walk through them all
-    return tg.guarded(run)
+    return scripts.guarded(__spec__.name, run)
 
 
 if __name__ == "__main__":

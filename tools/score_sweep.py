@@ -15,12 +15,12 @@ from typing import Any
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
-    sys.exit(importlib.import_module("tools.score_sweep").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.score_sweep"))
 
 import train_gpt as tg
 from looped_nanogpt.run.checkpoints import list_checkpoints, read_checkpoint
 
-from .common import cli
+from .common import cli, scripts
 from .common.files import read_lines, stored_file, write_whole
 from .inference import accuracy
 from .inference.trained import Trained
@@ -43,6 +43,7 @@ def _score_run(folder: Path, longer: range, more_passes: int) -> dict[str, float
     if step != runs[-1].last_step:  # as a run leaves that was stopped and resumed
         raise tg.UsageError(f"{newest} is not of the run's last step; sweep with --checkpoint-at-end")
 
+    # --script is not passed on, so that another variant's model is refused, where it would get only a warning.
     trained = Trained(argparse.Namespace(checkpoint=folder, device="auto", precision=None, tokenizer=None))
     found = accuracy.tasks.read_task(Path(trained.config.data))
     if found is None:
@@ -111,13 +112,14 @@ def _table(scores: _Scores, base: str) -> list[list[str]]:
     return rows
 
 
-def _run(argv: Sequence[str]) -> None:
+def run(argv: Sequence[str]) -> None:
     parser = tg.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
     parser.add_argument("folder", type=Path, help="a sweep's --out; the figures are kept there, as accuracy.json")
     parser.add_argument("--base", required=True, metavar="NAME", help="the variant that the others are held against")
     parser.add_argument("--longer", default="7-10", metavar="FIRST-LAST", help="difficulties beyond training (7-10)")
     parser.add_argument("--loop-passes", type=int, default=16, metavar="N", help="passes for those, if it loops (16)")
     parser.add_argument("--markdown", action="store_true", help="print a Markdown table")
+    scripts.add_script_flag(parser, "the fork of train_gpt.py that trained the runs which have no figures yet")
     args = parser.parse_args(argv)
     longer = accuracy.tasks.parse_range(args.longer, "--longer")
     cli.need("scipy", "xopen")
@@ -136,16 +138,8 @@ def _run(argv: Sequence[str]) -> None:
     print(render_table(_table(scores, args.base), args.markdown))
 
 
-def run(argv: Sequence[str]) -> None:
-    try:
-        _run(argv)
-    except cli.UsageError as error:
-        raise tg.UsageError(str(error)) from error
-
-
 def main() -> int:
-    cli.tolerate_any_encoding()
-    return tg.guarded(run)
+    return scripts.guarded(__spec__.name, run)
 
 
 if __name__ == "__main__":

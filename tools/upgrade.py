@@ -22,14 +22,15 @@ import torch
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
-    sys.exit(importlib.import_module("tools.upgrade").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.upgrade"))
 
 import train_gpt as tg
 from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
 from looped_nanogpt.run.settings import make_config
 
+from .common import scripts
 from .common.cli import note
-from .common.scripts import load_script
+from .common.sources import SCRIPT, split_source, write_source
 
 # Settings that are now cells of the recipe, or gone, each with its value in a checkpoint that lacks it.
 _FORMER_SETTINGS: dict[str, Any] = dict(
@@ -90,14 +91,14 @@ def _clipped_its_head(config: tg.Config) -> bool:
     )
 
 
-def upgraded_settings(saved: dict[str, Any], trainer: Any = tg) -> dict[str, Any]:
+def upgraded_settings(saved: dict[str, Any]) -> dict[str, Any]:
     """The settings of a checkpoint or a log, as train_gpt.config_data gives them today."""
     if isinstance(saved.get("recipe"), dict):
         return saved
     old: dict[str, Any] = _FORMER_SETTINGS | _FORMER_DEFAULTS | saved
     name = "record88" if old["recipe"] == "fast" else old["recipe"]
-    tg.require(name in trainer.RECIPES, f"it has a fork's recipe, {name}; carry that over, and pass --script FORK.py")
-    recipe = trainer.RECIPES[name]
+    tg.require(name in tg.RECIPES, f"it has a fork's recipe, {name}; carry that over, and pass --script FORK.py")
+    recipe = tg.RECIPES[name]
 
     edits = []
     if old["layers"] != name:
@@ -109,7 +110,7 @@ def upgraded_settings(saved: dict[str, Any], trainer: Any = tg) -> dict[str, Any
         for group, _, value in (override.partition("=") for override in old[setting]):
             edits.append(f"{tg.EDIT_FLAGS[setting][0].format(group)}={value}")
     for edit in edits:
-        recipe = trainer.edited(recipe, edit)
+        recipe = tg.edited(recipe, edit)
 
     settings = {key: value for key, value in old.items() if key not in _FORMER_SETTINGS}
     settings["size"] = {128: "full", 64: "small"}.get(old["window_unit"], "tiny")  # it was not stored
@@ -119,10 +120,10 @@ def upgraded_settings(saved: dict[str, Any], trainer: Any = tg) -> dict[str, Any
         del settings["candidates"]
 
     def with_recipe() -> dict[str, Any]:
-        return settings | {"recipe": trainer.config_data(trainer.Config(recipe=recipe))["recipe"]}
+        return settings | {"recipe": tg.recipe_data(recipe)}
 
-    if not _clipped_its_head(trainer.config_from_data(with_recipe(), "it")):
-        recipe = trainer.edited(recipe, "fp8_head.clip=false")
+    if not _clipped_its_head(tg.config_from_data(with_recipe(), "it")):
+        recipe = tg.edited(recipe, "fp8_head.clip=false")
     return with_recipe()
 
 
@@ -204,29 +205,29 @@ def _was_stock(source: str) -> bool:
         return False
 
 
-def _signature_start(trainer: Any, recipe: str) -> list[float]:
-    config = trainer.make_config({"preset": ["tiny", recipe], "loop_passes": 2})
-    return (trainer.model_signature(config) or [0.0] * 8)[:8]
+def _signature_start(recipe: str) -> list[float]:
+    config = make_config({"preset": ["tiny", recipe], "loop_passes": 2})
+    return (tg.model_signature(config) or [0.0] * 8)[:8]
 
 
-def _is_stock(trainer: Any) -> bool:
+def _is_stock() -> bool:
     return all(
-        recipe in trainer.RECIPES
-        and torch.allclose(torch.tensor(_signature_start(trainer, recipe)), torch.tensor(expected), rtol=0, atol=2e-3)
+        recipe in tg.RECIPES
+        and torch.allclose(torch.tensor(_signature_start(recipe)), torch.tensor(expected), rtol=0, atol=2e-3)
         for recipe, expected in _STOCK_SIGNATURES.items()
     )
 
 
-def upgraded(checkpoint: dict[str, Any], trainer: Any = tg, vouched: bool = False) -> dict[str, Any]:
-    """A checkpoint in today's format. With `vouched`, the user has said that `trainer` has the model that wrote it."""
+def upgraded(checkpoint: dict[str, Any], vouched: bool = False) -> dict[str, Any]:
+    """A checkpoint in today's format. With `vouched`, the user has said that this script's model wrote it."""
     if checkpoint["version"] == tg.CHECKPOINT_VERSION:
         return checkpoint
-    settings = upgraded_settings(checkpoint["settings"], trainer)
-    same_model = vouched or (_was_stock(checkpoint["source"]) and _is_stock(trainer))
+    settings = upgraded_settings(checkpoint["settings"])
+    same_model = vouched or (_was_stock(checkpoint["source"]) and _is_stock())
     converted = checkpoint | {
         "version": tg.CHECKPOINT_VERSION,
         "settings": settings | {"checkpoint_at_end": True},  # `full` had it off by default, and lost the model
-        "signature": trainer.model_signature(trainer.config_from_data(settings, "it")) if same_model else None,
+        "signature": tg.model_signature(tg.config_from_data(settings, "it")) if same_model else None,
         "position": {name: value for name, value in checkpoint["position"].items() if name != "filler"},
     }
     if retired := _retired_mechanism(_FORMER_SETTINGS | checkpoint["settings"]):
@@ -246,11 +247,11 @@ def _write_new(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def _write_source(old: Path, folder: Path) -> None:
-    script = folder / "train_gpt.py"
-    folder.mkdir(parents=True, exist_ok=True)
-    tg.require(not script.exists(), f"{script} exists, and nothing is overwritten; give another --source")
-    script.write_text(read_checkpoint(old)["source"], encoding="utf-8")
-    print(f"Wrote {script}. Read it, and resume with: {shlex.join(['python', str(script), '--resume', str(old)])}")
+    checkpoint = read_checkpoint(old)
+    files = split_source(checkpoint.get("package", "")) | {SCRIPT: checkpoint["source"]}
+    print(f"Wrote {write_source(files, folder)}.")
+    if "not_resumable" not in checkpoint:
+        print(f"Read it, and resume with: {shlex.join(['python', str(folder / SCRIPT), '--resume', str(old)])}")
 
 
 def run(argv: Sequence[str]) -> None:
@@ -258,7 +259,7 @@ def run(argv: Sequence[str]) -> None:
     parser.add_argument("old", type=Path, metavar="OLD.pt", help="a checkpoint, or its folder for the newest")
     parser.add_argument("new", type=Path, metavar="NEW.pt", nargs="?")
     parser.add_argument("--source", type=Path, metavar="DIR")
-    parser.add_argument("--script", type=Path, metavar="FORK.py", help="if a fork wrote it: that fork, carried over")
+    scripts.add_script_flag(parser, "if a fork wrote it: that fork, carried over")
     args = parser.parse_args(argv)
     tg.require(bool(args.new) != bool(args.source), "give either NEW.pt or --source DIR")
     old = find_checkpoint(args.old)
@@ -269,7 +270,7 @@ def run(argv: Sequence[str]) -> None:
     tg.require(not os.path.lexists(args.new), f"{args.new} exists, and nothing is overwritten; give another name")
     checkpoint = read_checkpoint(old)
     tg.require(checkpoint["version"] < tg.CHECKPOINT_VERSION, f"{old} is in today's format already")
-    converted = upgraded(checkpoint, load_script(args.script), vouched=bool(args.script))
+    converted = upgraded(checkpoint, vouched=bool(args.script))
     tg.require(
         converted["signature"] or args.script,
         f"the model that wrote {old} is not that of train_gpt.py; carry its edits over and pass --script FORK.py, "
@@ -282,7 +283,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def main() -> int:
-    return tg.guarded(run)
+    return scripts.guarded(__spec__.name, run)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from train_gpt import GPT2_VOCAB, SHARD_FORMATS, require, shard_header, token_dtype
+from looped_nanogpt.run.data import shard_header, token_dtype
+from train_gpt import GPT2_VOCAB, SHARD_FORMATS, require
 
 from . import limits
 

@@ -10,17 +10,9 @@ from typing import Any
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from train_gpt import (
-    GPT2_VOCAB,
-    UsageError,
-    are_gpt2_merges,
-    are_gpt2_tokens,
-    is_gpt2_tokenizer,
-    load_tokenizer,
-    require,
-    same_tokenizer,
-    token_dtype,
-)
+from looped_nanogpt.run.data import token_dtype
+from looped_nanogpt.run.tokenizers import are_gpt2_merges, is_gpt2_tokenizer, same_tokenizer
+from train_gpt import GPT2_VOCAB, UsageError, are_gpt2_tokens, load_tokenizer, require
 
 from . import limits
 from .json_files import json_object, read_bounded

@@ -31,16 +31,23 @@ class LoopedGPTConfig(PreTrainedConfig):
     """`settings` are the run's, and `step` is the checkpoint's: windows and RoPE's frequencies depend on it.
 
     `loop_passes` is how often the looped span runs. It may be changed at any time.
+    `edit_against_cache` names an edit of a fork's that the KV cache would ignore, if the export found one.
     """
 
     model_type = "looped_gpt"
 
     def __init__(
-        self, settings: dict[str, Any] | None = None, step: int = 0, loop_passes: int = 1, **kwargs: Any
+        self,
+        settings: dict[str, Any] | None = None,
+        step: int = 0,
+        loop_passes: int = 1,
+        edit_against_cache: str | None = None,
+        **kwargs: Any,
     ) -> None:
         self.settings = settings or {}
         self.step = step
         self.loop_passes = loop_passes
+        self.edit_against_cache = edit_against_cache
         super().__init__(**kwargs)
 
 
@@ -79,11 +86,9 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
 
         # transformers builds models on the meta device, where a fork's constants would have no values.
         # So only the n-gram table is left to it: split over as many ranks as it has rows, it starts with one.
-        kernels = tg.FastKernels(torch.device("cpu"), torch.get_default_dtype())  # from_pretrained sets that dtype
+        kernels = tg.CompiledKernels(torch.device("cpu"), torch.get_default_dtype())  # from_pretrained sets that dtype
         with kernels.device:
             self.gpt = tg.GPT(settings, kernels, settings.ngram_rows)
-            kernels.adapt_to(self.gpt)
-        kernels.changed.add("lookup")  # the faster one writes to .grad itself, unseen by DistributedDataParallel
         if self.gpt.ngram:
             self.gpt.ngram.table = nn.Parameter(torch.zeros(settings.ngram_rows, self.gpt.ngram.table.shape[1]))
         if settings.recipe.token_classes:
@@ -151,7 +156,7 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         loader = tg.Loader(self.settings, tg.World(self.gpt.head.device))
         if self.settings.recipe.token_classes:
             loader.classes = self.gpt.get_buffer("token_classes").cpu().numpy()
-        return functools.partial(model_inputs, tg, loader, self.gpt, self.plan._replace(loop_passes=passes))
+        return functools.partial(model_inputs, loader, self.gpt, self.plan._replace(loop_passes=passes))
 
     def forward(
         self,
@@ -229,7 +234,7 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
 
     @functools.cached_property
     def _cache_works(self) -> bool:
-        problem = cache_problem(Decoder(self.gpt, self._inputs()))
+        problem = self.config.edit_against_cache or cache_problem(Decoder(self.gpt, self._inputs()))
         if problem:
             warnings.warn(f"not using the KV cache ({problem})", stacklevel=2)
         return problem is None

@@ -1,7 +1,6 @@
 """From runs of token ids to the arguments of GPT.forward, outside training. An exported model has a copy of this."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +10,9 @@ Runs = Sequence[Sequence[int] | np.ndarray]
 Inputs = tuple[tg.Batch, tg.Plan, tg.Tables]
 
 
-def model_inputs(trainer: Any, loader: tg.Loader, model: tg.GPT, plan: tg.Plan, runs: Runs) -> Inputs:
-    """The runs do not see each other, and a run's last token is only a target. `trainer` is train_gpt or a fork."""
-    micro_batches = [trainer.unpacked(loader.config, np.asarray(run)) for run in runs]
+def model_inputs(loader: tg.Loader, model: tg.GPT, plan: tg.Plan, runs: Runs) -> Inputs:
+    """The runs do not see each other, and a run's last token is only a target."""
+    micro_batches = [tg.unpacked(loader.config, np.asarray(run)) for run in runs]
     (batch,), route = loader.work(micro_batches, plan)
     ngram_rows = None
     if model.ngram and route:  # the table may be far larger than the GPU's memory, so only the rows in use are moved

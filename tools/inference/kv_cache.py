@@ -6,7 +6,6 @@ The copy pointer reads only the final states, so its keys are kept beside those.
 """
 
 import itertools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -188,8 +187,7 @@ class Decoder:
 
     def _reaches(self, texts: Texts, in_document: list[int]) -> list[int]:
         """How many tokens before its last each text may copy from."""
-        trainer = sys.modules[type(self.model).__module__]  # it may be a fork
-        lookbacks = [trainer.pointer_lookback(self.model.config, len(text) - 1, training=False) for text in texts]
+        lookbacks = [tg.pointer_lookback(self.model.config, len(text) - 1, training=False) for text in texts]
         return list(map(min, lookbacks, in_document))
 
     def logits(self, texts: Texts, past: Past) -> Tensor:

@@ -3,8 +3,6 @@
 A loss needs the copy pointer's mixture only at the next token, and so that is all that the trainer works out.
 """
 
-import sys
-
 import torch
 from torch import Tensor
 
@@ -19,18 +17,17 @@ def mixture_logits(model: tg.GPT, states: Tensor, keys: Tensor, tokens: Tensor, 
     The tokens are (m,) and their keys (m, channels). Or each state has its own, and both start with an axis of n.
     """
     assert model.pointer is not None
-    trainer = sys.modules[type(model).__module__]  # it may be a fork
     q, _, sink_scores = model.pointer.project(states)
     if keys.ndim == 2:
-        weights, sink = trainer.pointer_weights(q, keys, sink_scores, visible)
+        weights, sink = tg.pointer_weights(q, keys, sink_scores, visible)
     else:
-        weights, sink = torch.vmap(trainer.pointer_weights)(q[:, None], keys, sink_scores[:, None], visible[:, None])
+        weights, sink = torch.vmap(tg.pointer_weights)(q[:, None], keys, sink_scores[:, None], visible[:, None])
         weights, sink = weights[:, 0], sink[:, 0]
     softmax = model.logits(states).softmax(1)
     copied = torch.zeros_like(softmax).scatter_add(1, tokens.long().expand_as(weights), weights.to(softmax))
 
     gate = model.config.vocab_size
-    logits = trainer.mixture(softmax, softmax[:, gate, None], copied, sink[:, None]).clamp(min=1e-30).log()
+    logits = tg.mixture(softmax, softmax[:, gate, None], copied, sink[:, None]).clamp(min=1e-30).log()
     logits[:, gate] = _NEVER
     return logits
 

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 
 import train_gpt as tg
-from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint, unfinished, with_places
+from looped_nanogpt.run.checkpoints import find_checkpoint, is_own_model, read_checkpoint, unfinished, with_places
+from looped_nanogpt.run.resume import check_weights, load_buffers
+from looped_nanogpt.speed.choice import select_kernels
 
 from ..common.cli import note
-from ..common.scripts import load_script
+from ..common.scripts import add_script_flag
 from ..upgrade import upgraded
+from .edits import has_other_attention
 from .inputs import Inputs, Runs, model_inputs
 from .pointing import logits_at
 from .settling import settling_model
@@ -27,7 +30,7 @@ def model_parser(description: str | None) -> tg.Parser:
     """The arguments that say which model is meant."""
     parser = tg.Parser(description=description, allow_abbrev=False)
     parser.add_argument("checkpoint", type=Path, help="a step_*.pt file, or its folder for the newest")
-    parser.add_argument("--script", type=Path, metavar="FORK.py", help="the fork of train_gpt.py that trained it")
+    add_script_flag(parser, "the fork of train_gpt.py that trained it")
     parser.add_argument("--tokenizer", metavar="DIR", help="a copy of GPT-2's, where the hub cannot be reached")
     return parser
 
@@ -40,35 +43,38 @@ def checkpoint_parser(description: str | None) -> tg.Parser:
     return parser
 
 
-def _saved_config(trainer: Any, checkpoint: dict[str, Any], path: Path, script: Path | None) -> tg.Config:
+def _saved_config(checkpoint: dict[str, Any], path: Path, script: Path | None) -> tg.Config:
     """The run's settings, once it is clear that this trainer has the run's model. With a script, the user decides."""
     remedy = "pass --script FORK.py, which `compare.py LOG --extract DIR` can recover from its log"
     try:
-        config = trainer.config_from_data(with_places(checkpoint["settings"], path), path)
+        config = tg.config_from_data(with_places(checkpoint["settings"], path), path)
     except tg.UsageError as error:
         raise tg.UsageError(f"{error}: {remedy}") from None
-    if not trainer.is_own_model(checkpoint, config):
-        problem = f"the model that wrote {path} differs from that of {script or 'train_gpt.py'}"
+    if not is_own_model(checkpoint, config):
+        problem = f"the model that wrote {path} differs from that of {script or Path(tg.__file__).name}"
         tg.require(script, f"{problem}; {remedy}")
         note(f"warning: {problem}")
+    elif has_other_attention(checkpoint["source"]):
+        note(f"warning: {path} was trained with another Kernels.attention; to run that, {remedy}")
     return config
 
 
 @torch.no_grad()
-def _load_model(trainer: Any, config: tg.Config, device: torch.device, path: Path) -> tg.GPT:
-    kernels = trainer.select_kernels(config, device)
+def _load_model(config: tg.Config, device: torch.device, path: Path) -> tg.GPT:
+    kernels = select_kernels(config, device)
     # Split over as many ranks as it has rows, the n-gram table starts with one: it is replaced below.
-    model = trainer.GPT(config, kernels, config.ngram_rows)
-    trainer.check_weights(model, path)
+    model = tg.GPT(config, kernels, config.ngram_rows)
+    check_weights(model, path)
     weights = read_checkpoint(path)["weights"]
     for name, parameter in list(model.named_parameters()):
-        if name == "ngram.table":  # it may be larger than the memory, so it stays mapped from the file
+        if model.ngram and name == "ngram.table":  # it may be larger than the memory, so it stays mapped from the file
             model.ngram.table = nn.Parameter(weights[name])
             continue
         # A bfloat16 matrix is made from its float32 master in the way that its optimizer does it.
-        rule = trainer.UPDATE_RULES.get(trainer.group_of(name, config.recipe.groups).optimizer)
+        rule = tg.UPDATE_RULES.get(tg.group_of(name, config.recipe.groups).optimizer)
         store = rule.store if rule else Tensor.copy_  # a fork may have trained the stock model with a rule of its own
         store(parameter, weights[name])
+    load_buffers(model, path)
     kernels.adapt_to(model)
     return model.eval()
 
@@ -77,8 +83,7 @@ class Trained:
     def __init__(self, args: argparse.Namespace) -> None:
         path = find_checkpoint(args.checkpoint)
         script = getattr(args, "script", None)
-        self.trainer = trainer = load_script(script)
-        checkpoint = upgraded(read_checkpoint(path), trainer)
+        checkpoint = upgraded(read_checkpoint(path))
 
         if warning := unfinished(checkpoint, path):
             note(warning)
@@ -88,15 +93,15 @@ class Trained:
         if args.tokenizer:
             check_tokenizer_flag(args.tokenizer, self.own_tokenizer)
 
-        saved = _saved_config(trainer, checkpoint, path, script)
+        saved = _saved_config(checkpoint, path, script)
         precision: Any = args.precision or saved.precision.replace("fp8", "bf16")  # FP8 is for training alone
         tokenizer = args.tokenizer or (saved.tokenizer if saved.tokenizer and Path(saved.tokenizer).exists() else None)
         self.config: tg.Config = replace(saved, precision=precision, tokenizer=tokenizer, compile=False, fuse=2**20)
 
-        world = trainer.World(torch.device("cuda" if tg.wants_gpu(args.device) else "cpu"))
-        self.model = _load_model(trainer, self.config, world.device, path)
-        self.plan: tg.Plan = trainer.validation_plan(self.config, checkpoint["progress"]["step"])
-        self.loader: tg.Loader = trainer.Loader(self.config, world)
+        world = tg.World(torch.device("cuda" if tg.wants_gpu(args.device) else "cpu"))
+        self.model = _load_model(self.config, world.device, path)
+        self.plan = tg.validation_plan(self.config, checkpoint["progress"]["step"])
+        self.loader = tg.Loader(self.config, world)
         if "token_classes" in checkpoint:
             self.loader.classes = checkpoint["token_classes"].long().numpy()
 
@@ -145,7 +150,7 @@ class Trained:
 
     def inputs(self, runs: Runs) -> Inputs:
         """The model's arguments for runs of tokens that do not see each other. A run's last token is only a target."""
-        return model_inputs(self.trainer, self.loader, self.model, self.plan, runs)
+        return model_inputs(self.loader, self.model, self.plan, runs)
 
     @torch.no_grad()
     def losses(self, runs: Runs, skip: int = 0, pair_mask: Tensor | None = None) -> Tensor:

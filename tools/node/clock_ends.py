@@ -21,6 +21,7 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.node.clock_ends").main())
 
 import train_gpt as tg
+from looped_nanogpt.run.data import RunLoader
 from looped_nanogpt.run.pair_mask import PairMaskBuilder
 
 from .benchmark import write_random_data
@@ -31,7 +32,7 @@ SHARD_TOKENS = 100_000_000  # as FineWeb's have
 
 def one_try(config: tg.Config) -> dict[str, float]:
     """Seconds, by part."""
-    loader = tg.Loader(config, WORLD, padded=True)
+    loader = RunLoader(config, WORLD, padded=True)
     loader.classes = tg.token_classes(config)  # the records make these before the clock starts
     loader._rounds_at_once = 8  # as on a GPU
     builder = PairMaskBuilder(config, WORLD, notes=[])

@@ -20,7 +20,7 @@ import train_gpt as tg
 
 from ..common.cli import UsageError, note
 from ..common.files import stored_file
-from .variants import script_and_flags
+from .variants import run_environment, script_and_flags
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -66,7 +66,7 @@ def launch(
     if resume:
         own += ["--resume", "auto"]
 
-    env = dict(os.environ)
+    env = run_environment()
     if args.jobs > 1:
         env.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // (args.jobs * args.nproc))))
     torchrun = []

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import json
 import math
+import os
 import re
 import shlex
 import subprocess
@@ -16,10 +17,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import looped_nanogpt
 import train_gpt as tg
 from looped_nanogpt.run.memory import free_to_fit
 from looped_nanogpt.run.settings import resolve
 from looped_nanogpt.run.stored import differences
+from looped_nanogpt.source import full_source, package_source
 
 from ..common import archive
 from ..common.cli import UsageError, note
@@ -34,10 +37,24 @@ _Grid = dict[str, list[str]]  # setting -> its values, as typed
 GridPoint = dict[str, str]  # setting -> one value
 
 _RECORD_FILES = {"readme.md", "loss.png", "grid.png", "scaling.png", "accuracy.json"}
+_PACKAGE = Path(looped_nanogpt.__file__).parent
 _FORK_FILE = ".fork.json"
 _MOST_VARIANTS = 1000
 _LONGEST_NAME = 255  # bytes, on most file systems
 _SWITCHES = {"true": "--", "on": "--", "false": "--no-", "off": "--no-"}
+
+
+def run_environment() -> dict[str, str]:
+    """A fork in any folder finds the sweep's own package, unless it has one beside it."""
+    places = filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE.parent)])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(places)}
+
+
+def _package_digest(script: Path) -> str:
+    """Of the package that the script will find."""
+    beside = script.resolve().with_name(_PACKAGE.name)
+    source = package_source(beside if (beside / "__init__.py").is_file() else _PACKAGE)
+    return hashlib.sha256(source.encode()).hexdigest()
 
 
 def script_and_flags(words: Sequence[str]) -> tuple[str | None, list[str]]:
@@ -167,11 +184,11 @@ class Stock:
     def check_done(self, log: Path, run: Run) -> None:
         if change := _changed_setting(run, self.config, self.fitted):
             raise UsageError(f"{log} was run with {change}; rename the variant or change --out")
-        if run.source != tg.own_source():
-            note(f"warning: {log} was run with another train_gpt.py")
+        if run.source != full_source():
+            note(f"warning: {log} was run with another train_gpt.py or package")
 
     def can_resume(self, run: Run) -> bool:
-        return run.source == tg.own_source() and not _changed_setting(run, self.config, self.fitted)
+        return run.source == full_source() and not _changed_setting(run, self.config, self.fitted)
 
     def prepare(self, folder: Path) -> None:
         (folder / _FORK_FILE).unlink(missing_ok=True)  # left by a fork that never got to run
@@ -187,6 +204,7 @@ class Fork:
         if not self.script.is_file():
             raise UsageError(f"variant {name}: there is no script {script}; a flag would start with --")
         self.digest = hashlib.sha256(self.script.read_bytes()).hexdigest()
+        self.package_digest = _package_digest(self.script)
         self.edited = False
 
         known = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -203,8 +221,10 @@ class Fork:
         kept = folder / _FORK_FILE
         try:
             earlier = json.loads(kept.read_text("utf-8-sig"))
-            self.edited = earlier["sha256"] != self.digest
-            same = earlier["flags"] == self.flags and (earlier["script"] == self.script.name or not self.edited)
+            same_text = earlier["sha256"] == self.digest
+            same_package = earlier.get("package", self.package_digest) == self.package_digest  # an older fork had none
+            self.edited = not (same_text and same_package)
+            same = earlier["flags"] == self.flags and (earlier["script"] == self.script.name or same_text)
         except FileNotFoundError:
             same = False
         except (ValueError, TypeError, KeyError, RecursionError) as error:
@@ -216,7 +236,7 @@ class Fork:
 
     def check_done(self, log: Path, run: Run) -> None:
         if self.edited:
-            note(f"warning: {log} may have been run with another {self.script.name}")
+            note(f"warning: {log} may have been run with another {self.script.name} or package")
 
     def can_resume(self, run: Run) -> bool:
         return not self.edited
@@ -225,13 +245,19 @@ class Fork:
         """Have the script check its flags now, rather than hours in."""
         with tempfile.TemporaryDirectory() as scratch:
             command = [sys.executable, str(self.script), *self.flags, "--out", scratch, "--dry-run"]
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+            env = run_environment()
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env=env)
         if done.returncode:
             cause = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ") or f"status {done.returncode}"
             raise UsageError(f"variant {self.name}: {self.script.name} --dry-run: {cause}")
         if not archive.entries(folder, "seed*"):
             folder.mkdir(parents=True, exist_ok=True)
-            kept = {"script": self.script.name, "sha256": self.digest, "flags": self.flags}
+            kept = {
+                "script": self.script.name,
+                "sha256": self.digest,
+                "package": self.package_digest,
+                "flags": self.flags,
+            }
             write_whole(folder / _FORK_FILE, json.dumps(kept).encode() + b"\n")
 
 

@@ -1,0 +1,36 @@
+"""A fork's edits that only its source shows. A trial on a short text misses one that starts at a later position."""
+
+import ast
+
+import train_gpt as tg
+from looped_nanogpt.speed.forks import all_checksums, checksums
+from looped_nanogpt.speed.stock import CHECKSUMS
+
+
+def edit_against_cache() -> str | None:
+    """The KV cache stands for two of the kernels, and so must step aside if this script has changed either."""
+    own = all_checksums()
+    for name in (*checksums("attention"), "Kernels.previous"):
+        if own[name] != CHECKSUMS.get(name):
+            return f"{name} has changed"
+    return None
+
+
+def _attention_in(source: str) -> list[str]:
+    """The statements of Kernels.attention, without its docstring."""
+    classes = (node for node in ast.parse(source).body if isinstance(node, ast.ClassDef) and node.name == "Kernels")
+    for method in (method for kernels in classes for method in kernels.body):
+        if isinstance(method, ast.FunctionDef) and method.name == "attention":
+            start = 1 if ast.get_docstring(method) else 0
+            return [ast.dump(statement) for statement in method.body[start:]]
+    return []
+
+
+def has_other_attention(source: str) -> bool:
+    """Is a checkpoint's source a fork of this release with another Kernels.attention? It is parsed, and never run."""
+    if source == tg.own_source() or f"\nINTERFACE = {tg.INTERFACE}" not in source:
+        return False
+    try:
+        return _attention_in(source) != _attention_in(tg.own_source())
+    except (SyntaxError, ValueError, RecursionError):
+        return True
