@@ -5407,6 +5407,10 @@ def run_with_package(argv: Sequence[str]) -> int:
     if "--alone" in argv or package is None or package.origin is None:
         return run(argv)
 
+    if "looped_nanogpt" in sys.modules:
+        bound = sys.modules["train_gpt"]
+        remedy = "import it only inside a function of this file"
+        require(bound is sys.modules[__name__], f"the package is already built on {bound.__file__}; {remedy}")
     sys.modules["train_gpt"] = sys.modules[__name__]  # so that it builds on this file, whatever its name
     try:
         from looped_nanogpt.run.start import full_run
