@@ -8,7 +8,6 @@ from __future__ import annotations
 import ast
 import inspect
 import operator
-import textwrap
 import types
 import zlib
 from collections.abc import Iterator
@@ -63,7 +62,17 @@ def _outline(node: Any, names: set[str]) -> Any:
         return node
     if isinstance(node, ast.Name):
         names.add(node.id)
+    if isinstance(node, ast.AnnAssign) and node.value is not None:
+        node = ast.Assign([node.target], node.value)
     return type(node).__name__, *((name, _outline(value, names)) for name, value in _parts(node))
+
+
+def _statements(source: str) -> list[ast.stmt]:
+    """A method is parsed as it stands: with a comment at the margin, it could not be dedented."""
+    if not source[0].isspace():
+        return ast.parse(source).body
+    block: Any = ast.parse(f"if True:\n{source}").body[0]
+    return block.body
 
 
 def _own_names(code: types.CodeType) -> set[str]:
@@ -82,7 +91,7 @@ def _definition(value: Any, names: set[str]) -> Any:
         value = value.__code__  # so that a decorator's wrapper counts, and not what it wraps
     if isinstance(value, types.CodeType):
         read: set[str] = set()
-        outline = _outline(ast.parse(textwrap.dedent(inspect.getsource(value))).body, read)
+        outline = _outline(_statements(inspect.getsource(value)), read)
         names |= read - _own_names(value)
         return outline
     return getattr(value, "__name__", value)  # a constant, or what another library has defined
