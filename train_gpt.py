@@ -188,7 +188,9 @@ class Config:
     slow_tables_from: int | None = setting(None, "the step where the tables' updates thin out", least=0)
     step_tokens: int = setting(131_072, "tokens per step in the first stage, a multiple of 128", least=128)
     micro_batches: int = setting(8, "parts a step is cut into; raise it for less memory or more ranks", least=1)
-    fit_memory: bool = setting(True, "shrink the passes and the table to fit; off if a recipe is named", free=True)
+    fit_memory: bool = setting(
+        True, "shrink the passes and the table to fit; off if a recipe is named", free=True, was=False
+    )
     window_unit: int = setting(128, "tokens per unit of attention window and document length", least=1)
 
     # Optimizers
