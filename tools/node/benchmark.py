@@ -179,9 +179,9 @@ def measure(config: tg.Config, world: tg.World, args: argparse.Namespace) -> dic
         _tell(world, f"stage {plan.stage}, softmax {plan.candidates}: {1000 * seconds:.1f} ms per step")
     projected = sum(stage["steps"] * stage["ms_per_step"] for stage in stages) / 1000
     hardware, record = tg.describe_hardware(world), json.loads((PUBLISHED / "record88-1xh100.json").read_text())
-    comparable = (
-        world.size == 1 and "H100" in hardware and all(getattr(config, k) == getattr(tg.Config, k) for k in RECORD_WORK)
-    )
+    record_config = tg.preset_config("full", "record88")
+    same_work = all(getattr(config, name) == getattr(record_config, name) for name in RECORD_WORK)
+    comparable = world.size == 1 and "H100" in hardware and same_work
     result = {
         "hardware": hardware, "torch": torch.__version__, "kernels": kernels.summary(), "stages": stages,
         "matmul_flops": rate, "compile_s": compile_s, "projected_s": projected,

@@ -102,10 +102,16 @@ class KernelChecks:
             )
         return lambda: [y for y in kernels.learn(x, head, targets, cap=23.0) if y is not None]
 
+    def _rows_and_config(self) -> tuple[int, tg.Config]:
+        config = tg.preset_config("full", "record88")
+        if self.full:
+            return 16_384, config
+        return 32, replace(config, heads=2, head_dim=16)
+
     def qkv_job(self, kernels: FastKernels) -> Job:
         """Of a wide layer that shifts its keys."""
         torch.manual_seed(0)
-        rows, config = (16_384, tg.Config()) if self.full else (32, tg.Config(heads=2, head_dim=16))
+        rows, config = self._rows_and_config()
         attention = tg.Attention(config, tg.Layer(key_shift=True)).bfloat16().to(DEVICE, kernels.dtype)
         x = _random(kernels, rows, config.dim).requires_grad_()
         grads = _random(kernels, 3, rows, config.heads, config.head_dim, scale=0.02).unbind()
@@ -122,7 +128,7 @@ class KernelChecks:
     def experts_job(self, kernels: FastKernels) -> Job:
         """The choices are given, and are as uneven as early in a run."""
         torch.manual_seed(0)
-        rows, config = (16_384, tg.Config()) if self.full else (32, tg.Config(heads=2, head_dim=16))
+        rows, config = self._rows_and_config()
         experts = tg.Experts(config).to(DEVICE, kernels.dtype)
         experts.up.data, experts.down.data = _random(kernels, 2, *experts.up.shape, scale=0.03)
         x, grad = (x.clone() for x in _random(kernels, 2, rows, config.dim))

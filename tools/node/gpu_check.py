@@ -47,7 +47,7 @@ SMALL = (
     "--preset tiny --depth 3 --vocab-size 1000 --sign-rows 256 "
     "--step-tokens 384 --micro-batches 2 --fuse 1 --window-unit 8 --val-micro-tokens 256"
 )
-_EIGHTH_OF_THE_TABLE = tg.RECIPES["pr393"].by_size["full"]["ngram_rows"] // 8
+_EIGHTH_OF_THE_TABLE = tg.preset_config("full", "pr393").ngram_rows // 8
 # What torchrun would set. Its own ranks would outlive a kill of this command.
 _ONE_RANK: dict[str, Any] = dict(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
 # A part that fails is tried again with less that can go wrong, so that it still yields figures.

@@ -51,7 +51,11 @@ def write_shard(path: Path, tokenizer: tiktoken.Encoding, count: int) -> None:
 
 def run(argv: Sequence[str]) -> None:
     tokenizer = made_up_tokenizer()
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(tg, "load_tokenizer", lambda _: tokenizer):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("train_gpt.load_tokenizer", lambda _: tokenizer),
+        mock.patch("looped_nanogpt.run.start.load_tokenizer", lambda _: tokenizer),
+    ):
         flags = [*argv, "--vocab-size", str(tg.GPT2_VOCAB), "--steps", "4", "--no-compile", "--no-cuda-graphs"]
         flags += ["--data", folder, "--repeat-data", "--out", folder, "--run-id", "mask", "--no-checkpoint-at-end"]
         config = make_config(vars(tg.settings_parser("").parse_args(flags)))
