@@ -23,7 +23,7 @@ from .common import scripts
 from .common.cli import note, unwind_on_signals
 from .hf.linear_modules import move_into_modules
 from .hf.portable_source import WRAPPER, source_files
-from .inference.edits import edit_against_cache
+from .inference.edits import edited_kernel
 from .inference.text import need_packages, parse_tokenizer
 from .inference.trained import Trained, model_parser
 
@@ -58,7 +58,7 @@ def _write_configs(trained: Trained, folder: Path, pad_id: int) -> None:
         "tie_word_embeddings": False,
         **special,
         "step": trained.plan.step,
-        "edit_against_cache": edit_against_cache(),
+        "edited_kernel": edited_kernel(),
         "settings": {name: value for name, value in settings.items() if name not in _PRIVATE_SETTINGS},
     }
     _write_json(folder / "config.json", model_config)

@@ -18,7 +18,7 @@ import train_gpt as tg
 
 from .common import scripts
 from .common.cli import note
-from .inference.edits import edit_against_cache
+from .inference.edits import edited_kernel
 from .inference.inputs import Inputs, Runs
 from .inference.kv_cache import Decoder, cache_problem
 from .inference.text import stream_text
@@ -35,7 +35,7 @@ def _checked_decoder(trained: Trained) -> Decoder | None:
         return batch, plan._replace(loop_passes=2), tables
 
     tried = trained.inputs if trained.loop_until is None else with_two_passes
-    problem = edit_against_cache() or cache_problem(Decoder(trained.model, tried))
+    problem = edited_kernel() or cache_problem(Decoder(trained.model, tried))
     if problem:
         note(f"not using the KV cache ({problem}), so each token takes a pass over the whole text")
         return None

@@ -17,6 +17,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 import train_gpt as tg
+from looped_nanogpt.kernels.attention import blocked_attention
 
 from ..inference.inputs import Inputs, Runs, model_inputs
 from ..inference.kv_cache import Decoder, Past, cache_problem
@@ -31,7 +32,7 @@ class LoopedGPTConfig(PreTrainedConfig):
     """`settings` are the run's, and `step` is the checkpoint's: windows and RoPE's frequencies depend on it.
 
     `loop_passes` is how often the looped span runs. It may be changed at any time.
-    `edit_against_cache` names an edit of a fork's that the KV cache would ignore, if the export found one.
+    `edited_kernel` names a fork's edit, if there is one, for which the KV cache and blocked attention step aside.
     """
 
     model_type = "looped_gpt"
@@ -41,13 +42,13 @@ class LoopedGPTConfig(PreTrainedConfig):
         settings: dict[str, Any] | None = None,
         step: int = 0,
         loop_passes: int = 1,
-        edit_against_cache: str | None = None,
+        edited_kernel: str | None = None,
         **kwargs: Any,
     ) -> None:
         self.settings = settings or {}
         self.step = step
         self.loop_passes = loop_passes
-        self.edit_against_cache = edit_against_cache
+        self.edited_kernel = edited_kernel
         super().__init__(**kwargs)
 
 
@@ -63,6 +64,13 @@ class _Generation:
             return self.past
         rows = {text: row for row, text in enumerate(self.texts)}
         return self.past.of_texts([rows[text] for text in texts]) if rows.keys() >= set(texts) else None
+
+
+class _BlockedKernels(tg.CompiledKernels):
+    """The script's plain attention takes time and memory with the square of a text's length."""
+
+    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> tg.Attend:
+        return blocked_attention(cu_seqlens, length, max_seqlen, window)
 
 
 class _Recomputing(KernelsMixin):
@@ -86,7 +94,8 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
 
         # transformers builds models on the meta device, where a fork's constants would have no values.
         # So only the n-gram table is left to it: split over as many ranks as it has rows, it starts with one.
-        kernels = tg.CompiledKernels(torch.device("cpu"), torch.get_default_dtype())  # from_pretrained sets that dtype
+        kind = tg.CompiledKernels if config.edited_kernel else _BlockedKernels
+        kernels = kind(torch.device("cpu"), torch.get_default_dtype())  # from_pretrained sets that dtype
         with kernels.device:
             self.gpt = tg.GPT(settings, kernels, settings.ngram_rows)
         if self.gpt.ngram:
@@ -234,7 +243,7 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
 
     @functools.cached_property
     def _cache_works(self) -> bool:
-        problem = self.config.edit_against_cache or cache_problem(Decoder(self.gpt, self._inputs()))
+        problem = self.config.edited_kernel or cache_problem(Decoder(self.gpt, self._inputs()))
         if problem:
             warnings.warn(f"not using the KV cache ({problem})", stacklevel=2)
         return problem is None

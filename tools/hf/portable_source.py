@@ -1,8 +1,11 @@
 """The source files of an exported model: the trainer's own and a thin wrapper, made to load without this project."""
 
 import ast
+import inspect
 import sys
 from pathlib import Path
+
+from looped_nanogpt.kernels.attention import blocked_attention
 
 WRAPPER = "modeling_looped_gpt"
 _FROM_HERE = (WRAPPER, "linear_modules", "resizing", "trl_support")
@@ -17,16 +20,32 @@ from . import train_gpt as tg
 from .train_gpt import GPT  # transformers takes along only the files that are imported in this form
 """
 
+# The one function of the package that an export takes along gets a file of its own, which starts so.
+_ATTENTION_HEADER = """\
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .train_gpt import Attend, round_up, widened
+
+
+"""
+
 
 def source_files(trainer_source: str) -> dict[str, str]:
     """File name -> text."""
     files = {"train_gpt.py": _with_optional_imports(trainer_source)}
+    files["attention.py"] = _ATTENTION_HEADER + inspect.getsource(blocked_attention)
     here = Path(__file__).parent
     paths = [here / f"{name}.py" for name in _FROM_HERE]
     paths += [here.parent / "inference" / f"{name}.py" for name in _FROM_INFERENCE]
     for path in paths:
         text = path.read_text(encoding="utf-8").replace(_IMPORT_IN_PROJECT, _IMPORT_IN_FOLDER)
-        files[path.name] = text.replace("from ..inference.", "from .")  # the folder is flat
+        for folder in ("..inference", "looped_nanogpt.kernels"):  # an export is flat
+            text = text.replace(f"from {folder}.", "from .")
+        files[path.name] = text
     return files
 
 

@@ -7,8 +7,8 @@ from looped_nanogpt.speed.forks import all_checksums, checksums
 from looped_nanogpt.speed.stock import CHECKSUMS
 
 
-def edit_against_cache() -> str | None:
-    """The KV cache stands for two of the kernels, and so must step aside if this script has changed either."""
+def edited_kernel() -> str | None:
+    """Says if this script has changed one of the two kernels that the KV cache stands for."""
     own = all_checksums()
     for name in (*checksums("attention"), "Kernels.previous"):
         if own[name] != CHECKSUMS.get(name):
