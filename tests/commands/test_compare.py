@@ -4,13 +4,14 @@ import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from scipy import stats
 from support import ENV, ROOT, SHARED, needs_shared, refusal, run, toy_flags, val_losses
 
 from looped_nanogpt.run.start import full_run
-from tools import compare
+from tools import compare, upgrade
 from tools.runs.logs import read_log
 
 RULE = "=" * 100
@@ -128,13 +129,68 @@ def test_diff_shows_settings_then_source(tmp_path, capsys):
     assert text.index("seed: 1 -> 2") < text.index("\n+x = 1\n")
 
 
+PACKAGE = "# ==== looped_nanogpt/common.py\nx = 1\n"
+
+
+def test_diff_shows_the_script_and_then_the_packages_files(tmp_path, capsys):
+    sources = {"a": SOURCE + PACKAGE, "b": f"{SOURCE}y = 1\n{PACKAGE}z = 1\n", "lone": SOURCE}
+    a, b, lone = (group(tmp_path / name, [log(3, source=source)]) for name, source in sources.items())
+    text = printed(capsys, a, b, "--diff")
+    assert text.index("\n+y = 1\n") < text.index(": looped_nanogpt/common.py\n") < text.index("\n+z = 1\n")
+    text = printed(capsys, lone, b, "--diff")
+    assert "\n+y = 1\n" in text and "z = 1" not in text
+    assert text.splitlines()[-1].startswith(f"only {b}") and text.endswith(" has the package\n")
+
+
+def package_files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in (folder / "looped_nanogpt").rglob("*.py")}
+
+
 def test_an_extracted_log_runs_again_to_the_same_losses(data, tmp_path, capsys):
     assert full_run(toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=6, set="stages.1.lr=1")) == 0
     original = tmp_path / "x.txt"
     _, script, *flags = shlex.split(printed(capsys, original, "--extract", tmp_path).split("It was run as: ")[1])
     assert (tmp_path / script).read_bytes() == (ROOT / "train_gpt.py").read_bytes()
-    subprocess.run([sys.executable, script, *flags, "--out", "again"], cwd=tmp_path, env=ENV, check=True)
-    assert val_losses(tmp_path / "again" / "x.txt") == val_losses(original)
+    assert package_files(tmp_path) == package_files(ROOT)
+
+    upgrade.run([str(tmp_path / "x"), "--source", str(tmp_path / "from_checkpoint")])
+    assert (tmp_path / "from_checkpoint" / script).read_bytes() == (ROOT / "train_gpt.py").read_bytes()
+    assert package_files(tmp_path / "from_checkpoint") == package_files(ROOT)
+
+    # From the checkout, whose package is in reach too. The mark shows which one ran, and lacks its newline.
+    with (tmp_path / "looped_nanogpt" / "common.py").open("a") as file:
+        file.write("# the extracted one")
+    again = tmp_path / "again" / "x.txt"
+    subprocess.run([sys.executable, tmp_path / script, *flags, "--out", again.parent], cwd=ROOT, env=ENV, check=True)
+    assert val_losses(again) == val_losses(original)
+    assert "\n# the extracted one\n# ==== looped_nanogpt/" in again.read_text()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["../x.py", "run/../../x.py", "/x.py", "x.pth", ".x.py", "a b.py", "a\\b.py", "a/" * 9 + "x.py", "common.py"],
+)
+def test_a_log_chooses_no_path_but_a_module_of_the_package(name, tmp_path, monkeypatch, capsys):
+    folder = group(tmp_path / "a", [log(3, source=f"{SOURCE}{PACKAGE}# ==== looped_nanogpt/{name}\ny = 2\n")])
+    assert f"looped_nanogpt/{name}" in refusal(compare.main, monkeypatch, capsys, folder, "--extract", tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
+def test_extract_keeps_other_comments_and_leaves_another_package_alone(tmp_path, monkeypatch, capsys):
+    script = SOURCE + "# ==== ../model.py\n"
+    folder = group(tmp_path / "a", [log(3, source=script + PACKAGE)])
+    printed(capsys, folder, "--extract", tmp_path / "out")
+    assert (tmp_path / "out" / "train_gpt.py").read_text() == script
+    assert package_files(tmp_path / "out") == {Path("looped_nanogpt/common.py"): b"x = 1\n"}
+
+    (tmp_path / "linked").mkdir()
+    (tmp_path / "linked" / "looped_nanogpt").symlink_to(folder)
+    assert "a link" in refusal(compare.main, monkeypatch, capsys, folder, "--extract", tmp_path / "linked")
+
+    (tmp_path / "out" / "train_gpt.py").unlink()
+    (tmp_path / "out" / "looped_nanogpt" / "common.py").write_text("mine")
+    assert "common.py exists" in refusal(compare.main, monkeypatch, capsys, folder, "--extract", tmp_path / "out")
+    assert not (tmp_path / "out" / "train_gpt.py").exists()
 
 
 def test_extract_overwrites_nothing(tmp_path, monkeypatch, capsys):

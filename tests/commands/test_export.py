@@ -31,7 +31,7 @@ TOKENS = learnable_tokens(1, 80)
 # Run in a process of its own, where the project and the trainer's other packages cannot be imported.
 WITHOUT_THE_PROJECT = """
 import sys
-for name in ("train_gpt", "tools", "looped_nanogpt_tools", "tiktoken", "tiktoken_ext", "triton"):
+for name in ("train_gpt", "looped_nanogpt", "tools", "looped_nanogpt_tools", "tiktoken", "tiktoken_ext", "triton"):
     sys.modules[name] = None
 """
 
@@ -69,7 +69,9 @@ def trainers_logits(run, module=tg, **changes):
 
 
 def exported(path, out, *flags):
-    export.run([str(path), "--out", str(out), *map(str, flags)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["export.py", str(path), "--out", str(out), *map(str, flags)])
+        assert export.main() == 0
     return out
 
 
@@ -174,6 +176,18 @@ def test_padding_on_either_side_changes_no_logit_and_no_loss(looped, from_pretra
     assert all(
         parameter.grad.any() for parameter in (model.gpt.lm_head.weight, model.gpt.ngram.table, model.gpt.loop.gate)
     )
+
+
+def test_a_long_text_takes_no_scores_of_every_pair(looped, from_pretrained, monkeypatch):
+    attend, keys = torch.nn.functional.scaled_dot_product_attention, []
+
+    def counting(q, k, *args, **options):
+        keys.append(k.shape[-2])
+        return attend(q, k, *args, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
+    from_pretrained(looped[0])(torch.ones(1, 500, dtype=torch.long))
+    assert 0 < max(keys) < 250
 
 
 def test_a_start_before_the_tokenizers_own_costs_nothing(documented, from_pretrained):

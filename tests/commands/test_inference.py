@@ -14,6 +14,7 @@ from checkpoint_support import (
     with_entries,
 )
 from support import (
+    NO_LOG,
     config_88,
     final_states,
     learnable_tokens,
@@ -34,7 +35,7 @@ from tools import evaluate, sample
 def saved(trainer):
     for bank in trainer.optimizer.banks:
         bank.master.copy_(bank.weight)
-    return tg.save_checkpoint(trainer, tg.Progress(trainer.config.steps), tg.Position(), {})
+    return tg.save_checkpoint(trainer, NO_LOG, tg.Progress(trainer.config.steps), tg.Position())
 
 
 @pytest.mark.parametrize("settings", [{}, dict(set=["table=ngram"], loop_gate="token", loop_carry="restart")])
@@ -66,10 +67,10 @@ def test_sampling_follows_the_seed(text_run, capsys):
 
 
 def test_evaluation_repeats_the_logs_last_loss(text_run, tmp_path):
-    done = run("tools/evaluate.py", text_run, "--json", "--loop-passes", 2, 4, "--plot", tmp_path / "gate.png")
-    two, four = json.loads(done.stdout)
+    done = run("tools/evaluate.py", text_run, "--json", "--loop-passes", 2, 1, "--plot", tmp_path / "gate.png")
+    two, one = json.loads(done.stdout)
     assert round(two["val_loss"], 4) == val_losses(text_run.with_suffix(".txt"))[6]
-    assert four["loop_passes"] == 4 and four["val_loss"] != two["val_loss"]
+    assert one["loop_passes"] == 1 and one["val_loss"] != two["val_loss"]
     assert (tmp_path / "gate.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -121,7 +122,7 @@ def test_a_replaced_validation_shard_is_noticed(tmp_path, monkeypatch, capsys):
 def test_record92s_matrices_are_truncated_and_its_table_is_not_copied(tmp_path, monkeypatch):
     path, _ = random_checkpoint(tmp_path, preset=["record92"], depth=3, precision="bf16")
     checkpoint = read_checkpoint(path)
-    monkeypatch.setattr(tg, "read_checkpoint", lambda *args, **kwargs: checkpoint)
+    monkeypatch.setattr("tools.inference.trained.read_checkpoint", lambda *args, **kwargs: checkpoint)
     model = load(path).model
     master = checkpoint["weights"]["blocks.0.mlp.up"]
     upper_bits = (master.view(torch.int32) >> 16).short()

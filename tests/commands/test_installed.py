@@ -6,7 +6,10 @@ import subprocess
 import sys
 
 import pytest
+from forks import OTHERS, write_fork
 from support import ENV, ROOT, toy_flags, val_losses
+
+from looped_nanogpt.source import full_source
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +47,7 @@ def test_every_command_runs_and_names_the_extra_that_it_lacks(site, tmp_path):
 
     flags = toy_flags(data="shards", depth=2, val_tokens=200, checkpoint_at_end=True)[2:]  # without --vocab-size
     installed("train-gpt", *flags, "--run-id", "x")
-    assert (tmp_path / "logs" / "x.txt").read_text().startswith((ROOT / "train_gpt.py").read_text())
+    assert (tmp_path / "logs" / "x.txt").read_text().startswith(full_source())
     losses = val_losses(tmp_path / "logs" / "x.txt")
     assert losses[12] < losses[0] - 0.1
 
@@ -52,6 +55,9 @@ def test_every_command_runs_and_names_the_extra_that_it_lacks(site, tmp_path):
     assert installed("gpt-sample", "logs/x", "--prompt", "the court", "--tokens", "3").stdout.startswith("the court")
     installed("gpt-export", "logs/x", "--out", "exported")
     assert (tmp_path / "exported" / "modeling_looped_gpt.py").read_text().count("class LoopedGPTForCausalLM") == 1
+
+    fork = write_fork(tmp_path, OTHERS["tanh cap"])
+    assert "differs from that of" in installed("gpt-evaluate", "logs/x", "--script", fork).stderr
 
     modules = [f"looped_nanogpt_data.{name}" for name in ("cached_fineweb10B", "tasks")]
     tools = "evaluate", "bench", "sweep", "node.loop_demo", "score_sweep", "upgrade"

@@ -1,5 +1,6 @@
 """Sampling with a KV cache gives the logits of the plain forward pass, or says that it goes without."""
 
+import importlib
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from support import LOOPED_88, VOCAB, learnable_tokens
 
 import train_gpt as tg
 from tools import sample
+from tools.common.scripts import bound_to
 from tools.inference.kv_cache import Decoder
 
 START = VOCAB - 1
@@ -25,7 +27,7 @@ def hash_of(tokens):
     return [f"hashes.0.{cell}={json.dumps(factors)}" for cell in ("row_factors", "sign_factors")]
 
 
-def largest_error(trained, prompt_length):
+def largest_error(trained, prompt_length, sample=sample):
     """Between the sampler's logits and the plain forward pass's, over the text after the prompt."""
     expected = trained.logits(*trained.inputs([[*TEXT, 0]]), positions=list(range(prompt_length - 1, len(TEXT))))
     tokens = TEXT[:prompt_length]
@@ -141,7 +143,9 @@ def test_a_token_costs_the_same_however_long_the_text(tmp_path):
 def test_a_fork_gets_its_own_logits(change, cached, tmp_path, capsys):
     edit = [("        return hidden @ self.down\n", f"        return ({change}) @ self.down\n")]
     path, _ = random_checkpoint(tmp_path, trainer=load_fork(tmp_path, edit), depth=2)
-    trained = load(path, "--script", tmp_path / "fork.py")
-    assert largest_error(trained, 5) < 1e-4
-    assert ("not using the KV cache (it differs" in capsys.readouterr().err) != cached
-    assert type(sample._checked_decoder(trained)) is (Decoder if cached else type(None))
+    with bound_to(tmp_path / "fork.py"):
+        tool = importlib.import_module("tools.sample")
+        trained = tool.Trained(tool.checkpoint_parser("").parse_args([str(path)]))
+        assert largest_error(trained, 5, tool) < 1e-4
+        assert ("not using the KV cache (it differs" in capsys.readouterr().err) != cached
+        assert (tool._checked_decoder(trained) is not None) == cached

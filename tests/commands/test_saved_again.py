@@ -14,9 +14,8 @@ import train_gpt as tg
 from data.common.vocabulary import find_vocabulary
 from looped_nanogpt.run.settings import resolve
 from looped_nanogpt.run.start import full_run
-from tools import compare, score_sweep, sweep
+from tools import compare, sample, score_sweep, sweep
 from tools.common.files import read_lines
-from tools.common.scripts import load_script
 from tools.inference.text import OwnTokenizer, stream_text
 
 
@@ -50,9 +49,9 @@ def test_utf16_is_named(name, command, args, encoding, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("source", ["import os\n".encode("utf-16"), b"LAYERS = [\n"])
-def test_a_fork_that_python_cannot_read(source):
-    with pytest.raises(tg.UsageError, match="fork.py is not valid Python in UTF-8"):
-        load_script(put(Path("fork.py"), source))
+def test_a_fork_that_python_cannot_read(source, monkeypatch, capsys):
+    message = refusal(sample.main, monkeypatch, capsys, "x.pt", "--script", put(Path("fork.py"), source))
+    assert "fork.py is not valid Python in UTF-8" in message
 
 
 def test_a_shard_folders_tokenizer():

@@ -1,22 +1,24 @@
 """Sweeps of variants, forks and grids, and the folder that they leave."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 from checkpoint_support import random_checkpoint, small_tokenizer, text_checkpoint
-from experiment_support import example, pack, put
+from experiment_support import example, log_text, pack, put
 from support import ROOT, refusal, toy_flags, val_losses
 from sweep_support import QUICK, enter_scratch
 
 import train_gpt as tg
+from looped_nanogpt.source import full_source, package_source
 from tools import score_sweep, sweep
 from tools.common.cli import UsageError
 from tools.runs import plot
 from tools.runs.logs import read_log
 from tools.sweeping import processes
 from tools.sweeping.readme import _merged
-from tools.sweeping.variants import cross_with_grid, parse_grid, variant_config
+from tools.sweeping.variants import Stock, cross_with_grid, parse_grid, variant_config
 
 # Starts in no time. Its loss shows which flags it got.
 STAND_IN = """
@@ -52,7 +54,7 @@ def test_the_manuals_fork_runs_with_a_flag_of_its_own(data, capsys):
     args = ["--seeds", "1", *example("fork.py"), *toy_flags(depth=2, steps=4)]
     assert sweep.run(args) == 0
     (base,), (fork,) = (read_log(Path(f"sweeps/fork/{name}/seed1.txt")) for name in ("base", "z0.1"))
-    assert (base.source, fork.source, fork.settings["z_loss"]) == (tg.own_source(), source, 0.1)
+    assert (base.source, fork.source, fork.settings["z_loss"]) == (full_source(), source + package_source(), 0.1)
     capsys.readouterr()
     assert sweep.run(args) == 0 and capsys.readouterr().err == ""  # nothing is left to run
 
@@ -161,6 +163,37 @@ def test_a_forks_name_is_not_reused_for_something_else(capsys, monkeypatch):
     put(Path("stand_in.py"), STAND_IN + "# edited\n")
     assert sweep.run([*QUICK, "--variant", "a="]) == 0
     assert "may have been run with another stand_in.py" in capsys.readouterr().err
+
+
+def test_a_forks_key_covers_the_package_that_it_will_find(capsys):
+    def warns():
+        package_source.cache_clear()  # each sweep is a new process
+        assert sweep.run([*QUICK, "--variant", "a="]) == 0
+        return "may have been run with another stand_in.py or package" in capsys.readouterr().err
+
+    assert not warns()
+    shutil.copytree(ROOT / "looped_nanogpt", "looped_nanogpt")
+    put(Path("looped_nanogpt/.ipynb_checkpoints/common-checkpoint.py"), "# an editor's\n")
+    assert not warns()
+    put(Path("looped_nanogpt/common.py"), "# edited\n")
+    assert warns()
+
+    key = json.loads(Path("s/a/.fork.json").read_text())
+    del key["package"]  # as in a sweep from before there was one
+    put(Path("s/a/.fork.json"), json.dumps(key))
+    assert not warns()
+
+
+def test_a_run_resumes_only_with_the_same_script_and_package():
+    variant = Stock("a", toy_flags())
+
+    def resumes(source):
+        (run,) = read_log(put(Path("log.txt"), log_text(3.3, source=source, **tg.config_data(variant.config))))
+        return variant.can_resume(run)
+
+    assert resumes(full_source())
+    assert not resumes(full_source() + "# an edit of the package's last file\n")
+    assert not resumes(tg.own_source())
 
 
 def test_a_packed_sweep_goes_on(capsys, monkeypatch):

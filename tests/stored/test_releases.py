@@ -4,6 +4,7 @@
 """
 
 import gzip
+import importlib
 import json
 import shlex
 import tarfile
@@ -11,13 +12,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from forks import OTHERS, load_fork
+from forks import OTHERS, write_fork
 from support import LOOPED_88, refusal, run, toy_flags, val_losses
 
 import train_gpt as tg
 from looped_nanogpt.run.checkpoints import read_checkpoint
 from looped_nanogpt.run.start import full_run
 from tools import compare, evaluate, export, sample, sweep, upgrade
+from tools.common.scripts import bound_to
 
 HERE = Path(__file__).parent
 FIRST = json.loads((HERE / "d7d8e98.json").read_text())
@@ -132,8 +134,8 @@ def test_nothing_is_overwritten_and_another_model_is_not_passed_off(stored, tmp_
     assert "exists" in refusal(upgrade.main, monkeypatch, capsys, path, path)
 
     # train_gpt.py itself may have been edited: then it no longer has the model of an old checkpoint.
-    edited = load_fork(tmp_path, OTHERS["tanh cap"])
-    assert upgrade.upgraded(read_checkpoint(path), edited)["signature"] is None
+    with bound_to(write_fork(tmp_path, OTHERS["tanh cap"])):
+        assert importlib.import_module("tools.upgrade").upgraded(read_checkpoint(path))["signature"] is None
 
     # A fork of that release with other windows, which its checkpoint did not record.
     checkpoint = torch.load(path)
