@@ -5,7 +5,7 @@ import importlib.util
 import re
 import sys
 
-from support import ROOT, Build
+from support import ROOT, STOCK, Build
 
 PAGE = (ROOT / "docs" / "forking.md").read_text()
 
@@ -70,6 +70,30 @@ OTHERS = {
 }
 EDITS = DOCUMENTED | OTHERS
 
+# A bias that evens out the experts' load, and a count of the tokens that the model has been trained on.
+BUFFERS = [
+    after(
+        "        self.router = normal(count, dim, std=0.01)\n",
+        '        self.register_buffer("bias", torch.zeros(count))\n',
+    ),
+    (
+        "        return routing.argmax(1)\n",
+        "        choice = (routing + self.bias).argmax(1)\n"
+        "        if self.training:\n"
+        "            load = F.one_hot(choice, len(self.bias)).float().mean(0)\n"
+        "            self.bias += 0.1 * (load.mean() - load)\n"
+        "        return choice\n",
+    ),
+    after(
+        "        self.layers = layer_table(config)\n",
+        '        self.register_buffer("tokens_seen", torch.tensor(0))\n',
+    ),
+    after(
+        "        tables = self.tables(plan, ngram_rows)\n",
+        "        self.tokens_seen += len(batch.position)\n",
+    ),
+]
+
 
 def write_fork(folder, *edits):
     source = (ROOT / "train_gpt.py").read_text()
@@ -112,6 +136,8 @@ class Fork(Build):
         for module in self.package.values():
             module.__name__ = f"{name}_{module.__name__}"
             sys.modules[module.__name__] = module
+            if hasattr(module, "register_operators"):  # a process has one of each name, and no fork changes them
+                module.register_operators = STOCK.register_operators
 
     def bound(self):
         """Within this block, an import of the script or of the package gives the fork's."""

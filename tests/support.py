@@ -68,6 +68,19 @@ TOY = dict(
 LOOPED_88 = dict(preset=["record88"], loop_passes=2)
 
 
+class OffTheCpu(torch.Tensor):
+    """`x.as_subclass(OffTheCpu)` takes the branches that are written for a GPU."""
+
+    is_cpu = False
+
+
+class DenseExperts(tg.Kernels):
+    """Takes the branch of Kernels.experts in which every expert computes every token."""
+
+    def experts(self, experts, x, choice):
+        return super().experts(experts, x.as_subclass(OffTheCpu), choice).as_subclass(torch.Tensor)
+
+
 def toy_settings(**settings):
     """TOY, with small tables of the kind that these settings have."""
     named = f"{settings.get('preset')} {settings.get('set')}"

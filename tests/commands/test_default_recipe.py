@@ -108,7 +108,7 @@ def little_memory(data, tmp_path, monkeypatch):
     at = flags.index("--ngram-rows")
     flags = [*flags[:at], *flags[at + 2 :], "--preset", "tiny"]
     need = footprint(config_of(shlex.join(flags)), 1, 4)
-    monkeypatch.setattr(tg, "_memory", lambda world: sum(need) - need.table // 4)
+    monkeypatch.setattr("looped_nanogpt.run.memory._memory", lambda world: sum(need) - need.table // 4)
     return flags
 
 
@@ -121,11 +121,13 @@ def test_the_default_shrinks_its_table_and_resumes_with_the_same_flags(little_me
     assert 10_000 < rows < 110_000 and unbroken["ngram.table"].shape == (rows, TOY["bigram_dim"])
 
     log.write_text(log.read_text().rpartition("\nstep:4/4 train")[0])  # as a kill would leave it
-    monkeypatch.setattr(tg, "_memory", lambda world: 10**9)  # and the next machine has room for more
+    monkeypatch.setattr(
+        "looped_nanogpt.run.memory._memory", lambda world: 10**9
+    )  # and the next machine has room for more
     assert full_run([*little_memory, "--resume", "auto"]) == 0
     torch.testing.assert_close(read_checkpoint(last)["weights"], unbroken, atol=0, rtol=0)
 
-    monkeypatch.setattr(tg, "_memory", lambda world: memory - 1000)  # or for a little less
+    monkeypatch.setattr("looped_nanogpt.run.memory._memory", lambda world: memory - 1000)  # or for a little less
     assert full_run(["--init-from", str(last), "--out", str(tmp_path), "--run-id", "tuned"]) == 0
 
     other_rows = tmp_path / "x", "--ngram-rows", 5000, "--run-id", "y", "--out", tmp_path

@@ -1,4 +1,4 @@
-"""An edit to Part I takes effect, or stops the run with one line that says what to change."""
+"""An edit to the script takes effect, or stops the run with one line that says what to change."""
 
 import json
 import re
@@ -6,13 +6,12 @@ import re
 import pytest
 import torch
 from forks import DOCUMENTED, EDITS, LAST_ROW, LINEAR_GROUPS, NEW_LINEAR, OTHERS, after, last_row, load_fork, write_fork
-from support import LOOPED_88, refusal, run, toy_flags, val_losses
+from support import LOOPED_88, STOCK, refusal, run, toy_flags, val_losses
 
 import train_gpt as tg
 from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
 from tools import evaluate, export, sample
-from tools.inference.kv_cache import Decoder, cache_problem
-from tools.inference.trained import Trained, checkpoint_parser
+from tools.common.scripts import bound_to
 
 RECIPES = {
     "default": dict(candidates=(48, 64, 96)),
@@ -25,7 +24,7 @@ RECIPES = {
 def train(trainer, data, out, run_id="x", **settings):
     """Returns the validation losses, and the log without its source."""
     settings = dict(steps=6, val_every=0, val_tokens=256, step_tokens=128) | settings
-    assert trainer.run(toy_flags(data=data, out=out, run_id=run_id, **settings)) == 0
+    assert trainer.full_run(toy_flags(data=data, out=out, run_id=run_id, **settings)) == 0
     log = out / f"{run_id}.txt"
     return list(val_losses(log).values()), log.read_text().partition("\n" + tg.LOG_RULE + "\n")[2]
 
@@ -41,7 +40,7 @@ def stock(data, tmp_path_factory):
 
     def of(recipe):
         if not (out / recipe).exists():
-            train(tg, data, out, recipe, **RECIPES[recipe])
+            train(STOCK, data, out, recipe, **RECIPES[recipe])
         return last_loss(out / recipe), out / recipe
 
     return of
@@ -102,7 +101,7 @@ def test_weights_never_go_on_in_a_model_with_another_mlp(flag, data, stock, tmp_
 
 def test_fine_tuning_follows_this_files_optimizers_but_not_other_layers(stock, tmp_path, monkeypatch, capsys):
     flags = ["--init-from", str(stock("record92")[1]), "--out", str(tmp_path), "--steps", "4"]
-    assert load_fork(tmp_path, DOCUMENTED["A new optimizer"]).run([*flags, "--run-id", "lion"]) == 0
+    assert load_fork(tmp_path, DOCUMENTED["A new optimizer"]).full_run([*flags, "--run-id", "lion"]) == 0
     assert "mean" in read_checkpoint(find_checkpoint(tmp_path / "lion"))["optimizer"]["blocks.0.mlp.down"]
     with_conv = load_fork(tmp_path, DOCUMENTED["A new layer"])
     assert "the layers of" in refusal(with_conv.main, monkeypatch, capsys, *flags)
@@ -124,8 +123,13 @@ def test_edited_stages_reach_the_tools_with_no_script(data, tmp_path, capsys):
 def test_the_new_layer_keeps_the_kv_cache(data, tmp_path):
     edits = DOCUMENTED["A new layer"], DOCUMENTED["Grouped-query attention"], DOCUMENTED["Another hash"]
     train(load_fork(tmp_path, *edits), data, tmp_path, **RECIPES["default"])
-    trained = Trained(checkpoint_parser("").parse_args([str(tmp_path / "x"), "--script", str(tmp_path / "fork.py")]))
-    assert cache_problem(Decoder(trained.model, trained.inputs)) is None
+    with bound_to(tmp_path / "fork.py"):
+        from tools.inference.kv_cache import Decoder, cache_problem
+        from tools.inference.trained import Trained, checkpoint_parser
+
+        trained = Trained(checkpoint_parser("").parse_args([str(tmp_path / "x")]))
+        assert any(block.conv is not None for block in trained.model.blocks)
+        assert cache_problem(Decoder(trained.model, trained.inputs)) is None
 
 
 @pytest.mark.slow
@@ -192,13 +196,14 @@ def test_warm_up_names_what_is_cut_off_from_the_loss(data, tmp_path):
     assert "cut off from the loss, and will not learn: embed, smear.gate, smear.scale\n" in log
 
 
-def test_dropout_is_off_in_validation(data, tmp_path, capsys):
+def test_dropout_is_off_in_validation(data, tmp_path, monkeypatch, capsys):
     edit = [
         ("        return hidden @ self.down\n", "        return F.dropout(hidden, 0.5, self.training) @ self.down\n")
     ]
     losses, _ = train(load_fork(tmp_path, edit), data, tmp_path, depth=2)
     capsys.readouterr()
-    evaluate.run([str(tmp_path / "x"), "--json", "--script", str(tmp_path / "fork.py")])
+    monkeypatch.setattr("sys.argv", ["evaluate", str(tmp_path / "x"), "--json", "--script", str(tmp_path / "fork.py")])
+    assert evaluate.main() == 0
     assert round(json.loads(capsys.readouterr().out)[0]["val_loss"], 4) == losses[-1]
 
 

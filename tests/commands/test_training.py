@@ -20,7 +20,10 @@ RECORD92 = dict(preset="record92", candidates=(32, 48, 96), depth=3)
 
 def test_the_log_has_the_records_form(text_run):
     source, header, body = text_run.with_suffix(".txt").read_text().split("\n" + "=" * 100 + "\n")
-    assert source + "\n" == (ROOT / "train_gpt.py").read_text()
+    script, *package = re.split(r"^# ==== (.*)\n", source + "\n", flags=re.MULTILINE)
+    assert script == (ROOT / "train_gpt.py").read_text()
+    files = {path.relative_to(ROOT).as_posix(): path.read_text() for path in (ROOT / "looped_nanogpt").rglob("*.py")}
+    assert dict(zip(package[::2], package[1::2], strict=True)) == files
     for start in (
         "Running Python 3",
         "Running PyTorch 2",
@@ -45,13 +48,12 @@ def test_compiled_equals_eager_and_nothing_compiles_after_warm_up(data, tmp_path
     settings = dict(data=data, out=tmp_path, candidates=(32, 48, 96), depth=3, loop_start=0.5, micro_batches=6, fuse=4)
     settings |= dict(loop_min_passes=1, loop_backprop=1)
     assert full_run(toy_flags(run_id="eager", **settings)) == 0
-    train = tg.train
 
     def train_without_compiling(*args):
         with torch.compiler.set_stance("fail_on_recompile"):
-            return train(*args)
+            return tg.train(*args)
 
-    monkeypatch.setattr(tg, "train", train_without_compiling)
+    monkeypatch.setattr("looped_nanogpt.run.start.train", train_without_compiling)
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     assert full_run(toy_flags(run_id="compiled", compile=True, **settings)) == 0

@@ -1,6 +1,7 @@
 """metrics.jsonl, TensorBoard and W&B, through the example in docs/training.md."""
 
 import json
+import sys
 
 import pytest
 from experiment_support import training_example
@@ -67,6 +68,6 @@ def test_the_example_and_a_resume(wandb, data, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["tensorboard", "wandb"])
 def test_a_missing_package_is_named(name, data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(tg.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, name, None)  # then find_spec finds nothing
     message = refusal(tg.main, monkeypatch, capsys, *toy_flags(data=data, out=tmp_path), f"--{name}")
     assert message.endswith(f"pip install {name}")

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from forks import DOCUMENTED, OTHERS, load_fork
-from support import ROOT, take_steps, write_shard
+from support import ROOT, STOCK, take_steps, write_shard
 from torch._dynamo.utils import counters
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -32,9 +32,9 @@ def meta_trainer(module, folder, backend="aot_eager", **settings):
     config = module.make_config({"preset": ["full"], "data": str(folder), "repeat_data": True} | settings)
     fast = dict.fromkeys(module.OPTION_NAMES, True) | {"flash_attention_3": False}
     fast |= dict.fromkeys(("fp8_layers", "triton_qkv"), config.fp8_layers)
-    kernels = module.FastKernels(META, torch.bfloat16, backend, config.recipe.fp8_head, **fast)
+    kernels = module.FastKernels(META, torch.bfloat16, backend, fp8_head=config.recipe.fp8_head, **fast)
     with META:
-        return module.Trainer(config, module.World(META, 3, 8, True), kernels, np.arange(config.padded_vocab) - 1)
+        return module.FastTrainer(config, module.World(META, 3, 8, True), kernels, np.arange(config.padded_vocab) - 1)
 
 
 def model_graphs(module):
@@ -48,7 +48,7 @@ def model_graphs(module):
     ids=["record88", "the default"],
 )
 def test_one_graph_of_the_whole_model_serves_every_stage(settings, tmp_path):
-    trainer = meta_trainer(tg, tmp_path, **settings)
+    trainer = meta_trainer(STOCK, tmp_path, **settings)
     # Other lengths, windows and scales; the untying; the last step.
     starts = tg.stage_starts(trainer.config)
     losses = take_steps(trainer, [0, 1, *starts[1:], starts[-1] + 1, trainer.config.steps - 1])
@@ -71,7 +71,7 @@ def test_the_documented_edits_trace_and_drop_only_what_they_change(tmp_path):
 
 
 def test_the_docs_give_the_traffic(tmp_path):
-    trainer = meta_trainer(tg, tmp_path, backend=None, preset=["full", "record88"])
+    trainer = meta_trainer(STOCK, tmp_path, backend=None, preset=["full", "record88"])
     for ranks in (8, 64):
         assert f"| {benchmark.traffic(trainer, ranks) / 1e6:.0f} MB |" in (ROOT / "docs" / "performance.md").read_text()
 

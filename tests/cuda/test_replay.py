@@ -3,11 +3,11 @@
 import pytest
 import tape
 import torch
-from forks import after, load_fork
-from support import CPU, LOOPED_88, toy_settings, trainer_of
+from forks import BUFFERS, after, load_fork
+from support import CPU, LOOPED_88, STOCK, toy_settings, trainer_of
 
 import train_gpt as tg
-from looped_nanogpt.run.trainer import FastTrainer
+from looped_nanogpt.run.data import scheduled_tokens
 from looped_nanogpt.speed.graphs import Replays
 
 LATE_LOOP = dict(set=["table=ngram"], loop_passes=2, loop_gate="add", loop_start=0.5)
@@ -23,7 +23,7 @@ def trained(module, data, monkeypatch, replay, between_steps=lambda trainer, pla
     fp8 = dict(dtype=torch.bfloat16, fp8_layers=True) if config.fp8_layers else {}  # whose scales change as it trains
     trainer = trainer_of(config, module.FastKernels(CPU, cuda_graphs=True, **fp8), module)
     if replay:
-        module.warm_up(trainer)
+        trainer.warm_up()
     plans = [module.plan_step(config, step) for step in range(config.steps)]
     for plan, work, _ in trainer.loader.training(plans, module.Position()):
         between_steps(trainer, plan)
@@ -35,8 +35,8 @@ def trained(module, data, monkeypatch, replay, between_steps=lambda trainer, pla
     "settings", [{"long_documents": "cut"}, LATE_LOOP, RECORD92], ids=["recipe", "loop", "record92"]
 )
 def test_a_replayed_run_ends_on_the_same_bits(settings, data, monkeypatch):
-    expected, _ = trained(tg, data, monkeypatch, False, steps=21, **settings)
-    weights, trainer = trained(tg, data, monkeypatch, True, steps=21, **settings)
+    expected, _ = trained(STOCK, data, monkeypatch, False, steps=21, **settings)
+    weights, trainer = trained(STOCK, data, monkeypatch, True, steps=21, **settings)
     assert trainer.notes == []
     tapes = [replay.__self__ for replay, _ in trainer.graphed_forward_backward.replays.graphs.values()]
     assert sum(one.plays - 1 for one in tapes) > 30  # of 42 forward passes; any others were recorded anew
@@ -51,11 +51,17 @@ def test_a_planted_stale_value_shows(data, tmp_path, monkeypatch):
     )
 
     def anneal(trainer, plan):
-        fork.GAIN = 1 + plan.step / 100
+        fork.script.GAIN = 1 + plan.step / 100
 
     expected, _ = trained(fork, data, monkeypatch, False, anneal, depth=2)
     weights, trainer = trained(fork, data, monkeypatch, True, anneal, depth=2)
     assert trainer.notes == [] and not torch.allclose(weights, expected, atol=1e-3)
+
+
+def test_a_forks_buffer_is_moved_by_each_replay_and_by_no_capture(data, tmp_path, monkeypatch):
+    _, trainer = trained(load_fork(tmp_path, BUFFERS), data, monkeypatch, True, depth=2)
+    assert trainer.notes == [] and trainer.graphed_forward_backward.replays.graphs
+    assert trainer.model.tokens_seen.item() == scheduled_tokens(trainer.config)
 
 
 ANCHOR = "        loss = states.new_zeros((), dtype=torch.float32)\n"
@@ -86,9 +92,9 @@ def test_what_a_fork_varies_by_step_is_followed_or_falls_back(name, data, tmp_pa
 @pytest.mark.parametrize("fails", [False, True], ids=["works", "fails"])
 def test_a_shape_first_met_in_mid_run_runs_plainly_before_its_capture(fails, data, monkeypatch):
     """Its first pass may compile, which a capture forbids. If the capture fails anyway, the step goes on without."""
-    expected, _ = trained(tg, data, monkeypatch, False, depth=2)
-    kinds, forward_backward = tg.kinds_of_step, FastTrainer.forward_backward
-    monkeypatch.setattr(tg, "_kinds_of_step", lambda config: kinds(config)[:1])  # warm-up meets only the first stage
+    expected, _ = trained(STOCK, data, monkeypatch, False, depth=2)
+    kinds, forward_backward = tg.kinds_of_step, tg.Trainer.forward_backward
+    monkeypatch.setattr(tg, "kinds_of_step", lambda config: kinds(config)[:1])  # warm-up meets only the first stage
     events = []
 
     def watched_pass(trainer, batch, plan, ngram_rows):
@@ -106,8 +112,8 @@ def test_a_shape_first_met_in_mid_run_runs_plainly_before_its_capture(fails, dat
         if plan.stage == 1:
             monkeypatch.setattr(Replays, "capture", late_capture)
 
-    monkeypatch.setattr(FastTrainer, "forward_backward", watched_pass)
-    weights, trainer = trained(tg, data, monkeypatch, True, watch, depth=2)
+    monkeypatch.setattr(tg.Trainer, "forward_backward", watched_pass)
+    weights, trainer = trained(STOCK, data, monkeypatch, True, watch, depth=2)
     assert torch.equal(weights, expected)
     assert events[:3] == ["pass", "capture", "pass"]
     if fails:
@@ -120,6 +126,6 @@ def test_a_shape_first_met_in_mid_run_runs_plainly_before_its_capture(fails, dat
 
 def test_a_replay_that_computes_something_else_is_dropped(data, monkeypatch):
     monkeypatch.setattr(tape.Tape, "replay", lambda self: None)
-    _, trainer = trained(tg, data, monkeypatch, True, depth=2)
+    _, trainer = trained(STOCK, data, monkeypatch, True, depth=2)
     assert trainer.graphed_forward_backward.replays is None
     assert trainer.notes[0].startswith("not using CUDA graphs (a replay differs")

@@ -81,9 +81,13 @@ def check_experts_and_pointer():
     assert trial_error("triton_pointer") < 1e-5
 
 
+def rope_backward_outputs_in_float32(qkv):
+    return torch.empty_like(qkv), qkv.new_empty(qkv.shape[::-1])
+
+
+@mock.patch("looped_nanogpt.kernels.qkv.rope_backward_outputs", rope_backward_outputs_in_float32)
 def check_rope():
     """In float32 throughout, and with a head whose quarters are no power of 2."""
-    rope_backward_outputs = lambda qkv: (torch.empty_like(qkv), qkv.new_empty(qkv.shape[::-1]))
     position = torch.arange(70) % 30
     first = (position == 0)[:, None]
     cos_sin, scale = tg.rotary_cos_sin(position, torch.rand(6), paired=True), torch.tensor(0.3)
@@ -110,16 +114,19 @@ def check_mlp():
     torch.testing.assert_close(
         launch_relu_squared(a, b, torch.tensor(0.3), None).float(), expected, atol=1e-4, rtol=2**-7
     )
-    with mock.patch.object(tg, "_fused_mlp_op", lambda x, up, down, fp8: (x @ up.T).relu() @ down):
+    with mock.patch("looped_nanogpt.speed.fast.fused_mlp_op", lambda x, up, down, fp8: (x @ up.T).relu() @ down):
         assert not adopt(wrong := FastKernels(CPU), "triton_mlp") and "it differs" in wrong.summary()
 
 
+def fp8_hidden_outputs_in_float32(*args):
+    return [tensor.float() for tensor in fp8_hidden_outputs(*args)]
+
+
+@mock.patch("looped_nanogpt.kernels.mlp.fp8_hidden_outputs", fp8_hidden_outputs_in_float32)
 def check_fp8_mlp():
     """The interpreter's casts to FP8 are wrong, so the kernel writes float32 here."""
     a, b, hidden = (torch.randn(shape).to(torch.float8_e4m3fn) for shape in ((144, 272), (400, 272), (144, 400)))
     hidden = hidden.float().abs().to(hidden.dtype)
-    outputs = fp8_hidden_outputs
-    fp8_hidden_outputs = lambda *args: [tensor.float() for tensor in outputs(*args)]
     factors = torch.tensor([0.3, 4.0])
     product = 0.3 * a.float() @ b.float().T
     for given, expected in ((None, product.relu().square()), (hidden, product * hidden.float().sqrt())):

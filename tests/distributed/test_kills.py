@@ -93,6 +93,8 @@ SHORT = dict(candidates=(32, 48, 96), depth=3, steps=16, checkpoint_every=3, rep
 # The trainer, which is killed at the n-th call of one function: the first line of `kills` says which.
 KILLED = """
 import os, pathlib, signal, sys, train_gpt as tg
+from looped_nanogpt.run import start
+from looped_nanogpt.speed.fast import FastKernels
 kills = pathlib.Path(sys.argv.pop(1))
 for line in kills.read_text().splitlines()[:1]:
     owner, name, calls, rank = line.split()
@@ -104,8 +106,8 @@ for line in kills.read_text().splitlines()[:1]:
         return function(*args, **named)
     if os.environ.get("RANK", "0") == rank:
         setattr(owner, name, deadly)
-training, train = [], tg.train
-tg.train = lambda *args: training.append(True) or train(*args)
+training = []
+start.train = lambda *args: training.append(True) or tg.train(*args)
 sys.exit(tg.main())
 """
 MOMENTS = {  # and how many calls may pass first
@@ -128,7 +130,7 @@ def test_a_run_that_is_killed_anywhere_ends_as_an_undisturbed_one(ranks, data, t
         kills.write_text(kill)
         flags = toy_flags(data=data, out=tmp_path, run_id=run_id, resume="auto", val_tokens=512, **SHORT)
         line = command(script, kills, *flags, ranks=ranks)
-        return subprocess.run(line, env=ENV | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True, timeout=300)
+        return subprocess.run(line, env=ENV, capture_output=True, text=True, timeout=300)
 
     assert attempt("calm").returncode == 0
     for moment in chance.sample(list(MOMENTS), len(MOMENTS)):

@@ -45,7 +45,7 @@ def test_a_finished_run_is_left_alone(more, job, tmp_path, capsys):
 @pytest.mark.parametrize("kept", [0, 5000, None], ids=["empty", "cut in its source", "in warm-up"])
 def test_the_id_of_a_run_that_died_before_its_first_step_is_free(kept, job, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(tg, "warm_up", lambda trainer: 1 / 0)
+        patch.setattr(FastTrainer, "warm_up", lambda trainer: 1 / 0)
         full_run([*job, "--seed", "5"])
     log = tmp_path / "x.txt"
     log.write_bytes(log.read_bytes()[:kept])
@@ -190,7 +190,7 @@ def test_stray_launcher_variables(variables, words, job, monkeypatch, capsys):
 
 
 def test_a_compiler_without_pythons_headers_gets_one_line(job, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(tg.sysconfig, "get_path", lambda name: str(tmp_path))
+    monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
     assert "python3-dev" in refusal(tg.main, monkeypatch, capsys, *job, "--compile")
     failure = type("InductorError", (RuntimeError,), {})("CppCompileError: C++\nx.cpp: fatal error: omp.h: missing\n")
     assert "(x.cpp: fatal error: omp.h: missing); mend the compiler, or pass --no-compile" in tg._explained(failure)

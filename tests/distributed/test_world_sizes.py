@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from process_support import weights_of
-from support import LOOPED_88, ROOT, config_88, run, toy_flags, val_losses
+from support import LOOPED_88, config_88, run, toy_flags, val_losses
 
 import train_gpt as tg
 from looped_nanogpt.common import relative_error
@@ -95,19 +95,18 @@ def test_the_norms_are_those_of_the_gradients_and_updates_on_any_number_of_ranks
     flags = toy_flags(data=data, out=tmp_path, depth=2, steps=4, metrics_every=1, **NGRAM)
     step, expected = tg.Optimizer.step, {}
 
-    def watched_step(optimizer, plan, measure):
+    def watched_step(optimizer, plan, watcher):
         named = {name: p for bank in optimizer.banks for name, p in bank.parameters.items()}
         before = {name: p.detach().clone() for name, p in named.items()}
         grads = {name: p.grad.clone() for name, p in named.items() if name != "ngram.table"}
         grads["ngram.table"] = optimizer.rows.rows_grad().clone()
-        squared_norms = step(optimizer, plan, measure)
+        step(optimizer, plan, watcher)
         for group in ("attention", "down", "keep", "value_embed", "ngram"):
             members = [name for name in named if tg.matching_groups(name, tg.RECORD_88.groups) == [group]]
             expected[f"grad_norm/{group}"] = torch.cat([grads[name].flatten() for name in members]).norm().item() / 8
             changes = [(named[name] - before[name]).flatten() for name in members]
             expected[f"update_norm/{group}"] = torch.cat(changes).norm().item()
         expected["lr/down"] = 0.023 * plan.lr * 2
-        return squared_norms
 
     monkeypatch.setattr(tg.Optimizer, "step", watched_step)
     assert full_run([*flags, "--run-id", "one"]) == 0
@@ -120,10 +119,11 @@ def test_the_norms_are_those_of_the_gradients_and_updates_on_any_number_of_ranks
 
 FAULTY = """
 import sys, train_gpt as tg
+from looped_nanogpt.run.trainer import FastTrainer
 step = FastTrainer.step
-def faulty(self, work, plan, measure):
-    loss, norms = step(self, work, plan, measure)
-    return loss * (float("inf") if (plan.step, self.world.rank + 1) == (4, self.world.size) else 1), norms
+def faulty(self, work, plan, watcher):
+    loss = step(self, work, plan, watcher)
+    return loss * (float("inf") if (plan.step, self.world.rank + 1) == (4, self.world.size) else 1)
 FastTrainer.step = faulty
 sys.exit(tg.main())
 """
@@ -133,7 +133,7 @@ sys.exit(tg.main())
 def test_a_non_finite_loss_on_one_rank_stops_all_and_spares_the_checkpoints(ranks, data, tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
     flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, checkpoint_every=3, val_every=0)
-    errors = run(tmp_path / "faulty.py", *flags, ranks=ranks, status=1, env={"PYTHONPATH": str(ROOT)}).stderr
+    errors = run(tmp_path / "faulty.py", *flags, ranks=ranks, status=1).stderr
     assert "error: non-finite training loss (inf) at step 5" in errors
     assert [(found.status, found.last_step) for found in read_log(tmp_path / "x.txt")] == [("diverged", 6)]
     assert [path.name for path in (tmp_path / "x").glob("*.pt")] == ["step_000003.pt"]

@@ -42,7 +42,9 @@ def losses_of_pr393(spec, kernels):
         shard = Path(folder, "train.bin")
         shard.write_bytes(shard_header(len(tokens)) + tokens.astype("<u2").tobytes())
         packer = tg.Packer(config, [shard], tg.Position())
-        micro = micro._replace(candidates=packer.candidates(micro.targets, spec["candidates"], spec["micro_batch"]))
+        cursor = packer.at.cursors[spec["micro_batch"]]
+        candidates, _ = tg.sampled_candidates(case.config, micro.targets, spec["candidates"], cursor)
+        micro = micro._replace(candidates=candidates)
 
     work = case.trainer.loader.work([micro], plan, training=True)
     (batch,), ngram_rows = work.batches, case.trainer.optimizer.fetch_rows(work)

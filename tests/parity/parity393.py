@@ -25,9 +25,10 @@ def check_forward(spec, monkeypatch, tmp_path, plain=False):
     parity92.assert_hashes(config, micro.inputs[: len(expect["bigram_rows"])], expect)
 
     packer = tg.Packer(config, [write_shard(tmp_path / "train.bin", tokens)], tg.Position())
-    candidates = packer.candidates(micro.targets, spec["candidates"], spec["micro_batch"])
+    cursor = packer.at.cursors[spec["micro_batch"]]
+    candidates, cursor = tg.sampled_candidates(config, micro.targets, spec["candidates"], cursor)
     assert parity92.crc(candidates) == expect["candidates_crc32"]
-    assert packer.at.cursors[spec["micro_batch"]] == expect["cursor_after"]
+    assert cursor == expect["cursor_after"]
     sampled = micro._replace(candidates=candidates)
 
     def inputs(micro, training=True):
@@ -37,7 +38,7 @@ def check_forward(spec, monkeypatch, tmp_path, plain=False):
     def forward(micro, training=True):
         batch, ngram_rows = inputs(micro, training)
         features = model.features(batch, plan, model.tables(plan, ngram_rows))
-        return features, batch.targets[0]._replace(copy_mass=features.copy)
+        return features, batch.targets[0]._replace(copy_mass=features.copy_mass)
 
     def train_losses(features, targets):
         balance = config.recipe.balance_weight * tg.balance_loss(features.routing).sum()
@@ -60,8 +61,8 @@ def check_forward(spec, monkeypatch, tmp_path, plain=False):
     for i, (x, expected) in enumerate(zip(streams, expect["stream_after_layer"], strict=True)):
         case.assert_probe(f"x{i}", case.array("", x), expected)
     case.assert_probe("final", case.array("", features.states), expect["final_state"])
-    assert features.copy[:, 0].tolist() == as_expected("copy_mass")
-    assert features.copy[:, 1].tolist() == as_expected("sink_mass")
+    assert features.copy_mass[:, 0].tolist() == as_expected("copy_mass")
+    assert features.copy_mass[:, 1].tolist() == as_expected("sink_mass")
     assert train_losses(features, targets) == as_expected("train_loss")
 
     layers = [str(i) for i, layer in enumerate(model.layers) if layer.experts]

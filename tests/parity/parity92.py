@@ -30,7 +30,7 @@ def crc(*arrays):
 def stages_of(spec):
     """The recipe's, with a file's stage ends, and its batch sizes if it has any."""
     durations = [*np.diff([0, *spec["stage_ends"][:-1]]).tolist(), 1]
-    stages = [replace(stage, duration=steps) for stage, steps in zip(tg.STAGES_92, durations, strict=True)]
+    stages = [replace(stage, duration=steps) for stage, steps in zip(tg.RECORD_92.stages, durations, strict=True)]
     for i, given in enumerate(spec.get("stages", ())):
         batch = given["micro_tokens"] / spec["stages"][0]["micro_tokens"]
         stages[i] = replace(stages[i], batch=batch, longest_document=given["max_doc"] / spec["window_unit"])
@@ -69,9 +69,10 @@ def check_forward(spec, monkeypatch, tmp_path, plain=False):
     assert_hashes(config, micro.inputs, expect)
 
     packer = tg.Packer(config, [write_shard(tmp_path / "train.bin", tokens)], tg.Position())
-    candidates = packer.candidates(micro.targets, spec["candidates"], spec["micro_batch"])
+    cursor = packer.at.cursors[spec["micro_batch"]]
+    candidates, cursor = tg.sampled_candidates(config, micro.targets, spec["candidates"], cursor)
     assert crc(candidates) == expect["candidates_crc32"]
-    assert packer.at.cursors[spec["micro_batch"]] == expect["cursor_after"]
+    assert cursor == expect["cursor_after"]
 
     def losses(micro, training):
         work = trainer.loader.work([micro], plan, training)

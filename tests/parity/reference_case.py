@@ -64,7 +64,7 @@ def settings_88(spec):
     settings["loop_layers"] = "{}-{}".format(*loop["layers"])
     if "scheduled_steps" in spec:
         settings["steps"] = spec["scheduled_steps"] + spec["extension_steps"]
-    return settings | spec["model"]
+    return vars(tg.preset_config("full", "record88")) | settings | spec["model"]
 
 
 def settings_92(spec):
@@ -96,7 +96,7 @@ def forward_plan(case):
     """The trainer's own plan, at the end of stages that have the file's windows."""
     spec, unit = case.spec, case.config.window_unit
     stages = [
-        replace(tg.STAGES_92[0], short_window=short / unit, long_window=long / unit, duration=1)
+        replace(tg.RECORD_92.stages[0], short_window=short / unit, long_window=long / unit, duration=1)
         for short, long in spec["window_history"] + spec["window_history"][-1:]
     ]
     plan = tg.plan_step(config_of(spec, stages), case.config.steps - 1)

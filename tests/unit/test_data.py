@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -80,23 +81,29 @@ def test_split_trains_on_every_token_once_with_its_true_target(seed, tmp_path):
 
 def test_a_finer_cut_keeps_the_tokens_per_step():
     for parts in (1, 8, 12, 24, 64):
-        plan = tg.plan_step(tg.Config(micro_batches=parts), 500)
+        plan = tg.plan_step(replace(tg.preset_config("full", "record88"), micro_batches=parts), 500)
         assert len(plan.micro_tokens) == parts and sum(plan.micro_tokens) == 262_144
         assert all(count % 16 == 0 for count in plan.micro_tokens)
         assert max(plan.micro_tokens) - min(plan.micro_tokens) <= 16
 
 
-def test_candidates_hold_every_target_and_cycle_evenly(data):
-    config = toy_config(data=str(data), preset=["record92"], vocab_size=1024, candidates=(32, 64, 128))
-    packer, targets = tg.Packer(config, tg.find_shards(config, "train"), tg.Position()), np.array([3, 3, 500, 9])
-    sets = [packer.candidates(targets, 32) for _ in range(200)]
+def test_candidates_hold_every_target_and_cycle_evenly():
+    config = toy_config(preset=["record92"], vocab_size=1024, candidates=(32, 64, 128))
+    cursor = 0
+
+    def candidates(targets):
+        nonlocal cursor
+        chosen, cursor = tg.sampled_candidates(config, targets, 32, cursor)
+        return chosen
+
+    sets = [candidates(np.array([3, 3, 500, 9])) for _ in range(200)]
     assert all(len(set(s)) == 32 and {3, 9, 500} <= set(s) for s in sets)
     assert len({s.tobytes() for s in sets}) == 200
     fillers = np.delete(np.bincount(np.concatenate(sets), minlength=1024), [3, 9, 500])
     assert fillers.mean() / 2 < fillers.min() and fillers.max() < 2 * fillers.mean()  # random draws would miss some
-    assert packer.candidates(np.arange(32), 32).tolist() == list(range(32))
-    assert len(packer.candidates(np.arange(65), 32)) == 128
-    assert packer.candidates(np.arange(129), 32) is None
+    assert candidates(np.arange(32)).tolist() == list(range(32))
+    assert len(candidates(np.arange(65))) == 128
+    assert candidates(np.arange(129)) is None
 
 
 GOOD = learnable_tokens(0, 20_000)
@@ -177,7 +184,7 @@ def test_a_shard_that_is_scanned_in_parts_gives_the_same_batches(mode, data, mon
         return found, position
 
     whole = inputs()
-    monkeypatch.setattr(tg, "_SCAN_TOKENS", 17)  # shorter than many documents
+    monkeypatch.setattr(tg, "SCAN_TOKENS", 17)  # shorter than many documents
     assert inputs() == whole and whole[1].shard > 0
     packer = tg.Packer(config, tg.find_shards(config, "train"), tg.Position())
     assert (packer.scanned < 500) == (mode == "cut")

@@ -20,12 +20,13 @@ LOOP_FLAGS = [
     "--loop-layers 2-3", "--loop-min-passes 1", "--loop-backprop 1", "--loop-gate-init 0.5", "--loop-gate-rank 2",
     "--loop-norm rms", "--loop-carry restart", "--loop-start 0.5",
 ]  # fmt: skip
+ANVIL_FLAGS = ["--anvil-fast-beta 0.5", "--anvil-slow-beta 0.9", "--anvil-fast-share 0.8"]
 IGNORED = {
     "record88": [
         "--narrow-attention-scale 0.2", "--ngram-rows 500", "--mix-groups 2", "--slow-average-from 2",
         "--slow-tables-from 2", "--sampled-softmax", "--candidates 48 64 80", "--average-weights",
         "--long-average-steps 5", "--short-average-steps 40", "--short-average-rate 0.5", *LOOP_FLAGS,
-        "--expert-dim 8", "--pointer-dim 4",
+        "--expert-dim 8", "--pointer-dim 4", *ANVIL_FLAGS,
     ],
     "record92": ["--bigram-rows 500", "--expert-dim 8", "--pointer-dim 4", *LOOP_FLAGS],
     "pr391": ["--expert-dim 8"],
@@ -63,6 +64,15 @@ def outcome(data, recipe, flags=""):
     trainer = trainer_of(make_config(given))
     losses = take_steps(trainer, range(trainer.config.steps))
     return [*map(float, losses), trainer.validate(tg.validation_plan(trainer.config, trainer.config.steps))]
+
+
+@pytest.mark.parametrize("flags", ANVIL_FLAGS)
+def test_each_of_anvils_numbers_changes_the_losses_once_the_slow_average_has_joined_in(flags, data):
+    common = "--depth 2 --slow-average-from 3"
+    stock, changed = outcome(data, "pr393", common), outcome(data, "pr393", f"{common} {flags}")
+    if "slow" not in flags:  # the slow average has no part in the update before, but it does gate the decay
+        assert changed[:4] == stock[:4]
+    assert abs(changed[7] - stock[7]) > 1e-5
 
 
 @pytest.mark.slow
@@ -177,7 +187,7 @@ def test_weights_that_reach_the_clip_get_a_warning(fp8, clip, weight, warned):
     trainer.model.head.data[:32] = weight
     log, lines = RunLog(config, trainer.world), []
     log.line = lambda text, routine=False: lines.append(text)
-    log_validation(log, trainer, tg.Progress(), tg.validation_plan(config, 0), {"val_loss": 1.0})
+    log_validation(log, trainer, tg.validation_plan(config, 0), {"val_loss": 1.0})
     warning = "warning: FP8 clips 25% of the LM head's weights at 1.6; --set fp8_head.clip=false lets them grow"
     assert [line for line in lines if "warning" in line] == [warning] * warned
 

@@ -16,6 +16,7 @@ from looped_nanogpt.kernels.attention import blocked_attention
 from looped_nanogpt.kernels.fp8 import head_to_fp8, to_fp8
 from looped_nanogpt.kernels.loss import plain_loss, validation_loss
 from looped_nanogpt.run.settings import make_config
+from looped_nanogpt.source import full_source
 from looped_nanogpt.speed.choice import agree_on_kernels, select_kernels
 from looped_nanogpt.speed.fast import OPTION_NAMES, FastKernels
 from looped_nanogpt.speed.trials import adopt
@@ -109,7 +110,7 @@ def stand_in_for_flash(monkeypatch, extra_window=0):
     def flash(cu_seqlens, max_seqlen, window, version):
         return blocked(cu_seqlens, int(cu_seqlens[-1]), max_seqlen, window + extra_window)
 
-    monkeypatch.setattr(tg, "flash_attention", flash)
+    monkeypatch.setattr("looped_nanogpt.speed.fast.tuned_flash_attention", flash)
 
 
 def test_a_kernel_that_fails_or_disagrees_is_passed_over_with_the_reason(monkeypatch):
@@ -152,7 +153,7 @@ def test_flash_attention_3_never_splits_its_keys(version, takes_splits, called, 
     getattr(library, called).side_effect = lambda q, k, v, *args, **named: v
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", library.varlen_attn)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", library)
-    monkeypatch.setattr(tg, "_VARLEN_TAKES_SPLITS", takes_splits)
+    monkeypatch.setattr("looped_nanogpt.kernels.attention._VARLEN_TAKES_SPLITS", takes_splits)
     kernels = FastKernels(CPU, flash_attention=True, flash_attention_3=version == 3)
     kernels.attention(torch.tensor([0, 6], dtype=torch.int32), 6, 6, 4)(*torch.randn(3, 6, 2, 8))
     ((name, arguments, named),) = library.method_calls
@@ -168,8 +169,8 @@ def test_torch_compile_gets_no_options(monkeypatch):
 
     FastKernels(CPU, backend="inductor").run(function, torch.ones(2))
     compiler.assert_called_once_with(function, backend="inductor", dynamic=False)
-    assert tg.own_source().count("torch.compile(") == 1
-    assert "_inductor" not in tg.own_source() and "TORCHINDUCTOR" not in tg.own_source()
+    assert full_source().count("torch.compile(") == 1
+    assert "_inductor" not in full_source() and "TORCHINDUCTOR" not in full_source()
 
 
 def test_ranks_keep_only_the_kernels_that_all_have(monkeypatch):
@@ -234,7 +235,9 @@ MLP_EDITS = {
 @pytest.mark.parametrize("edit", MLP_EDITS)
 def test_only_the_stock_mlp_is_fused(edit, tmp_path):
     fork = load_fork(tmp_path, MLP_EDITS[edit])
-    assert fork._is_stock_mlp(fork.MLP(config_88())) == (edit == "none")
+    kernels = fork.FastKernels(CPU, triton_mlp=True)
+    kernels.adapt_to(fork.GPT(config_88(depth=2)))
+    assert kernels.triton_mlp == bool(kernels.fast_mlps) == (edit == "none")
 
 
 class LargestTensor(TorchDispatchMode):

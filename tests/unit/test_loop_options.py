@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import (
     VOCAB,
+    DenseExperts,
     batch_of,
     config_88,
     config_of,
@@ -163,7 +164,7 @@ def test_with_truncation_activations_do_not_grow_with_the_passes():
 @pytest.mark.parametrize("settings", [{"loop_gate": "gru"}, {"loop_norm": "rms", "loop_carry": "continue"}], ids=str)
 def test_the_options_are_causal(settings):
     trainer = opened_trainer(toy_config(preset=["recurrent"], loop_layers="2-8", loop_passes=3, **settings))
-    trainer.kernels.changed.add("experts")  # sorted by expert, a token's rounding would depend on the later ones
+    trainer.kernels.experts = DenseExperts().experts  # sorted, a token's rounding would depend on the later ones
     changed = np.concatenate((TOKENS[:40], (TOKENS[40:] + 1) % VOCAB))
     before, after = states(trainer), states(trainer, changed)
     assert torch.equal(after[:40], before[:40])

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import CPU, config_of, toy_config, toy_flags, trainer_of
+from support import CPU, NO_LOG, config_of, toy_config, toy_flags, trainer_of
 
 import train_gpt as tg
+from looped_nanogpt.run import hooks, start
 from looped_nanogpt.run.checkpoints import list_checkpoints, read_checkpoint
 from looped_nanogpt.run.log import RunLog
 from looped_nanogpt.run.start import full_run
@@ -50,7 +51,13 @@ def test_the_clock_counts_what_the_records_count(table, data, tmp_path, monkeypa
     time.charge(FastTrainer, "step", 1)
     time.charge(tg.Optimizer, "fetch_rows", 10)
     time.charge(tg, "prefix_table", 1000)
-    off_the_clock = (tg.World, "barrier"), (FastKernels, "val_losses"), (tg, "warm_up"), (tg, "save_checkpoint")
+    time.charge(start, "prefix_table", 1000)
+    off_the_clock = [
+        (tg.World, "barrier"),
+        (FastKernels, "val_losses"),
+        (FastTrainer, "warm_up"),
+        (hooks, "save_checkpoint"),
+    ]
     for owner, name in off_the_clock:
         time.charge(owner, name, 100_000)
 
@@ -83,6 +90,7 @@ def test_a_resumed_run_is_not_charged_for_the_prefix_table_again(data, tmp_path,
     time = FakeTime(monkeypatch)
     time.charge(FastTrainer, "step", 1)
     time.charge(tg, "prefix_table", 1000)
+    time.charge(start, "prefix_table", 1000)
     assert full_run(short_run(data, tmp_path, checkpoint_every=2)) == 0
     assert full_run(["--resume", str(tmp_path / "x" / "step_000002.pt"), "--run-id", "y"]) == 0
     assert read_checkpoint(tmp_path / "y" / "step_000004.pt")["progress"]["seconds"] == 1000 + 4
@@ -142,7 +150,7 @@ def test_weights_that_are_not_finite_are_never_saved(name, value, tmp_path):
     trainer = trainer_of(toy_config(preset=["record92"], depth=2, out=str(tmp_path), run_id="x"))
     trainer.model.get_parameter(name).data[-1, 3] = value  # no loss would show it while that row is not read
     with pytest.raises(tg.UsageError, match="the weights are not finite after step 2; nothing was saved"):
-        tg.save_checkpoint(trainer, tg.Progress(step=2), tg.Position(), {})
+        tg.save_checkpoint(trainer, NO_LOG, tg.Progress(step=2), tg.Position())
     assert not list(tmp_path.iterdir())
 
 
@@ -150,7 +158,7 @@ def test_weights_that_are_not_finite_are_never_saved(name, value, tmp_path):
     ("size", "lines"), [(9e9, []), (130e9, ["writing 121 GiB, which takes 11 minutes at 200 MB/s"])]
 )
 def test_a_large_checkpoint_is_announced(size, lines, monkeypatch):
-    monkeypatch.setattr(tg, "_checkpoint_bytes", lambda optimizer: size)
+    monkeypatch.setattr("looped_nanogpt.run.log.checkpoint_bytes", lambda optimizer: size)
     log, written = RunLog(toy_config(), tg.World(CPU)), []
     log.line = written.append
     log.announce_checkpoint(optimizer=None)

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from support import CPU
+from support import CPU, patch_everywhere
 
 import train_gpt as tg
 from looped_nanogpt.run.pair_mask import PairMaskBuilder
@@ -16,7 +16,7 @@ SMALL = tg.Config(vocab_size=VOCAB)
 
 @pytest.fixture
 def builder(monkeypatch):
-    monkeypatch.setattr(tg, "_gpt2_tokens", lambda folder: TOKENS)
+    patch_everywhere(monkeypatch, "gpt2_tokens", lambda folder: TOKENS)
     return PairMaskBuilder(SMALL, tg.World(CPU), notes=[])
 
 
@@ -43,8 +43,8 @@ def test_the_child_delivers_even_if_it_cannot_be_waited_for(builder, monkeypatch
     [("raise SystemExit(3)", 60, "ended with status 3|Broken pipe"), ("import time; time.sleep(500)", 1, "Timeout")],
 )
 def test_if_the_child_dies_or_hangs_the_run_builds_the_mask_itself(source, patience, reason, builder, monkeypatch):
-    monkeypatch.setattr(tg, "own_source", lambda: source)
-    monkeypatch.setattr(tg, "_MASK_PATIENCE", patience)
+    monkeypatch.setattr("looped_nanogpt.run.pair_mask.own_source", lambda: source)
+    monkeypatch.setattr("looped_nanogpt.run.pair_mask._MASK_PATIENCE", patience)
     assert banned_pairs(builder) == PAIRS
     assert any(part in builder.notes[0] for part in reason.split("|"))
     assert builder.child.wait(10) != 0

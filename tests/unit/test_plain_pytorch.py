@@ -4,8 +4,8 @@ import re
 
 import pytest
 import torch
-from forks import PAGE
-from support import batch_of, config_88, learnable_tokens, opened_trainer
+from forks import PAGE, write_fork
+from support import batch_of, config_88, learnable_tokens, opened_trainer, patch_everywhere, run
 
 import train_gpt as tg
 from looped_nanogpt.speed.fast import FastKernels
@@ -15,8 +15,15 @@ TOKENS = learnable_tokens(0, 65)
 
 def test_the_pages_example_trains_under_adamw():
     names = {}
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
+    exec(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[-1], names)
     assert names["losses"][-1] < 0.8 * names["losses"][0]
+
+
+def test_the_pages_way_to_import_a_fork_builds_the_package_on_it(tmp_path):
+    write_fork(tmp_path).rename(tmp_path / "my_fork.py")
+    example = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[0]
+    (tmp_path / "user.py").write_text(example + "assert issubclass(FastTrainer, my_fork.Trainer)\n")
+    run(tmp_path / "user.py")
 
 
 def test_building_a_model_leaves_the_random_generator_alone():
@@ -70,7 +77,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_stand_in_for_the_loss_has_autograds_gradients(change, reduce, monkeypatch):
     for name, value in CHANGES[change].items():
-        monkeypatch.setattr(tg, name, value)
+        patch_everywhere(monkeypatch, name, value)
     monkeypatch.setattr(FastKernels, "_chunk_rows", lambda *args, **named: 24)
     trainer = opened_trainer(config_88(depth=2, vocab_size=1000, softcap=15.0))
     assert ("fused training loss" in trainer.model.kernels.summary()) == (change not in ("none", "constant"))

@@ -11,6 +11,7 @@ from forks import load_fork
 from support import (
     CPU,
     SHARED,
+    STOCK,
     VOCAB,
     inputs_of,
     learnable_tokens,
@@ -111,7 +112,7 @@ def test_fusing_micro_batches_changes_no_loss_and_no_gradient():
 
 FORKS = {  # the edit, and what the log then says
     "mixture": (("clamp(min=1e-6)) + alpha * copied", "clamp(min=1e-6)) + alpha * copied**2"), "the fused validation"),
-    "experts": (("experts.up.flatten(0, 1))).square()", "experts.up.flatten(0, 1)))"), "a faster experts"),
+    "experts": (("F.relu(F.linear(x, up)).square()", "F.relu(F.linear(x, up))"), "a faster experts"),
     "copy_mass": (("(weights * right).sum(1), sink)", "(weights * right).sum(1) ** 2, sink)"), "a faster copy_mass"),
     "SampledHeadGrad": (("estimate = 4 * drawn[:, None]", "estimate = 2 * drawn[:, None]"), "the fused training"),
 }
@@ -132,22 +133,22 @@ def test_a_forks_edit_takes_effect_and_is_noted(name, tmp_path):
     assert f"not using {note}" in kernels.summary()
     got = loss_and_gradients(trainer, module=fork)
     assert_close(got, loss_and_gradients(trainer, fork.Kernels(), fork))
-    assert relative_error([got["head"]], [loss_and_gradients(trainer_in(tg))["head"]]) > 0.005
+    assert relative_error([got["head"]], [loss_and_gradients(trainer_in(STOCK))["head"]]) > 0.005
 
 
 @pytest.mark.parametrize(
     ("line", "clamp", "note"),
     [
-        ("torch.cat((self.q, self.k, self.v)))", ".clamp(-30, 30)", "the Triton QK-norm and RoPE"),
-        ("experts.up.flatten(0, 1)))", ".clamp(max=30)", "a faster experts"),
+        ("kernels.linear_qkv(x, weight)", ".clamp(-30, 30)", "the Triton QK-norm and RoPE"),
+        ("F.relu(F.linear(x, up))", ".clamp(max=30)", "a faster experts"),
         ("scores.masked_fill(~visible, -math.inf)", ".clamp(max=30)", "a faster copy_mass"),
     ],
 )
 def test_a_forks_far_clamp_is_noticed(line, clamp, note, tmp_path):
-    for module in (tg, load_fork(tmp_path, [(line, line + clamp)])):
+    for module in (STOCK, load_fork(tmp_path, [(line, line + clamp)])):
         kernels = module.FastKernels(CPU, triton_qkv=True)
         kernels.adapt_to(module.GPT(module.make_config(toy_settings(depth=3))))
-        assert (f"not using {note}" in kernels.summary()) == (module is not tg)
+        assert (f"not using {note}" in kernels.summary()) == (module is not STOCK)
 
 
 def test_a_prefix_weight_that_reaches_zero_within_a_stage_is_warmed_up():

@@ -28,12 +28,14 @@ from looped_nanogpt.run.start import full_run
 from looped_nanogpt.speed.choice import select_kernels
 
 SETTINGS = [item.name for item in fields(tg.Config) if item.name not in ("recipe", "size", "own_tokenizer")]
+LOOPED = tg.preset_config("full", "record88")  # record 88, with the plain loop
 
 
 def test_the_last_size_holds_and_flags_come_last():
     tiny = config_of("")
     assert tiny == config_of("--preset tiny") == config_of("--preset small --preset tiny")
-    assert config_of("--preset tiny --preset full --preset record88 --loop-passes 2") == tg.Config(device="cpu")
+    assert config_of("--preset tiny --preset full --preset record88 --loop-passes 2") == replace(LOOPED, device="cpu")
+    assert config_of("--preset tiny --preset full") == tg.Config(device="cpu", loop_layers="5")
     no_loop = dict(loop_passes=1, loop_gate="none", loop_layers=None, loop_carry="continue", loop_backprop=None)
     expected = replace(tiny, **no_loop, fit_memory=False, steps=77)
     assert config_of("--steps 77 --preset tiny --preset pr393") == expected
@@ -67,7 +69,13 @@ def test_the_order_of_presets_never_matters(size, recipe):
 
 
 def test_a_recipes_values_for_a_size_win_over_the_sizes_own():
-    assert (tg.SIZES["tiny"]["steps"], config_of("--preset record92 --preset tiny").steps) == (200, 174)
+    config = config_of("--preset record92 --preset tiny")
+    assert (tg.SIZES["tiny"]["ngram_rows"], config.ngram_rows) == (1_000_000, 110_000)
+
+
+def test_the_tiny_size_takes_a_share_of_each_recipes_steps():
+    steps = {recipe: config_of(f"--preset {recipe} --preset tiny").steps for recipe in tg.RECIPES}
+    assert steps == dict(pr393=153, pr391=150, record92=174, record88=200)
 
 
 @pytest.mark.parametrize("size", [None, *tg.SIZES])
@@ -260,15 +268,15 @@ def test_each_gpu_is_offered_only_what_it_has(capability, asked, monkeypatch):
         setattr(kernels, option, True)
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(tg, "adopt", adopt)
+    monkeypatch.setattr("looped_nanogpt.speed.choice.adopt", adopt)
     monkeypatch.setattr(tg.importlib.util, "find_spec", lambda name: None)  # no FlashAttention-3
-    kernels = select_kernels(tg.Config(compile=False), torch.device("cuda"))
+    kernels = select_kernels(replace(LOOPED, compile=False), torch.device("cuda"))
     assert tried == asked
     assert kernels.dtype == (torch.bfloat16 if "flash_attention" in asked else torch.float32)
 
     tried.clear()
     off = dict.fromkeys(("triton_loss", "triton_mlp", "triton_transpose", "flash_attention", "cuda_graphs"), False)
-    assert not select_kernels(tg.Config(compile=False, **off), torch.device("cuda")).cuda_graphs
+    assert not select_kernels(replace(LOOPED, compile=False, **off), torch.device("cuda")).cuda_graphs
     assert tried == asked & {"fp8"}
 
 
