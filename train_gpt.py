@@ -2154,8 +2154,8 @@ class Kernels:
         def expert(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
             return F.relu(F.linear(x, up)).square() @ down
 
-        # To give each expert only its own tokens, the host must count them. Training on a GPU cannot wait for that.
-        if experts.training and not x.is_cpu:
+        # To give each expert only its own tokens, the host must count them. A GPU should not wait for that.
+        if not x.is_cpu:
             chosen = [(choice == i)[:, None] for i in range(len(weights))]  # each (T, 1)
             outputs = (mask * expert(x, *pair) for mask, pair in zip(chosen, weights, strict=True))
             return functools.reduce(torch.add, outputs)

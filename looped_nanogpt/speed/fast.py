@@ -38,7 +38,7 @@ from looped_nanogpt.kernels.mlp import fp8_mlp_op, fused_mlp_op
 from looped_nanogpt.kernels.pointer import tiled_pointer_op
 from looped_nanogpt.kernels.qkv import fp8_qkv_op, fp8_qkv_with_rope_op
 from looped_nanogpt.kernels.registry import register_operators
-from looped_nanogpt.speed.forks import changed_ways, flash_branch_has_changed, is_stock_mlp
+from looped_nanogpt.speed.forks import changed_ways, flash_branch_has_changed, is_stock_mlp, refuse_bypassed_edits
 from train_gpt import (
     GPT,
     MLP,
@@ -128,6 +128,7 @@ class FastKernels(CompiledKernels):
 
     def adapt_to(self, model: GPT) -> None:
         """Drop each faster way whose definition a fork has changed, and note why."""
+        refuse_bypassed_edits()
         reasons = changed_ways(model)
         if model.config.softcap > LARGEST_FUSED_SOFTCAP:
             reasons |= dict.fromkeys(("training", "validation"), f"it takes a softcap up to {LARGEST_FUSED_SOFTCAP}")

@@ -39,6 +39,8 @@ STANDS_FOR = {
 FOLLOWED = {"CAP_SHIFT", "CAP_WIDTH"}  # the faster ways read these themselves
 
 
+# The script's CompiledKernels has its own form of these two, which FastKernels replaces.
+CHUNKED_LOSSES = "CompiledKernels.train_losses", "CompiledKernels.val_losses"
 FLASH_BRANCH = "Kernels.attention.flash"
 
 
@@ -126,11 +128,22 @@ def checksums(way: str) -> dict[str, str]:
 def all_checksums() -> dict[str, str]:
     """For the stock script, these are CHECKSUMS."""
     found = {name: checksum for way in STANDS_FOR for name, checksum in checksums(way).items()}
-    return dict(sorted((found | {FLASH_BRANCH: _checksum(FLASH_BRANCH, set())}).items()))
+    found |= {name: _checksum(name, set()) for name in (FLASH_BRANCH, *CHUNKED_LOSSES)}
+    return dict(sorted(found.items()))
 
 
 def flash_branch_has_changed() -> bool:
     return _checksum(FLASH_BRANCH, set()) not in (CHECKSUMS[FLASH_BRANCH], "unknown")
+
+
+def refuse_bypassed_edits() -> None:
+    """The faster ways stand for the methods of Kernels, and would pass over a fork's own form in CompiledKernels."""
+    for methods in STANDS_FOR.values():
+        definition = methods.split()[0]
+        override = f"Compiled{definition}"
+        if definition.partition(".")[2] in vars(train_gpt.CompiledKernels):
+            stock = _checksum(override, set()) == CHECKSUMS.get(override)
+            train_gpt.require(stock, f"the package would bypass your {override}; edit {definition}, or pass --alone")
 
 
 def changed_ways(model: GPT) -> dict[str, str]:

@@ -3,6 +3,8 @@
 CHECKSUMS = {
     "Attention.project": "fa846e54",
     "Attention.qkv": "f06d5423",
+    "CompiledKernels.train_losses": "010e6f69",
+    "CompiledKernels.val_losses": "2cc37c1d",
     "F": "27b70c43",
     "GPT.logits": "5d1e1b80",
     "GPT.train_losses": "b77066ed",
@@ -10,7 +12,7 @@ CHECKSUMS = {
     "Kernels.attention": "5c5f9cda",
     "Kernels.attention.flash": "6fa6b693",
     "Kernels.copy_mass": "f75f4e35",
-    "Kernels.experts": "6ec2ccd3",
+    "Kernels.experts": "ddb9da6c",
     "Kernels.fused": "d07319ec",
     "Kernels.linear": "77395782",
     "Kernels.linear_qkv": "c381891c",

@@ -98,3 +98,7 @@ def test_a_fork_that_the_package_cannot_serve_stops_and_is_offered_to_go_alone(o
     assert named in line and "--alone" in line
     run(fork, *flags, "--alone", cwd=ROOT)
     assert 4 in val_losses(tmp_path / "x.txt")
+
+
+def test_run_sh_refuses_to_go_alone():
+    assert "start train_gpt.py yourself" in run("tools/node/launch.py", "--alone", status=1).stderr

@@ -228,3 +228,19 @@ def test_the_branch_of_attention_that_was_edited_is_the_one_that_runs(edits, use
     trials._exercise_attention(kernels)
     assert seen == scales and f"attention={used}" in kernels.summary()
     assert ("not using a faster attention (Kernels.attention has changed)" in kernels.summary()) == bool(edits)
+
+
+@pytest.mark.parametrize(
+    ("edit", "name"),
+    [
+        (
+            ("    def compiled(self", "    def linear(self, x, w):\n        return x @ w.T\n\n    def compiled(self"),
+            "linear",
+        ),
+        (("use_reentrant=False) for", "use_reentrant=False).clamp(max=9) for"), "train_losses"),
+    ],
+)
+def test_an_edit_of_compiled_kernels_that_the_package_would_bypass_is_an_error(edit, name, tmp_path):
+    fork = load_fork(tmp_path, [edit])
+    with pytest.raises(fork.UsageError, match=f"would bypass your CompiledKernels.{name}; edit Kernels.{name}"):
+        fork.refuse_bypassed_edits()
