@@ -53,13 +53,14 @@ def test_its_model_is_masked_scored_sampled_exported_and_fine_tuned(alone, tmp_p
     assert "\npair mask: applied" in log.read_text()
     model, final_loss = tmp_path / "x", val_losses(log)[4]
 
-    (score,) = json.loads(run("tools/evaluate.py", model, "--json").stdout)
+    (score,) = json.loads(run("tools/evaluate.py", model, "--data", data, "--json").stdout)
     assert score["val_loss"] == pytest.approx(final_loss, abs=1e-4)
     assert run("tools/sample.py", model, "--prompt", "The", "--tokens", 3).stdout.startswith("The")
     run("tools/export.py", model, "--out", tmp_path / "exported")
     assert (tmp_path / "exported" / "config.json").exists()
 
-    run("train_gpt.py", "--init-from", model, "--set", "pair_mask=false", "--out", tmp_path, "--run-id", "tuned")
+    places = "--data", data, "--out", tmp_path, "--run-id", "tuned"
+    run("train_gpt.py", "--init-from", model, "--set", "pair_mask=false", *places)
     assert val_losses(tmp_path / "tuned.txt")[0] == pytest.approx(score["unmasked_val_loss"], abs=1e-4)
     assert "without the package" in run("train_gpt.py", "--resume", model, status=1).stderr
 
@@ -88,7 +89,7 @@ def test_it_refuses_bad_input_in_one_line_and_overwrites_no_run(alone, data, tmp
 
 @pytest.mark.parametrize(
     ("old", "new", "named"),
-    [("cycle_steps", "steps_in_cycle", "cycle_steps"), ("INTERFACE = 1", "INTERFACE = 0", "= 0")],
+    [("is_table", "is_an_embedding", "is_table"), ("INTERFACE = 1", "INTERFACE = 0", "= 0")],
 )
 def test_a_fork_that_the_package_cannot_serve_stops_and_is_offered_to_go_alone(old, new, named, data, tmp_path):
     fork = tmp_path / "fork.py"

@@ -94,6 +94,9 @@ def test_a_softmax_that_is_first_met_in_mid_run_compiles_outside_a_capture(tmp_p
     write_shard(tmp_path / "train_0.bin", documents(1100, 999) + documents(1200, 40) + documents(20_000, 999))
     write_shard(tmp_path / "val_0.bin", documents(2000, 999))
     flags = f"--preset record92 --depth 2 --steps 6 --candidates 96 512 768 --no-flash-attention --data {tmp_path}"
+    # Blocked attention reaches no further than the longest document, which a graph's padding lengthens. With windows
+    # shorter than the documents, both runs sum over the same keys, and so round alike.
+    flags += " --windows 8 16"
     run_check(f"{flags} --vocab-size 1000 --long-documents cut --no-whole-steps", "--exact")
 
 
