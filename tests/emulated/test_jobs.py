@@ -84,7 +84,7 @@ def test_one_gpu_trains_with_no_process_group(tmp_path):
 
 def test_a_vocabulary_past_16_bits_agrees_with_the_cpu(tmp_path):
     shards = multilingual_shards(tmp_path)
-    run_check(f"--preset pr393 --depth 2 --no-compile --steps 4 --data {shards} --repeat-data --val-tokens 256")
+    run_check(f"--preset pr393 --depth 4 --no-compile --steps 4 --data {shards} --repeat-data --val-tokens 256")
 
 
 def test_clipped_gradients_agree_with_the_cpu_on_two_ranks():
