@@ -380,7 +380,7 @@ class Group:
     wd_mul: float = 0  # multiplies --muon-weight-decay or --adam-weight-decay
     float32: bool = False  # stored in float32 even when the rest is in bfloat16
     slows: bool = False  # from --slow-tables-from on: half as many updates, with squared betas and twice the decay
-    sparse: bool = False  # the model reads only the rows of the input's tokens, so only those travel between GPUs
+    sparse: bool = False  # the model reads only the input's tokens' rows, so the package sends only those between GPUs
     blend: str | None = None  # how their final weights are averaged: a key of the recipe's blends
 
 
@@ -2627,7 +2627,7 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, ho
 
         plans = (plan_step(config, step) for step in range(progress.step, config.steps))
         for plan, work, next_position in trainer.loader.training(plans, position):
-            loss = trainer.step(work, plan, hooks.watcher(plan))
+            loss = trainer.step(work, plan)
             progress.step += 1
             log.step(progress.step, clock.read())
             wants_pause = hooks.stepped(plan, loss, clock.read())
@@ -2668,14 +2668,17 @@ class Trainer:
         self.loader = loader
         self.notes: list[str] = []  # warnings and fallbacks that have yet to be logged
         self.model = GPT(config, kernels, world.size)
-        self.optimizer = Optimizer(config, self.model, world, kernels)  # applies UPDATE_RULES, as the groups say
+        self.optimizer = self.new_optimizer()  # applies UPDATE_RULES, as the groups say
 
-    def step(self, work: LocalBatches, plan: Plan, watcher: Watcher | None = None) -> Tensor:
+    def new_optimizer(self) -> Optimizer:
+        return Optimizer(self.config, self.model, self.world, self.kernels)
+
+    def step(self, work: LocalBatches, plan: Plan) -> Tensor:
         """One training step. Returns this rank's part of the mean loss, and does not wait for the GPU."""
         ngram_rows = self.optimizer.fetch_rows(work)
         loss = self.accumulate(work, plan, ngram_rows)
         # Each .grad is still this rank's alone here, and Adam's add up over two steps. So to clip, use --grad-clip.
-        self.optimizer.step(plan, watcher)  # also zeroes the gradients that it has used
+        self.optimizer.step(plan)  # also zeroes the gradients that it has used
         return loss / sum(plan.micro_tokens)
 
     def accumulate(self, work: LocalBatches, plan: Plan, ngram_rows: Tensor | None) -> Tensor:
@@ -2771,10 +2774,6 @@ class Hooks:
 
     def started(self) -> None:
         """The clock has begun to run."""
-
-    def watcher(self, plan: Plan) -> Watcher | None:
-        """Whoever wants to see this step's gradients and updates."""
-        return None
 
     def stepped(self, plan: Plan, loss: Tensor, seconds: float) -> bool:
         """This is on the clock, so it must not wait for the GPU. Returns whether it wants a pause."""
@@ -2902,11 +2901,6 @@ class CompiledKernels(Kernels):
         """Kernels.copy_mass reads its bounds from the device, which would break that graph. So it runs afterwards."""
         return False
 
-    @property
-    def sums_in_float16(self) -> bool:
-        """Can `lookup` add the n-gram rows' gradients to float16 sums? See RowBank."""
-        return False
-
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, compiled for fixed shapes."""
         return _compiled(function, self.backend) if self.backend else function
@@ -2914,7 +2908,7 @@ class CompiledKernels(Kernels):
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the function, compiled for any length of its arguments' first axis."""
         if self.backend:
-            _mark_lengths_dynamic(args)
+            mark_lengths_dynamic(args)
         return self.compiled(function)(*args)
 
     def fused(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -2935,9 +2929,9 @@ class CompiledKernels(Kernels):
         floats = {name: x for name, x in plan._asdict().items() if isinstance(x, float)}
         tensors: dict[str, Any] = {name: torch.full((), x, device=self.device) for name, x in floats.items()}
         plan = plan._replace(**tensors)
-        _mark_lengths_dynamic([part for name, part in batch._asdict().items() if not name.endswith("frequencies")])
-        if model.ngram and tables.hashed is not None:
-            _mark_lengths_dynamic([tables.hashed, grad_sums(tables.hashed)])
+        mark_lengths_dynamic([part for name, part in batch._asdict().items() if not name.endswith("frequencies")])
+        if model.ngram:
+            mark_lengths_dynamic(tables.hashed)
 
         graph = self.compiled(_traced_features)
         if not model.pointer or self.compiles_pointer:
@@ -2981,7 +2975,7 @@ def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
     return torch.compile(function, backend=backend, dynamic=False)  # the speedrun's rules allow no further options
 
 
-def _mark_lengths_dynamic(arguments: Any) -> None:
+def mark_lengths_dynamic(arguments: Any) -> None:
     """Have torch.compile build one graph for any length of these tensors' first axis."""
     dynamo = importlib.import_module("torch._dynamo")
     for leaf in torch.utils._pytree.tree_leaves(arguments):
@@ -3093,25 +3087,6 @@ class World:
             raise outcome[0]
         return outcome[0]
 
-    def on_each(self, action: Callable[[], Any]) -> Any:
-        """Do something on every rank. If it fails on any, it fails on all, so that none is left waiting."""
-        result, problem = None, ""
-        try:
-            result = action()
-        except (UsageError, OSError) as error:
-            if self.size == 1:
-                raise
-            problem = str(error)
-        if self.size > 1:
-            table = np.zeros((self.size, 1024), np.uint8)
-            text = np.frombuffer(problem.encode(errors="replace")[:1024], np.uint8)
-            table[self.rank, : len(text)] = text
-            rows = self.all_reduce(torch.tensor(table, device=self.device)).cpu().numpy()
-            problems = [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
-            for rank, problem in enumerate(problems):
-                require(not problem, problem if len(set(problems)) == 1 else f"rank {rank}: {problem}")
-        return result
-
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
@@ -3144,8 +3119,6 @@ class Bank:
     `weights` and `grads` hold every unit, and the parameters are views of them. `weight`, `grad` and `state` hold
     this rank's shard. An update is: reduce-scatter the gradients, apply the rule to the shard, all-gather the weights.
     """
-
-    replays: Any = None  # the package sets this, to replay the update as a CUDA graph
 
     def __init__(
         self, members: dict[str, tuple[Tensor, Group]], unit: Sequence[int], sharded: bool,
@@ -3225,7 +3198,7 @@ class Bank:
     def slowdown(self, plan: Plan) -> int:
         return int(plan.slowdown) if self.slows else 1
 
-    def _numbers(self, plan: Plan) -> Tensor:
+    def numbers(self, plan: Plan) -> Tensor:
         """All that changes from update to update, in one copy: StepScalars and the biases, aligned to 16 bytes."""
         units = len(self.beta1)
         slowdown = self.slowdown(plan)
@@ -3256,22 +3229,12 @@ class Bank:
     def clear_grads(self) -> None:
         self.grads.zero_()
 
-    def update(self, plan: Plan, measure: bool = False) -> Sequence[Tensor]:
-        """Apply the rule. With `measure`, returns the gradient that it was given and the change that it made."""
+    def update(self, plan: Plan, numbers: Tensor) -> None:
+        """Apply the rule, with that plan's `numbers`."""
         # For a few small matrices, a CPU would take longer to compile the rule than it could ever win back.
         too_small = self.weight.is_cpu and self.rule.takes == "matrices" and self.weight.numel() < 2**18
         step = self.rule.step if too_small else self.kernels.compiled(self.rule.step)
-
-        def apply(numbers: Tensor) -> Tensor:
-            step(*self._rule_arguments(plan, numbers, self.weight, self.master, self.grad, self.state))
-            return self.weight
-
-        before = self.master.clone() if measure else None
-        if self.replays is None:
-            apply(self._numbers(plan))
-        else:
-            self.replays.run((self, self.slowdown(plan)), apply, self._numbers(plan))
-        return () if before is None else (self.grad, before.sub_(self.master))
+        step(*self._rule_arguments(plan, numbers, self.weight, self.master, self.grad, self.state))
 
     @contextlib.contextmanager
     def restoring(self, weights: bool = True) -> Iterator[None]:
@@ -3332,10 +3295,10 @@ class Route(NamedTuple):
     sent: list[int]
     received: list[int]
     wanted: Any = None  # the distinct rows that this rank reads, by owner: their places in the shards, end to end
-    tokens: Any = None  # a Route for the tables that have a row for each token id
+    tokens: Any = None  # the package adds a Route for the groups that are `sparse`
 
 
-def _sources(rows: Tensor, count: int, sent: list[int]) -> Tensor:
+def row_sources(rows: Tensor, count: int, sent: list[int]) -> Tensor:
     """(count, ranks): where each rank's gradient for each row has arrived, or -1. `rows` are those of the arrivals."""
     sources = torch.full((count * len(sent),), -1, dtype=torch.int32, device=rows.device)
     places = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
@@ -3343,18 +3306,14 @@ def _sources(rows: Tensor, count: int, sent: list[int]) -> Tensor:
     return sources.scatter_(0, torch.add(senders, rows, alpha=len(sent)), places).view(count, len(sent))
 
 
-def _sum_rows(arrived: Tensor, sources: Tensor) -> Tensor:
+def sum_rows(arrived: Tensor, sources: Tensor) -> Tensor:
     """Each row gathers its own terms. That takes no atomic additions, and so no zeros to add to."""
     terms = (torch.where(place >= 0, arrived[place[:, 0].clamp(min=0)].float(), 0) for place in sources.split(1, 1))
     return functools.reduce(torch.add, terms)
 
 
-def _sum_rows_into(out: Tensor, arrived: Tensor, sources: Tensor) -> None:
-    out.copy_(_sum_rows(arrived, sources) if len(arrived) else torch.zeros_like(out))
-
-
 def _squared_row_norms(arrived: Tensor, sources: Tensor) -> Tensor:
-    return _sum_rows(arrived, sources).square().sum(1)
+    return sum_rows(arrived, sources).square().sum(1)
 
 
 def _updated_rows(
@@ -3363,68 +3322,8 @@ def _updated_rows(
     """New values for some rows of a table. `arguments` are the rule's, but for the weights and their gradient."""
     p, config, now = arguments
     weight = table[rows]
-    step(p._replace(weight=weight, master=weight, grad=_sum_rows(arrived, sources)), config, now)
+    step(p._replace(weight=weight, master=weight, grad=sum_rows(arrived, sources)), config, now)
     return weight
-
-
-def _measured_rows(table: Tensor, rows: Tensor, arrived: Tensor, sources: Tensor, new: Tensor) -> Sequence[Tensor]:
-    """For each row, the norm of its gradient and that of its change."""
-    return [x.float().norm(dim=1, keepdim=True) for x in (_sum_rows(arrived, sources), table[rows] - new)]
-
-
-class _SparseBank(Bank):
-    """A table with a row for each token id, of which only the rows in use travel, in both directions.
-
-    Every rank has a whole copy. But the rows of other ranks' shards are up to date only once they have been fetched.
-    """
-
-    route: Route | None = None  # of this cycle. Without one, the table travels whole
-    arrived: Tensor | None = None  # the ranks' gradients for this rank's rows, until they are summed
-    stale = False
-
-    def fetch(self, route: Route | None) -> Any:
-        """Start to bring this cycle's rows up to date or, without a route, all rows. Returns what finishes that."""
-        if route is None and self.stale:
-            wait([self.gather()])
-        if not torch.is_grad_enabled() or route is self.route:
-            return None
-        self.route = route
-        if route is None or not self.stale:
-            return None
-        served = self.weight.index_select(0, route.served.distinct[route.served.inverse])
-        rows, transfer = self.world.start_exchange(served, route.sent, route.received)
-
-        def finish() -> None:
-            wait([transfer])
-            self.weights.data.index_copy_(0, route.wanted, rows)
-
-        return finish
-
-    def reduce(self) -> Any:
-        if self.route is None:
-            return super().reduce()
-        used = self.grads.index_select(0, self.route.wanted)
-        self.arrived, transfer = self.world.start_exchange(used, self.route.received, self.route.sent)
-        return transfer
-
-    def _sum_arrivals(self) -> None:
-        if self.route is not None and self.arrived is not None:
-            rows = self.route.served.distinct[self.route.served.inverse]
-            self.run(_sum_rows_into, self.grad, self.arrived, _sources(rows, len(self.grad), self.route.sent))
-            self.arrived = None
-
-    def squared_grad_norm(self) -> Tensor:
-        self._sum_arrivals()
-        return super().squared_grad_norm()
-
-    def update(self, plan: Plan, measure: bool = False) -> Sequence[Tensor]:
-        self._sum_arrivals()
-        self.stale = True
-        return super().update(plan, measure)
-
-    def gather(self) -> Any:
-        self.stale = False
-        return super().gather()
 
 
 def interleaved_row(rows: Any, ranks: int, shard: int) -> Any:
@@ -3449,74 +3348,36 @@ class RowBank(Bank):
         (table,) = self.parameters.values()
         self.weight = table.detach()
         self.own = slice(0, len(table))
-        self._buffer = self.weight[:0]  # for the fetched rows
         self.mid_cycle = False  # there are gradients that wait for the next update
-        self.carried: list[tuple[Tensor, Tensor]] = []  # such gradients from a checkpoint, as (rows, values)
 
     def new_state(self) -> dict[str, Tensor]:
         shapes = self.rule.state(torch.zeros(1, *self.unit))  # zeros of the whole table's shape might not fit
         return {key: self.zeros(*state.shape[1:]) for key, state in shapes.items()}
 
-    def _buffer_for(self, rows: int) -> Tensor:
-        """For the package's CUDA graphs, which need the fetched rows at the same address in every cycle."""
-        if len(self._buffer) < rows or not self._buffer.requires_grad:
-            length = max(rows, most_rows_in_use(self.config, self.world.size))
-            self._buffer = self._trainable(self.weight.new_zeros(length, *self.unit))
-        return self._buffer
-
-    def _trainable(self, rows: Tensor) -> Tensor:
-        """The fetched rows, with zeros for their gradients to add up in.
-
-        The package's lookup on a GPU takes float16, as in record 92. A common n-gram has a thousand terms in a cycle,
-        which bfloat16 could take only after a pass that sums them in float32.
-        """
-        leaf: Any = rows.detach().requires_grad_()
-        if self.kernels.sums_in_float16:
-            leaf.float16_sums = torch.zeros_like(rows, dtype=torch.float16)
-        else:
-            leaf.grad = torch.zeros_like(rows)
-        return leaf
-
     def fetch(self, route: Route) -> tuple[Tensor, Any]:
-        """Start to fetch the rows that this rank's micro-batches read. Returns them, and something to wait for.
-
-        Their gradients add up in that tensor's grad_sums.
-        """
-        training = torch.is_grad_enabled()
-        if training and self.mid_cycle:
-            require(
-                route is self.route, "the steps of one cycle of the n-gram table must come from one Loader.training"
-            )
+        """Start to fetch the rows that this rank's micro-batches read. Returns them, and something to wait for."""
+        if not torch.is_grad_enabled():  # a validation may come in the middle of a cycle, and leaves that as it is
+            return self.exchange_rows(route)
+        if self.mid_cycle:
+            require(route is self.route, "the steps of a cycle of the n-gram table must come from one Loader.training")
             return self.rows_in_use, None
-
-        count = sum(route.received)
-        kept = self._buffer_for(count) if training and self.kernels.cuda_graphs else None
-        served = self.weight.index_select(0, route.served.distinct[route.served.inverse])
-        out = None if kept is None else kept.data[:count]
-        rows, transfer = self.world.start_exchange(served, route.sent, route.received, out)
-        if not training:  # a validation may come in the middle of a cycle, and leaves that as it is
-            return rows, transfer
-        self._begin_cycle(route, self._trainable(rows) if kept is None else kept)
+        self.route = route
+        self.rows_in_use, transfer = self.begin_cycle(route)
         return self.rows_in_use, transfer
 
-    def _begin_cycle(self, route: Route, rows: Tensor) -> None:
-        self.route = route
-        self.rows_in_use = rows
-        if rows is self._buffer:  # it still has the last cycle's
-            self.rows_grad().zero_()
-        while self.carried:
-            carried, values = self.carried.pop(0)
-            slots = torch.searchsorted(
-                route.wanted, interleaved_row(carried.to(rows.device), self.world.size, len(self.weight))
-            )
-            self.rows_grad().index_add_(0, slots, values.to(self.rows_grad()))
+    def exchange_rows(self, route: Route, out: Tensor | None = None) -> tuple[Tensor, Any]:
+        served = self.weight.index_select(0, route.served.distinct[route.served.inverse])
+        return self.world.start_exchange(served, route.sent, route.received, out)
 
-    def rows_grad(self) -> Tensor:
-        sums, others = grad_sums(self.rows_in_use), self.rows_in_use.grad
-        if others is not None and others is not sums:  # a fork has read the rows by another way than Kernels.lookup
-            sums += others
-            others.zero_()
-        return sums[: sum(self.route.received)]
+    def begin_cycle(self, route: Route) -> tuple[Tensor, Any]:
+        """exchange_rows, as a leaf in which the cycle's gradients add up."""
+        rows, transfer = self.exchange_rows(route)
+        leaf = rows.detach().requires_grad_()
+        leaf.grad = torch.zeros_like(rows)
+        return leaf, transfer
+
+    def rows_grad(self) -> Any:
+        return self.rows_in_use.grad
 
     def clear_grads(self) -> None:
         self.mid_cycle = False
@@ -3528,24 +3389,25 @@ class RowBank(Bank):
 
     def squared_grad_norm(self) -> Tensor:
         rows, inverse = self.route.served
-        return self.run(_squared_row_norms, self.grads, _sources(inverse, len(rows), self.route.sent)).sum()
+        return self.run(_squared_row_norms, self.grads, row_sources(inverse, len(rows), self.route.sent)).sum()
 
     def scale_grad(self, factor: Tensor) -> None:
         self.grads.mul_(factor)
 
-    def update(self, plan: Plan, measure: bool = False) -> Sequence[Tensor]:
+    def update(self, plan: Plan, numbers: Tensor) -> None:
         rows, inverse = self.route.served
-        sources = _sources(inverse, len(rows), self.route.sent)
+        sources = row_sources(inverse, len(rows), self.route.sent)
         state = {key: tensor.index_select(0, rows) for key, tensor in self.state.items()}
         unused: Any = None
-        arguments = self._rule_arguments(plan, self._numbers(plan), unused, unused, unused, state)
+        arguments = self._rule_arguments(plan, numbers, unused, unused, unused, state)
         weight = self.run(_updated_rows, self.rule.step, self.weight, rows, self.grads, sources, arguments)
-        measured = self.run(_measured_rows, self.weight, rows, self.grads, sources, weight) if measure else ()
-        # Not compiled: to tune a kernel that changes a tensor, Inductor first copies all of it, if need be to the host.
+        self.store(rows, sources, weight, state)
+
+    def store(self, rows: Tensor, sources: Tensor, weight: Tensor, state: dict[str, Tensor]) -> None:
+        """Not compiled: to tune a kernel that changes a tensor, Inductor first copies all of it."""
         self.weight.index_copy_(0, rows, weight)
         for key, tensor in self.state.items():
             tensor.index_copy_(0, rows, state[key])
-        return measured
 
     def gather(self) -> None:
         pass
@@ -3553,22 +3415,6 @@ class RowBank(Bank):
     def join(self, own: Tensor) -> Tensor:
         shares = self.world.join(own).unflatten(0, (self.world.size, len(own) if self.world.rank == 0 else 0))
         return shares.transpose(0, 1).flatten(0, 1).contiguous()  # in the table's order
-
-
-def grad_sums(table: Tensor) -> Any:
-    """Where the gradients of a table's rows add up: table.grad, unless RowBank has given it `float16_sums`.
-
-    Those are an attribute of their own because torch.compile refuses a .grad of another dtype.
-    """
-    return table.float16_sums if hasattr(table, "float16_sums") else table.grad
-
-
-def most_rows_in_use(config: Config, ranks: int) -> int:
-    """Rows of the n-gram table that one rank may need in one cycle: one for each hash of each token."""
-    group = group_of("ngram.table", config.recipe.groups)
-    steps = UPDATE_RULES[group.optimizer].every * (2 if group.slows else 1)
-    longest = max(max(micro_batch_lengths(config, stage)) for stage in config.recipe.stages)
-    return min(config.ngram_rows, len(config.recipe.hashes) * steps * longest * math.ceil(config.micro_batches / ranks))
 
 
 def is_table(name: str, parameter: Tensor) -> bool:
@@ -3583,12 +3429,13 @@ def matching_groups(name: str, groups: dict[str, Group]) -> list[str]:
     return [key for key, group in groups.items() if is_among(name, group.members)]
 
 
-def _group_or_none(name: str, groups: dict[str, Group]) -> Group | None:
+def group_or_none(name: str, groups: dict[str, Group]) -> Group | None:
     return next((groups[key] for key in matching_groups(name, groups)), None)
 
 
 def group_of(name: str, groups: dict[str, Group]) -> Group:
     found = matching_groups(name, groups)
+    require(found, f"the parameter {name} has no optimizer group; add a Group for it to the recipe's")
     require(len(found) == 1, f"the parameter {name} matches {len(found)} groups, and must match one: {found}")
     return groups[found[0]]
 
@@ -3599,7 +3446,7 @@ def move_and_cast(model: GPT) -> None:
     if model.kernels.dtype != torch.float32:
         groups = model.config.recipe.groups
         for name, parameter in model.named_parameters():
-            group = _group_or_none(name, groups)
+            group = group_or_none(name, groups)
             if group is None or not group.float32:
                 parameter.data = parameter.data.to(model.kernels.dtype)
 
@@ -3624,17 +3471,9 @@ def _layout(model: GPT, name: str, parameter: Tensor, group: Group) -> tuple[typ
         if name.endswith((".q", ".k")) and shape[0] % (2 * head_dim) == 0:
             shape = 2 * head_dim, shape[1]
         return MatrixBank, shape, name if is_table(name, parameter) else "shared"
-    if group.sparse:
-        require(
-            shape[:1] == (model.config.padded_vocab,), f"the recipe calls {name} sparse, but it has no row per token"
-        )
-        return _SparseBank, shape[1:], name
-    if is_table(name, parameter) or (len(shape) == 2 and parameter.numel() >= 2**18):
+    if group.sparse or is_table(name, parameter) or (len(shape) == 2 and parameter.numel() >= 2**18):
         return Bank, shape[1:], name
     return Bank, (8,), None  # the small ones share an all-reduce. 8 elements keep each aligned to 16 bytes
-
-
-Watcher = Callable[[Bank, Tensor, Tensor], None]  # is given a bank, the gradient that it applied, and its change
 
 
 class Optimizer:
@@ -3643,7 +3482,6 @@ class Optimizer:
     def __init__(self, config: Config, model: GPT, world: World, kernels: CompiledKernels) -> None:
         self.config = config
         self.world = world
-        _require_a_group_for_each(model)
         layouts: dict[tuple[Any, ...], dict[str, tuple[Tensor, Group]]] = {}
         for name, parameter in model.named_parameters():
             group = group_of(name, config.recipe.groups)
@@ -3651,7 +3489,7 @@ class Optimizer:
             key = *_layout(model, name, parameter, group), group.optimizer, group.slows, parameter.dtype, blend
             layouts.setdefault(key, {})[name] = parameter, group
         banks = [
-            kind(members, unit, tag is not None, config, kernels, world)
+            self.bank_type(kind, members)(members, unit, tag is not None, config, kernels, world)
             for (kind, unit, tag, *_), members in layouts.items()
         ]
         # Muon goes first: its arithmetic then hides the tables' long transfers. Nothing hides the first transfer or the
@@ -3665,27 +3503,29 @@ class Optimizer:
         self.rows = next((bank for bank in banks if isinstance(bank, RowBank)), None)
         if self.rows:
             self.rows.shapes = dict.fromkeys(self.rows.shapes, (config.ngram_rows, config.table_dim))
-        self.sparse = [bank for bank in banks if isinstance(bank, _SparseBank)]
 
         self.blend_of: dict[Bank, str] = {bank: key[-1] for bank, key in zip(banks, layouts, strict=True) if key[-1]}
         for bank, blend in self.blend_of.items():
             require(bank is not self.rows, "the n-gram table is too large to average; drop its group's blend")
             bank.state |= {average: bank.zeros(*bank.unit) for average in config.recipe.blends[blend].shares}
 
+    def bank_type(self, kind: type[Bank], members: dict[str, tuple[Tensor, Group]]) -> type[Bank]:
+        """The package has faster subclasses."""
+        return kind
+
     def fetch_rows(self, work: LocalBatches) -> Tensor | None:
         """Get ready for the forward passes of some work. Returns the rows of the n-gram table that they read."""
         for bank in self.banks:
             bank.reclaim_grads()
-        arrivals = [bank.fetch(work.route and work.route.tokens) for bank in self.sparse]
-        ngram_rows, transfer = self.rows.fetch(work.route) if self.rows and work.route else (None, None)
-        for finish in filter(None, arrivals):  # while the n-gram rows are on their way
-            finish()
+        if not (self.rows and work.route):
+            return None
+        ngram_rows, transfer = self.rows.fetch(work.route)
         wait([transfer])
         return ngram_rows
 
     @torch.no_grad()
-    def step(self, plan: Plan, watcher: Watcher | None = None) -> None:
-        """Update the banks that are due. The package's metrics pass a `watcher`, to see what each update does."""
+    def step(self, plan: Plan) -> None:
+        """Update the banks that are due."""
         for bank in self.banks:
             bank.reclaim_grads()
         due = [bank for bank in self.banks if is_due(bank.groups[0], plan)]
@@ -3702,11 +3542,7 @@ class Optimizer:
         gathers = []
         for bank, reduction in zip(due, reductions, strict=True):
             wait([reduction])
-            measured = bank.update(plan, measure=watcher is not None)
-            if watcher:
-                watcher(bank, *measured)
-            if bank not in self.sparse:
-                gathers.append(bank.gather())
+            gathers.append(self.update(bank, plan))
             bank.clear_grads()
         if self.rows:
             self.rows.mid_cycle = self.rows not in due and not last
@@ -3716,8 +3552,12 @@ class Optimizer:
         if plan.step == untie_step(self.config) or (last and plan.tied):
             self.copy_head_to_embed()
         if last:
-            wait([bank.gather() for bank in self.sparse])
             self.move_to_average()
+
+    def update(self, bank: Bank, plan: Plan) -> Any:
+        """Apply a bank's rule, and start to give every rank the new weights. Returns something to wait for."""
+        bank.update(plan, bank.numbers(plan))
+        return bank.gather()
 
     def _clip(self, banks: Sequence[Bank], plan: Plan, limit: float) -> None:
         """The norm is that of the mean loss's gradient, as in nanoGPT, and a bank's is a sum over its cycle."""
@@ -3745,11 +3585,9 @@ class Optimizer:
                 wait([bank.reduce()])
                 if self.config.grad_clip:
                     self._clip([bank], plan, self.config.grad_clip)
-                bank.update(plan._replace(step=bank.every - 1, lr=0.0), measure=True)
+                wait([self.update(bank, plan._replace(step=bank.every - 1, lr=0.0))])
             wait([bank.gather()])
             bank.clear_grads()
-        for bank in self.sparse:
-            bank.stale = True  # so that the next fetch is warmed up too
 
     def copy_head_to_embed(self) -> None:
         self.embed.weights.copy_(self.head.weights)
@@ -3778,27 +3616,6 @@ class Optimizer:
 
 def _joint_norm(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([tensor.float().square().sum() for tensor in tensors]).sum().sqrt()
-
-
-def _require_a_group_for_each(model: GPT) -> None:
-    """For parameters that have no group, say which rows would give them one."""
-    recipe = model.config.recipe
-    matrices: dict[str, bool] = {}
-    others: dict[str, bool] = {}
-    for name, parameter in model.named_parameters():
-        if not matching_groups(name, recipe.groups):
-            hidden_matrix = parameter.ndim == 2 and min(parameter.shape) > GATE_CHANNELS and "embed" not in name
-            (matrices if hidden_matrix else others)[re.sub(r"^blocks\.\d+\.", "", name)] = True
-    rows = []
-    if matrices:
-        like = _group_or_none("mlp.up", recipe.groups) or Group("", "muon", (0, 0.9))
-        blend = f', blend="{like.blend}"' if like.blend else ""
-        rows.append(
-            f'"new_matrices": Group("{" ".join(matrices)}", "{like.optimizer}", betas=(0, 0.9), wd_mul=1{blend}),'
-        )
-    if others:
-        rows.append(f'"new_others": Group("{" ".join(others)}", "adam", betas=(0.9, 0.95)),')
-    require(not rows, f"some parameters have no optimizer group; add to the groups of {recipe.name}: {' '.join(rows)}")
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -4240,7 +4057,7 @@ def _capacity(needed: int, usual: int) -> int:
     return usual
 
 
-def _distinct(values: np.ndarray, limit: int) -> np.ndarray:
+def distinct_below(values: np.ndarray, limit: int) -> np.ndarray:
     """np.unique for values below a small limit, without a sort."""
     present = np.zeros(limit, bool)
     present[values] = True
@@ -4251,7 +4068,7 @@ def _distinct_and_inverse(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """np.unique(return_inverse=True), several times faster: it would be half of the loader's work."""
     limit = int(values.max(initial=0)) + 1
     if limit <= 16 * values.size:
-        distinct = _distinct(values, limit)
+        distinct = distinct_below(values, limit)
         places = np.empty(limit, np.int64)
         places[distinct] = np.arange(len(distinct))
         return distinct, places[values]
@@ -4266,8 +4083,8 @@ def _distinct_and_inverse(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class Loader:
     """Turns micro-batches into tensors. Every rank sees all of a step's, and takes every `world.size`-th.
 
-    `padded` and `carried` are here for the package's sake, which would otherwise need a second loader. The first makes
-    the shapes of training batches depend on the plan alone, as CUDA graphs need. The second is for resuming.
+    `padded` is here for the package's sake, which would otherwise need a second loader. It makes the shapes of training
+    batches depend on the plan alone, as CUDA graphs need.
     """
 
     def __init__(self, config: Config, world: World, prefixes: Prefixes | None = None, padded: bool = False) -> None:
@@ -4278,18 +4095,7 @@ class Loader:
         self._uploaded: dict[Any, Tensor] = {}
         self._val: np.ndarray | None = None
         self._rounds_at_once = 1 if world.device.type == "cpu" else 8  # of a validation
-        # After a resume in the middle of a cycle: for each rank, the rows whose gradients wait, by kind of table.
-        self.carried: dict[str, list[np.ndarray]] = {}
-
-        groups = config.recipe.groups
-        self._table_group = group_of("ngram.table", groups) if config.ngram else None
-        paces = {
-            (UPDATE_RULES[group.optimizer].every, group.slows)
-            for group in groups.values()
-            if group.sparse or group == self._table_group
-        }
-        # Sparse tables share the n-gram table's cycles, or else travel whole.
-        self._routes_tokens = world.connected and len(paces) == 1 and any(group.sparse for group in groups.values())
+        self.table_group = group_of("ngram.table", config.recipe.groups) if config.ngram else None
 
     @functools.cached_property
     def classes(self) -> np.ndarray:
@@ -4345,7 +4151,7 @@ class Loader:
             head_grad_mask=self.upload(np.concatenate(drawn)) if drawn else None,
         )
 
-    def _route_rows(self, by_rank: Sequence[Sequence[np.ndarray]], table_rows: int) -> tuple[Route, np.ndarray]:
+    def route_rows(self, by_rank: Sequence[Sequence[np.ndarray]], table_rows: int) -> tuple[Route, np.ndarray]:
         """From the rows that each rank reads: their traffic, and where this rank's land among those that it fetches."""
         shard = math.ceil(table_rows / self.world.size)
         first = self.world.rank * shard
@@ -4358,7 +4164,8 @@ class Loader:
         reads = [np.concatenate([none, *(ours(rows.ravel()) for rows in arrays)]) for arrays in by_rank]
         distinct, inverse = _distinct_and_inverse(np.concatenate(reads))
         ends = np.cumsum([len(rows) for rows in reads])
-        served = [_distinct(part, len(distinct)) for part in np.split(inverse, ends[:-1])]  # indices into `distinct`
+        by_sender = np.split(inverse, ends[:-1])
+        served = [distinct_below(part, len(distinct)) for part in by_sender]  # indices into `distinct`
         route = Route(
             served=Rows(self.upload(distinct), self.upload(np.concatenate(served, dtype=np.int32))),
             sent=[len(rows) for rows in served],
@@ -4367,25 +4174,25 @@ class Loader:
         )
         return route, slots
 
-    def _route_cycle(
-        self, steps: Sequence[Sequence[MicroBatch]], training: bool, carried: dict[str, list[np.ndarray]]
-    ) -> tuple[Route, np.ndarray]:
+    def inputs_by_rank(self, steps: Sequence[Sequence[MicroBatch]]) -> list[list[np.ndarray]]:
         ranks = self.world.size
-        inputs = [[micro.inputs for micros in steps for micro in micros[rank::ranks]] for rank in range(ranks)]
+        return [[micro.inputs for micros in steps for micro in micros[rank::ranks]] for rank in range(ranks)]
 
-        def with_carried(by_rank: list[list[np.ndarray]], kind: str) -> list[list[np.ndarray]]:
-            return [[*rows, *carried.get(kind, [])[rank : rank + 1]] for rank, rows in enumerate(by_rank)]
+    def ngram_rows_read(self, steps: Sequence[Sequence[MicroBatch]]) -> list[list[np.ndarray]]:
+        """For each rank, those of each of its micro-batches: (T, N)."""
+        inputs = self.inputs_by_rank(steps)
+        return [[hash_tokens(self.config, self.classes[tokens])[0] for tokens in runs] for runs in inputs]
 
-        hashes = [[hash_tokens(self.config, self.classes[tokens])[0] for tokens in runs] for runs in inputs]
+    def route_ngram_rows(self, by_rank: list[list[np.ndarray]]) -> tuple[Route, np.ndarray]:
+        ranks = self.world.size
         shard = math.ceil(self.config.ngram_rows / ranks)
-        places = [[interleaved_row(rows, ranks, shard) for rows in arrays] for arrays in with_carried(hashes, "ngram")]
-        route, slots = self._route_rows(places, self.config.ngram_rows)
-        if training and self._routes_tokens:
-            ids = [[_distinct(tokens, self.config.padded_vocab) for tokens in runs] for runs in inputs]
-            route = route._replace(tokens=self._route_rows(with_carried(ids, "tokens"), self.config.padded_vocab)[0])
-        return route, slots[: sum(rows.size for rows in hashes[self.world.rank])].reshape(
-            -1, len(self.config.recipe.hashes)
-        )
+        places = [[interleaved_row(rows, ranks, shard) for rows in arrays] for arrays in by_rank]
+        return self.route_rows(places, self.config.ngram_rows)
+
+    def route_cycle(
+        self, steps: Sequence[Sequence[MicroBatch]], first: Plan, training: bool
+    ) -> tuple[Route, np.ndarray]:
+        return self.route_ngram_rows(self.ngram_rows_read(steps))
 
     def _batch(self, micros: Sequence[MicroBatch], slots: np.ndarray | None, plan: Plan, training: bool) -> Batch:
         """Micro-batches end to end, as one forward pass."""
@@ -4441,48 +4248,47 @@ class Loader:
 
     def work(self, micros: Sequence[MicroBatch], plan: Plan, training: bool = False) -> LocalBatches:
         """This rank's part of a step's micro-batches."""
-        return self._cycle_work([micros], [plan], training, carried={})[0]
+        return self._cycle_work([micros], [plan], training)[0]
 
     def _cycle_work(
-        self, steps: Sequence[Sequence[MicroBatch]], plans: Sequence[Plan], training: bool,
-        carried: dict[str, list[np.ndarray]],
-    ) -> list[LocalBatches]:  # fmt: skip
+        self, steps: Sequence[Sequence[MicroBatch]], plans: Sequence[Plan], training: bool
+    ) -> list[LocalBatches]:
         """The same for the steps of one cycle, which share a route."""
-        route, slots = self._route_cycle(steps, training, carried) if self.config.ngram else (None, None)
+        route, slots = self.route_cycle(steps, plans[0], training) if self.config.ngram else (None, None)
+        hashes = len(self.config.recipe.hashes)
         works = []
-        done = 0  # tokens
+        done = 0  # slots
         for micros, plan in zip(steps, plans, strict=True):
             mine = micros[self.world.rank :: self.world.size]
             batches = []
             for first in range(0, len(mine), self.config.fuse):
                 fused = mine[first : first + self.config.fuse]
-                length = sum(len(micro.inputs) for micro in fused)
-                its_slots = None if slots is None else slots[done : done + length]
+                count = hashes * sum(len(micro.inputs) for micro in fused)
+                its_slots = None if slots is None else slots[done : done + count].reshape(-1, hashes)
                 batches.append(self._batch(fused, its_slots, plan, training))
-                done += length
+                done += count
             works.append(LocalBatches(batches, route))
         return works
 
-    def _paths(self, kind: str) -> list[Path]:
+    def shard_paths(self, kind: str) -> list[Path]:
         return find_shards(self.config, kind)
-
-    def _require_unchanged(self, path: Path) -> None:
-        """This is called around each read of a shard, for a subclass that keeps their fingerprints."""
 
     def validation_tokens(self) -> np.ndarray:
         """A run keeps them in memory, so that all its validations score the same."""
         if self._val is None:
-            path = self._paths("val")[0]
-            self._val = open_shard(path)[: self.config.val_tokens + 1].copy()
-            self._require_unchanged(path)
+            self._val = open_shard(self.shard_paths("val")[0])[: self.config.val_tokens + 1].copy()
         return self._val
+
+    def pack(self, packer: Packer, cycle: list[Plan]) -> list[tuple[list[MicroBatch], Position]]:
+        """Each step's micro-batches, and the position after them."""
+        return [(packer.step(plan), replace(packer.at)) for plan in cycle]
 
     def _cycles(self, plans: Iterable[Plan]) -> Iterator[list[Plan]]:
         """The plans, cut after each update of the n-gram table. Without that table, each is a cycle."""
         cycle = []
         for plan in plans:
             cycle.append(plan)
-            if self._table_group is None or is_due(self._table_group, plan):
+            if self.table_group is None or is_due(self.table_group, plan):
                 yield cycle
                 cycle = []
         if cycle:
@@ -4493,25 +4299,14 @@ class Loader:
 
         Packing goes in order, on one thread. The rest is numpy, which lets several threads run at once.
         """
-        paths = self._paths("train")
-        packer = Packer(self.config, paths, position)
+        packer = Packer(self.config, self.shard_paths("train"), position)
 
-        def pack(cycle: list[Plan]) -> list[tuple[list[MicroBatch], Position]]:
-            first = packer.at.shard
-            self._require_unchanged(paths[first % len(paths)])  # before too: to read a map that was cut short is fatal
-            try:
-                return [(packer.step(plan), replace(packer.at)) for plan in cycle]
-            finally:
-                for shard in range(first, packer.at.shard + 1):
-                    self._require_unchanged(paths[shard % len(paths)])
-
-        def prepare(cycle: list[Plan], packed: Future[Any], carried: Any) -> list[tuple[Plan, LocalBatches, Position]]:
+        def prepare(cycle: list[Plan], packed: Future[Any]) -> list[tuple[Plan, LocalBatches, Position]]:
             steps, reached = zip(*packed.result(), strict=True)
-            return list(zip(cycle, self._cycle_work(steps, cycle, True, carried), reached, strict=True))
+            return list(zip(cycle, self._cycle_work(steps, cycle, training=True), reached, strict=True))
 
         def submit(cycle: list[Plan]) -> Future[list[tuple[Plan, LocalBatches, Position]]]:
-            carried, self.carried = self.carried, {}
-            return preparing.submit(prepare, cycle, packing.submit(pack, cycle), carried)
+            return preparing.submit(prepare, cycle, packing.submit(self.pack, packer, cycle))
 
         threads = 1 if self.world.device.type == "cpu" else 4  # a CPU's cores are busy training
         with ThreadPoolExecutor(1) as packing, thread_pool(self.world, threads) as preparing:
@@ -4731,28 +4526,6 @@ def write_checkpoint(
             partial.unlink(missing_ok=True)
 
 
-def _pending_grads(optimizer: Optimizer) -> dict[str, tuple[Tensor, Tensor]]:
-    """This rank's gradients that wait for their next update, as (rows, values).
-
-    Each rank's are saved apart: summing them now would round otherwise than an unbroken run does.
-    """
-    pending = {}
-    for bank in optimizer.banks:
-        bank.reclaim_grads()
-        if isinstance(bank, RowBank):
-            if bank.mid_cycle:
-                read = bank.rows_grad().any(1)
-                rows = interleaved_row(bank.route.wanted[read], len(bank.weight), bank.world.size)
-                pending["ngram.table"] = rows.cpu(), bank.rows_grad()[read].cpu()
-        elif bank.every > 1 or bank.slows:
-            for name, parameter in bank.parameters.items():
-                grad = torch.atleast_2d(parameter.grad)
-                rows = grad.flatten(1).any(1).nonzero()[:, 0]
-                if len(rows):
-                    pending[name] = rows.cpu(), grad[rows].cpu()
-    return pending
-
-
 def export_state(optimizer: Optimizer, world: World, with_table: bool = True) -> dict[str, Any]:
     """Weights and optimizer state by parameter name, whole and without the shards' padding, on rank 0."""
     weights = {}
@@ -4770,7 +4543,7 @@ def export_state(optimizer: Optimizer, world: World, with_table: bool = True) ->
                     weights[name] = units.flatten()[: math.prod(shape)].view(shape)
                 else:
                     state[name][key] = units
-    return {"weights": weights, "optimizer": state, "pending": world.collect(_pending_grads(optimizer))}
+    return {"weights": weights, "optimizer": state}
 
 
 def _require_finite(optimizer: Optimizer, world: World, step: int) -> None:
@@ -4847,7 +4620,8 @@ def save_checkpoint(trainer: Trainer, log: Log, progress: Progress, position: Po
         "source": own_source(),
         "progress": asdict(progress),
         "position": asdict(position),
-        "shards": {},
+        "shards": {},  # this and the next are for resuming, and the package fills them in
+        "pending": [],
         "token_classes": torch.from_numpy(trainer.loader.classes).int(),  # so that no tool needs the tokenizer for them
         "buffers": _buffers_by_rank(trainer.model, log, world),
         **export_state(trainer.optimizer, world, with_table=False),

@@ -9,10 +9,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from train_gpt import World, naming_errors_of, thread_pool
+from train_gpt import UsageError, World, naming_errors_of, require, thread_pool
 
 
 def autograd_leaves(output: Tensor) -> set[Tensor]:
@@ -43,6 +44,26 @@ def in_background(world: World, job: Callable[[], Any]) -> Future[Any]:
     pool = thread_pool(world, 1)
     result = pool.submit(job)
     pool.shutdown(wait=False)
+    return result
+
+
+def on_each(world: World, action: Callable[[], Any]) -> Any:
+    """Do something on every rank. If it fails on any, it fails on all, so that none is left waiting."""
+    result, problem = None, ""
+    try:
+        result = action()
+    except (UsageError, OSError) as error:
+        if world.size == 1:
+            raise
+        problem = str(error)
+    if world.size > 1:
+        table = np.zeros((world.size, 1024), np.uint8)
+        text = np.frombuffer(problem.encode(errors="replace")[:1024], np.uint8)
+        table[world.rank, : len(text)] = text
+        rows = world.all_reduce(torch.tensor(table, device=world.device)).cpu().numpy()
+        problems = [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
+        for rank, problem in enumerate(problems):
+            require(not problem, problem if len(set(problems)) == 1 else f"rank {rank}: {problem}")
     return result
 
 

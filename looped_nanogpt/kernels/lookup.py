@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from looped_nanogpt.kernels.operators import as_operator
-from train_gpt import grad_sums
+
+
+def grad_sums(table: Tensor) -> Any:
+    """Where the gradients of a table's rows add up: table.grad, unless FastRowBank has given it `float16_sums`.
+
+    Those are an attribute of their own because torch.compile refuses a .grad of another dtype.
+    """
+    return table.float16_sums if hasattr(table, "float16_sums") else table.grad
 
 
 class TakeRows(torch.autograd.Function):

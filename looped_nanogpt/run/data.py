@@ -1,4 +1,4 @@
-"""Checks the shards before a run, and watches them during it."""
+"""Checks the shards before a run, and takes their fingerprints."""
 
 from __future__ import annotations
 
@@ -6,70 +6,28 @@ import contextlib
 import functools
 import itertools
 import zlib
-from collections.abc import Iterator
-from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from looped_nanogpt.common import file_identity, in_background
+from looped_nanogpt.common import file_identity
 from train_gpt import (
     GPT2_VOCAB,
     SCAN_TOKENS,
     SHARD_FORMATS,
     SHARD_HEADER_BYTES,
     Config,
-    Loader,
-    LocalBatches,
     OutOfData,
     Packer,
-    Plan,
     Position,
-    Prefixes,
     UsageError,
-    World,
     find_shards,
     open_shard,
     plan_step,
     require,
     stage_starts,
 )
-
-
-class RunLoader(Loader):
-    """It reads only the shards that the run began with, if they are unchanged. It can prepare a validation early."""
-
-    def __init__(self, config: Config, world: World, prefixes: Prefixes | None = None, padded: bool = False) -> None:
-        super().__init__(config, world, prefixes, padded)
-        self.shards: dict[str, list[int]] | None = None  # the fingerprints that the run began with, if it has any
-        self._prepared: dict[int, Future[list[LocalBatches]]] = {}  # a validation's first rounds, by its step
-
-    def _paths(self, kind: str) -> list[Path]:
-        if self.shards is None:
-            return find_shards(self.config, kind)
-        return sorted(Path(self.config.data, name) for name in self.shards if kind in name)
-
-    def _require_unchanged(self, path: Path) -> None:
-        same = self.shards is None or still_is(self.config, path, self.shards[path.name])
-        require(same, f"{path} has changed since the run began; put it back, and resume")
-
-    def prepare_validation(self, plan: Plan) -> Future[list[LocalBatches]]:
-        """Start on a validation's first rounds, in the background. On 8 GPUs those are all of the records' one."""
-        rounds = self.validation(self.validation_tokens())[: self._rounds_at_once]
-        prepared = in_background(self.world, lambda: [self._validation_round(runs, plan) for runs in rounds])
-        self._prepared[plan.step] = prepared
-        return prepared
-
-    def validation_work(self, plan: Plan, warmup: bool = False) -> Iterator[LocalBatches]:
-        if warmup or plan.step not in self._prepared:
-            yield from super().validation_work(plan, warmup)
-            return
-        prepared = self._prepared.pop(plan.step).result()
-        rest = self.validation(self.validation_tokens())[len(prepared) :]
-        while prepared:
-            yield prepared.pop(0)
-        yield from self._prepared_rounds(rest, plan)
 
 
 def token_dtype(vocab_size: int) -> np.dtype:

@@ -18,6 +18,7 @@ from looped_nanogpt.run.log import RunLog
 from looped_nanogpt.run.metrics import Metrics
 from looped_nanogpt.run.monitor import Monitor
 from looped_nanogpt.run.pair_mask import PairMaskBuilder
+from looped_nanogpt.run.resume import pending_grads
 from looped_nanogpt.run.trainer import FastTrainer
 from looped_nanogpt.source import package_source
 from train_gpt import (
@@ -25,7 +26,6 @@ from train_gpt import (
     Plan,
     Position,
     Progress,
-    Watcher,
     config_data,
     has_pair_mask,
     run_folder,
@@ -45,6 +45,7 @@ def save_resumable(trainer: FastTrainer, log: RunLog, progress: Progress, positi
         "origin": trainer.origin,
         "package": package_source(),
         "shards": trainer.loader.shards or {},
+        "pending": trainer.world.collect(pending_grads(trainer.optimizer)),
         "tokenizer": trainer.tokenizer,
     }
     if scales := trainer.kernels.delayed_scales:
@@ -90,13 +91,16 @@ class RunHooks(Hooks):
     def started(self) -> None:
         if self.mask_builder:
             self.mask_builder.start()
+        self._watch_next_step()
 
-    def watcher(self, plan: Plan) -> Watcher | None:
-        return self.metrics.norms if self.metrics.due(plan) else None
+    def _watch_next_step(self) -> None:
+        due = self.metrics.due(self.progress.step + 1)
+        self.trainer.optimizer.watcher = self.metrics.norms if due else None
 
     def stepped(self, plan: Plan, loss: Tensor, seconds: float) -> bool:
         config = self.config
         self.metrics.post(plan, loss, seconds)
+        self._watch_next_step()
         self.monitor.post(self.progress.step, loss)
         self.advance_bar(plan)
         self.monitor.read(leave=1)  # the step before, so that the GPU is never left idle

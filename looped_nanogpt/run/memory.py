@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from looped_nanogpt.common import on_each
 from looped_nanogpt.kernels.loss import gpu_chunk_rows
 from looped_nanogpt.run.stored import FITTED_SETTINGS
+from looped_nanogpt.speed.banks import most_rows_in_use
 from looped_nanogpt.speed.choice import chosen_precision
 from train_gpt import (
     Config,
@@ -26,7 +28,6 @@ from train_gpt import (
     layer_table,
     loop_span,
     micro_batch_lengths,
-    most_rows_in_use,
     require,
 )
 
@@ -158,7 +159,7 @@ def fitted_to_world(config: Config, world: World, free: Sequence[str]) -> tuple[
     """--fit-memory: settings that all ranks have room for, and lines for the log."""
     if not free:
         return config, []
-    size = world.on_each(lambda: _weight_bytes(config, world))
+    size = on_each(world, lambda: _weight_bytes(config, world))
     memory = _memory(world)
     if world.size > 1:  # the rank with the least memory decides
         lack = torch.tensor(2**62 - memory, device=world.device)

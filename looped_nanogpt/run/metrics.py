@@ -176,9 +176,9 @@ class Metrics:
         self.sinks.append(functools.partial(guarded, send))
         self.exits.callback(guarded, close)
 
-    def due(self, plan: Plan) -> bool:
-        """Does this step get a row?"""
-        config, step = self.config, plan.step + 1
+    def due(self, step: int) -> bool:
+        """Does this step get a row? The first is step 1."""
+        config = self.config
         return step == config.steps or any(n and step % n == 0 for n in (config.metrics_every, config.val_every))
 
     def post(self, plan: Plan, loss: Tensor, seconds: float) -> None:
@@ -186,7 +186,7 @@ class Metrics:
         config = self.config
         self.write()
         self.tokens += sum(plan.micro_tokens)
-        if not self.due(plan):
+        if not self.due(plan.step + 1):
             return
 
         rate = self.tokens / (seconds - self.last_seconds)

@@ -1,4 +1,4 @@
-"""Loads a checkpoint into a trainer, at any number of ranks."""
+"""Loads a checkpoint into a trainer, at any number of ranks and in the middle of any cycle."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from looped_nanogpt.run.checkpoints import read_checkpoint
 from looped_nanogpt.run.trainer import FastTrainer
+from looped_nanogpt.speed.banks import FastRowBank
 from train_gpt import (
     GPT,
     PIECE_BYTES,
@@ -21,10 +22,33 @@ from train_gpt import (
     Progress,
     RowBank,
     World,
+    interleaved_row,
     require,
     trained_buffers,
     wait,
 )
+
+
+def pending_grads(optimizer: Optimizer) -> dict[str, tuple[Tensor, Tensor]]:
+    """This rank's gradients that wait for their next update, as (rows, values).
+
+    Each rank's are saved apart: summing them now would round otherwise than an unbroken run does.
+    """
+    pending = {}
+    for bank in optimizer.banks:
+        bank.reclaim_grads()
+        if isinstance(bank, RowBank):
+            if bank.mid_cycle:
+                read = bank.rows_grad().any(1)
+                rows = interleaved_row(bank.route.wanted[read], len(bank.weight), bank.world.size)
+                pending["ngram.table"] = rows.cpu(), bank.rows_grad()[read].cpu()
+        elif bank.every > 1 or bank.slows:
+            for name, parameter in bank.parameters.items():
+                grad = torch.atleast_2d(parameter.grad)
+                rows = grad.flatten(1).any(1).nonzero()[:, 0]
+                if len(rows):
+                    pending[name] = rows.cpu(), grad[rows].cpu()
+    return pending
 
 
 def _copy_share(bank: Bank, name: str, own: Tensor, saved: Tensor) -> None:
@@ -56,7 +80,7 @@ def import_state(optimizer: Optimizer, world: World, path: Path, only_weights: b
                 require(key in saved, f"{path} trained {name} with another optimizer; use the source in its log")
                 _copy_share(bank, name, own, saved[key])
             for pending in checkpoint["pending"][world.rank :: world.size]:
-                if name in pending and isinstance(bank, RowBank):
+                if name in pending and isinstance(bank, FastRowBank):
                     bank.carried.append(pending[name])
                 elif name in pending:
                     rows, values = pending[name]
@@ -96,11 +120,12 @@ def restore(trainer: FastTrainer, path: Path, only_weights: bool = False) -> Non
         return
 
     # The first cycle's routes must bring home the gradients that were waiting.
+    carried = trainer.loader.carried[checkpoint["progress"]["step"]] = {}
     sparse = [name for bank in trainer.optimizer.sparse for name in bank.parameters]
     for kind, names in (("ngram", ["ngram.table"]), ("tokens", sparse)):
         by_rank = [checkpoint["pending"][rank :: trainer.world.size] for rank in range(trainer.world.size)]
         rows = [[one[name][0].numpy() for one in pending for name in names if name in one] for pending in by_rank]
-        trainer.loader.carried[kind] = [np.concatenate([np.zeros(0, np.int64), *arrays]) for arrays in rows]
+        carried[kind] = [np.concatenate([np.zeros(0, np.int64), *arrays]) for arrays in rows]
 
 
 def check_weights(model: GPT, path: Path, may_add_loop: bool = False) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from looped_nanogpt.common import file_identity, replace_file
+from looped_nanogpt.common import file_identity, on_each, replace_file
 from looped_nanogpt.run.checkpoints import (
     is_own_model,
     read_checkpoint,
@@ -72,7 +72,7 @@ def _require_agreement(world: World, facts: dict[str, Any], advice: str) -> None
             ours, theirs = facts.get(name), first.get(name)
             require(ours == theirs, f"{name} differs from rank 0's ({ours} against {theirs}); {advice}")
 
-    world.on_each(compare)
+    on_each(world, compare)
 
 
 def _require_same_start(world: World, config: Config, checkpoint: Path | None) -> None:
@@ -146,7 +146,7 @@ def _resolve_or_tell_all(given: dict[str, Any], resume: str | None) -> tuple[Con
     except (UsageError, OSError) as error:
         # Other nodes may see other files, and would wait for this one. So it joins them, to tell them.
         with join_world(Config(device=given.get("device", "auto"), micro_batches=2**20)) as world:
-            world.on_each(functools.partial(require, False, str(error)))
+            on_each(world, functools.partial(require, False, str(error)))
         raise
     return config, checkpoint, tokenizer
 
@@ -154,9 +154,9 @@ def _resolve_or_tell_all(given: dict[str, Any], resume: str | None) -> tuple[Con
 def _build_trainer(config: Config, world: World, prefixes: Prefixes, checkpoint: Path | None) -> FastTrainer:
     """A fine-tuning run gets its weights here. A resumed run's are only checked: they are loaded after warm-up."""
     torch.manual_seed(config.seed)  # the stock model draws nothing as it trains, but a fork's dropout would
-    kernels = world.on_each(lambda: select_kernels(config, world.device))
+    kernels = on_each(world, lambda: select_kernels(config, world.device))
     agree_on_kernels(kernels, world)
-    world.on_each(lambda: require_room(config, world, kernels, bool(checkpoint or config.init_from)))
+    on_each(world, lambda: require_room(config, world, kernels, bool(checkpoint or config.init_from)))
     trainer = FastTrainer(config, world, kernels, prefixes)
     if checkpoint:
         check_weights(trainer.model, checkpoint)
@@ -211,7 +211,7 @@ def full_run(argv: Sequence[str]) -> int:
     config, checkpoint, tokenizer = _resolve_or_tell_all(given, resume)
 
     with join_world(config) as world, contextlib.ExitStack() as exits:
-        world.on_each(lambda: None)  # hears of any such error
+        on_each(world, lambda: None)  # hears of any such error
         _require_same_start(world, config, checkpoint)
         config, fit_lines = fitted_to_world(config, world, [] if checkpoint else free_to_fit(config, given))
         run_id = world.on_first(lambda: config.run_id or new_run_id())
@@ -219,7 +219,7 @@ def full_run(argv: Sequence[str]) -> int:
         log = RunLog(config, world)
         if world.on_first(lambda: _is_left_alone(log, resume, checkpoint)):
             return 0
-        shards, data_lines, progress, position, prefixes = world.on_each(lambda: _checked_start(config, checkpoint))
+        shards, data_lines, progress, position, prefixes = on_each(world, lambda: _checked_start(config, checkpoint))
         _require_agreement(world, {f"the shard {name}": x for name, x in shards.items()}, "give all the same data")
         if dry_run:
             print(*fit_lines, *describe_size(outline(config)), *data_lines, sep="\n")

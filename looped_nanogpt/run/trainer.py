@@ -6,9 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from looped_nanogpt.common import autograd_leaves
-from looped_nanogpt.run.data import RunLoader
+from looped_nanogpt.run.loader import RunLoader
 from looped_nanogpt.speed.fast import FastKernels
 from looped_nanogpt.speed.graphs import GraphedPass, capture_updates
+from looped_nanogpt.speed.optimizer import FastOptimizer
 from train_gpt import (
     Batch,
     Config,
@@ -16,7 +17,6 @@ from train_gpt import (
     Plan,
     Prefixes,
     Trainer,
-    Watcher,
     World,
     keeping_buffers,
     plan_step,
@@ -48,6 +48,7 @@ class FastTrainer(Trainer):
 
     kernels: FastKernels
     loader: RunLoader
+    optimizer: FastOptimizer
     tokenizer: str | None = None  # the text of the data's tokenizer.json, if it has one; checkpoints keep it
     origin: dict[str, str] = {}  # what tells this run from others of its name, for the log and the checkpoints
 
@@ -57,8 +58,11 @@ class FastTrainer(Trainer):
         self.graphed_forward_backward = GraphedPass(self, kernels)
         self._warmed: list[tuple[LocalBatches, Plan, Tensor | None]] | None = None  # during warm-up, what it has run
 
-    def step(self, work: LocalBatches, plan: Plan, watcher: Watcher | None = None) -> Tensor:
-        loss = super().step(work, plan, watcher)
+    def new_optimizer(self) -> FastOptimizer:
+        return FastOptimizer(self.config, self.model, self.world, self.kernels)
+
+    def step(self, work: LocalBatches, plan: Plan) -> Tensor:
+        loss = super().step(work, plan)
         self.kernels.end_step(self.world)
         return loss
 

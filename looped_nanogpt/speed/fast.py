@@ -24,7 +24,7 @@ from looped_nanogpt.kernels.fp8 import (
     to_fp8,
     transposed_copy,
 )
-from looped_nanogpt.kernels.lookup import take_rows
+from looped_nanogpt.kernels.lookup import grad_sums, take_rows
 from looped_nanogpt.kernels.loss import (
     LARGEST_FUSED_SOFTCAP,
     gpu_chunk_rows,
@@ -46,14 +46,19 @@ from train_gpt import (
     Attend,
     Attention,
     AttentionInputs,
+    Batch,
     CompiledKernels,
     CopyInputs,
     Experts,
+    Features,
     Fp8Head,
     Kernels,
+    Plan,
     Rows,
+    Tables,
     Targets,
     World,
+    mark_lengths_dynamic,
     rms,
     targets_at,
     widened,
@@ -110,10 +115,6 @@ class FastKernels(CompiledKernels):
     @property
     def compiles_pointer(self) -> bool:
         return self.triton_pointer
-
-    @property
-    def sums_in_float16(self) -> bool:
-        return self.device.type == "cuda" and self.dtype == torch.bfloat16
 
     @property
     def uses_flash(self) -> bool:
@@ -184,6 +185,11 @@ class FastKernels(CompiledKernels):
             self.delayed_scales.end_step(world)
 
     # The operations of Kernels. Validation is off the clock and in bfloat16, so most are faster only with gradients on.
+
+    def features(self, model: GPT, batch: Batch, plan: Plan, tables: Tables) -> Features:
+        if self.whole_graph and model.ngram and tables.hashed is not None:
+            mark_lengths_dynamic(grad_sums(tables.hashed))  # `lookup` makes those an input of the graph
+        return super().features(model, batch, plan, tables)
 
     def lookup(self, table: Tensor, rows: Rows) -> Tensor:
         """Gradients are summed for each distinct row first, so a frequent token loses none to rounding."""

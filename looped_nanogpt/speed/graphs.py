@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from looped_nanogpt.kernels.lookup import grad_sums
 from looped_nanogpt.speed.fast import FastKernels
+from looped_nanogpt.speed.optimizer import FastOptimizer
 from train_gpt import (
     GPT,
     Bank,
     Batch,
     LocalBatches,
     MatrixBank,
-    Optimizer,
     Plan,
     Trainer,
-    grad_sums,
     is_table,
     keeping_buffers,
     one_line,
@@ -246,7 +246,7 @@ def _forbidding_syncs(device: torch.device) -> Iterator[None]:
 
 
 @torch.no_grad()
-def capture_updates(optimizer: Optimizer, plan: Plan, notes: list[str]) -> None:
+def capture_updates(optimizer: FastOptimizer, plan: Plan, notes: list[str]) -> None:
     """Make a CUDA graph of each update of matrices, which is dozens of small kernels, or note why not."""
     banks = [bank for bank in optimizer.banks if isinstance(bank, MatrixBank)]
 
@@ -254,18 +254,15 @@ def capture_updates(optimizer: Optimizer, plan: Plan, notes: list[str]) -> None:
         with bank.restoring():
             bank.grad.copy_(torch.arange(bank.grad.numel(), device=bank.grad.device).square().sin().view_as(bank.grad))
             before = bank.master.clone()
-            bank.update(plan)
+            optimizer.apply_rule(bank, plan)
             return bank.master - before
 
     def give_up(reason: str) -> None:
         notes.append(f"not using CUDA graphs for the optimizer ({reason})")
-        for bank in banks:
-            bank.replays = None
+        optimizer.replays = None
 
-    replays = Replays(give_up)
-    replays.capturing = True
-    for bank in banks:
-        bank.replays = replays
+    optimizer.replays = Replays(give_up)
+    optimizer.replays.capturing = True
     for bank in banks:
         try:
             with _forbidding_syncs(bank.world.device):
@@ -273,7 +270,7 @@ def capture_updates(optimizer: Optimizer, plan: Plan, notes: list[str]) -> None:
         except RuntimeError as problem:  # a fork's rule waits for the GPU
             return give_up(one_line(problem))
         error = ((change(bank) - expected).norm() / expected.norm().clamp(min=1e-20)).item()
-        if bank.replays is None:
+        if optimizer.replays is None:
             return None
         if not error <= 0.05:
             return give_up(f"a replay differs from a plain update by {error:.2g}")

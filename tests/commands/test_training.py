@@ -13,6 +13,7 @@ from support import ENV, ROOT, command, refusal, toy_config, toy_flags, trainer_
 
 import train_gpt as tg
 from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint, saved_config
+from looped_nanogpt.run.resume import pending_grads
 from looped_nanogpt.run.start import full_run
 
 RECORD92 = dict(preset="record92", candidates=(32, 48, 96), depth=3)
@@ -68,6 +69,7 @@ def test_warm_up_leaves_no_trace(preset, data):
     cold, warm = trainer_of(config), trainer_of(config)
     warm.warm_up()
     torch.testing.assert_close(*(tg.export_state(t.optimizer, t.world) for t in (cold, warm)), atol=0, rtol=0)
+    assert pending_grads(warm.optimizer) == {}
 
 
 def test_averaging_moves_toward_the_averages_and_keeps_the_norms(data, tmp_path):

@@ -95,12 +95,12 @@ def test_the_norms_are_those_of_the_gradients_and_updates_on_any_number_of_ranks
     flags = toy_flags(data=data, out=tmp_path, depth=2, steps=4, metrics_every=1, **NGRAM)
     step, expected = tg.Optimizer.step, {}
 
-    def watched_step(optimizer, plan, watcher):
+    def watched_step(optimizer, plan):
         named = {name: p for bank in optimizer.banks for name, p in bank.parameters.items()}
         before = {name: p.detach().clone() for name, p in named.items()}
         grads = {name: p.grad.clone() for name, p in named.items() if name != "ngram.table"}
         grads["ngram.table"] = optimizer.rows.rows_grad().clone()
-        step(optimizer, plan, watcher)
+        step(optimizer, plan)
         for group in ("attention", "down", "keep", "value_embed", "ngram"):
             members = [name for name in named if tg.matching_groups(name, tg.RECORD_88.groups) == [group]]
             expected[f"grad_norm/{group}"] = torch.cat([grads[name].flatten() for name in members]).norm().item() / 8
@@ -121,8 +121,8 @@ FAULTY = """
 import sys, train_gpt as tg
 from looped_nanogpt.run.trainer import FastTrainer
 step = FastTrainer.step
-def faulty(self, work, plan, watcher):
-    loss = step(self, work, plan, watcher)
+def faulty(self, work, plan):
+    loss = step(self, work, plan)
     return loss * (float("inf") if (plan.step, self.world.rank + 1) == (4, self.world.size) else 1)
 FastTrainer.step = faulty
 sys.exit(tg.main())

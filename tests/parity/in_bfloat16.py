@@ -14,6 +14,7 @@ from reference_case import FILES, Case, echoed_stream, forward_plan, probe
 
 import train_gpt as tg
 from looped_nanogpt.common import relative_error
+from looped_nanogpt.kernels.lookup import grad_sums
 from looped_nanogpt.run.data import shard_header
 from tools.node.device_checks import fastest
 
@@ -53,7 +54,7 @@ def losses_of_pr393(spec, kernels):
     losses = losses + config.recipe.balance_weight * tg.balance_loss(routing).sum()
     losses.sum().backward()
     table = case.parameters["ngram.table"]
-    table.grad = torch.zeros_like(table).index_copy(0, work.route.wanted, tg.grad_sums(ngram_rows).to(table))
+    table.grad = torch.zeros_like(table).index_copy(0, work.route.wanted, grad_sums(ngram_rows).to(table))
     return case, losses.detach()
 
 

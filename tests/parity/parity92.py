@@ -169,7 +169,7 @@ def check_optimizer(spec, monkeypatch, tmp_path):
     before, averaging = case.weights(), watch_averaging(case, monkeypatch)
     for cycle in case.trainer.loader._cycles(tg.plan_step(config, step) for step in range(config.steps)):
         reads = [np.flatnonzero(rows_read(plan.step, "ngram.table")) for plan in cycle]
-        route, _ = case.trainer.loader._route_rows([reads], config.ngram_rows)
+        route, _ = case.trainer.loader.route_rows([reads], config.ngram_rows)
         for plan in cycle:
             fetched = optimizer.fetch_rows(tg.LocalBatches([], route))
             for name, parameter in case.parameters.items():

@@ -215,7 +215,7 @@ def test_each_of_eight_ranks_sends_and_receives_about_as_many_ngram_rows(tmp_pat
     packer = tg.Packer(config, tg.find_shards(config, "train"), tg.Position())
     cycle = [packer.step(tg.plan_step(config, step)) for step in range(600, 604)]
     loaders = [tg.Loader(config, tg.World(CPU, rank=rank, size=8)) for rank in range(8)]
-    routes = [loader._route_cycle(cycle, True, {})[0] for loader in loaders]
+    routes = [loader.route_cycle(cycle, tg.plan_step(config, 0), True)[0] for loader in loaders]
     assert np.array_equal([route.sent for route in routes], np.transpose([route.received for route in routes]))
     for counts in ([sum(route.sent) for route in routes], [sum(route.received) for route in routes]):
         assert max(counts) < 1.1 * min(counts), counts

@@ -21,7 +21,7 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.node.clock_ends").main())
 
 import train_gpt as tg
-from looped_nanogpt.run.data import RunLoader
+from looped_nanogpt.run.loader import RunLoader
 from looped_nanogpt.run.pair_mask import PairMaskBuilder
 
 from .benchmark import write_random_data

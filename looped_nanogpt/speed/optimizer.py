@@ -1,0 +1,118 @@
+"""The script's Optimizer, with the faster banks, with CUDA graphs, and open to a watcher."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from looped_nanogpt.speed.banks import FastRowBank, SparseBank
+from train_gpt import (
+    GATE_CHANNELS,
+    GPT,
+    Bank,
+    CompiledKernels,
+    Config,
+    Group,
+    LocalBatches,
+    MatrixBank,
+    Optimizer,
+    Plan,
+    RowBank,
+    World,
+    group_or_none,
+    matching_groups,
+    require,
+    wait,
+)
+
+Watcher = Callable[[Bank, Tensor, Tensor], None]  # is given a bank, the gradient that it applied, and its change
+
+
+def _require_a_group_for_each(model: GPT) -> None:
+    """For parameters that have no group, say which rows would give them one."""
+    recipe = model.config.recipe
+    matrices: dict[str, bool] = {}
+    others: dict[str, bool] = {}
+    for name, parameter in model.named_parameters():
+        if not matching_groups(name, recipe.groups):
+            hidden_matrix = parameter.ndim == 2 and min(parameter.shape) > GATE_CHANNELS and "embed" not in name
+            (matrices if hidden_matrix else others)[re.sub(r"^blocks\.\d+\.", "", name)] = True
+    rows = []
+    if matrices:
+        like = group_or_none("mlp.up", recipe.groups) or Group("", "muon", (0, 0.9))
+        blend = f', blend="{like.blend}"' if like.blend else ""
+        rows.append(
+            f'"new_matrices": Group("{" ".join(matrices)}", "{like.optimizer}", betas=(0, 0.9), wd_mul=1{blend}),'
+        )
+    if others:
+        rows.append(f'"new_others": Group("{" ".join(others)}", "adam", betas=(0.9, 0.95)),')
+    require(not rows, f"some parameters have no optimizer group; add to the groups of {recipe.name}: {' '.join(rows)}")
+
+
+class FastOptimizer(Optimizer):
+    replays: Any = None  # once the matrices' updates have been captured as CUDA graphs
+    watcher: Watcher | None = None  # whoever wants to see the next step's gradients and updates
+
+    def __init__(self, config: Config, model: GPT, world: World, kernels: CompiledKernels) -> None:
+        _require_a_group_for_each(model)
+        super().__init__(config, model, world, kernels)
+        self.sparse = [bank for bank in self.banks if isinstance(bank, SparseBank)]
+
+    def bank_type(self, kind: type[Bank], members: dict[str, tuple[Tensor, Group]]) -> type[Bank]:
+        if kind is RowBank:
+            return FastRowBank
+        if kind is Bank and all(group.sparse for _, group in members.values()):
+            return SparseBank
+        return kind
+
+    def fetch_rows(self, work: LocalBatches) -> Tensor | None:
+        for bank in self.banks:
+            bank.reclaim_grads()
+        arrivals = [bank.fetch(work.route and work.route.tokens) for bank in self.sparse]
+        ngram_rows, transfer = self.rows.fetch(work.route) if self.rows and work.route else (None, None)
+        for finish in filter(None, arrivals):  # while the n-gram rows are on their way
+            finish()
+        wait([transfer])
+        return ngram_rows
+
+    def update(self, bank: Bank, plan: Plan) -> Any:
+        if self.watcher:
+            self.watcher(bank, *self._measured_update(bank, plan))
+        else:
+            self.apply_rule(bank, plan)
+        return None if bank in self.sparse else bank.gather()  # those are fetched as they are needed
+
+    def apply_rule(self, bank: Bank, plan: Plan) -> None:
+        def apply(numbers: Tensor) -> Tensor:
+            bank.update(plan, numbers)
+            return bank.weight
+
+        if self.replays and isinstance(bank, MatrixBank):
+            self.replays.run((bank, bank.slowdown(plan)), apply, bank.numbers(plan))
+        else:
+            apply(bank.numbers(plan))
+
+    def _measured_update(self, bank: Bank, plan: Plan) -> Sequence[Tensor]:
+        """Returns the gradient that the rule was given, and the change that it made."""
+        if isinstance(bank, FastRowBank):  # it is too large to copy
+            bank.measuring = True
+            self.apply_rule(bank, plan)
+            bank.measuring = False
+            return bank.measured
+        before = bank.master.clone()
+        self.apply_rule(bank, plan)
+        return bank.grad, before.sub_(bank.master)
+
+    def warm_up(self, plan: Plan) -> None:
+        watcher, self.watcher = self.watcher, lambda *_: None  # so that measuring is compiled too
+        super().warm_up(plan)
+        self.watcher = watcher
+        for bank in self.sparse:
+            bank.stale = True  # and the next fetch is warmed up
+
+    def move_to_average(self) -> None:
+        wait([bank.gather() for bank in self.sparse])
+        super().move_to_average()
