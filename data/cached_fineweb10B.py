@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
-    sys.exit(importlib.import_module("data.cached_fineweb10B").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("data.cached_fineweb10B", takes_script=False))
 
 from train_gpt import Parser, UsageError, guarded, open_shard, require
 

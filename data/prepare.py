@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
-    sys.exit(importlib.import_module("data.prepare").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("data.prepare", takes_script=False))
 
 from train_gpt import Parser, UsageError, guarded, require
 

@@ -18,7 +18,7 @@ import numpy as np
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
-    sys.exit(importlib.import_module("data.tasks").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("data.tasks", takes_script=False))
 
 from train_gpt import Parser, UsageError, guarded, require
 

@@ -23,7 +23,7 @@ from .common import scripts
 from .common.cli import note, unwind_on_signals
 from .hf.linear_modules import move_into_modules
 from .hf.portable_source import WRAPPER, source_files
-from .inference.edits import edited_kernel
+from .inference.edits import edited_kernel, require_stock_pointer
 from .inference.text import need_packages, parse_tokenizer
 from .inference.trained import Trained, model_parser
 
@@ -196,6 +196,7 @@ def run(argv: Sequence[str]) -> None:
         args.precision = "bf16" if head is not None and head.dtype == torch.bfloat16 else "fp32"
 
     trained = Trained(args)
+    require_stock_pointer(trained.config)
     _write_folder(trained, args.out)
     if not trained.has_tokenizer():
         note("no tokenizer was written: this model was trained on bare token ids")

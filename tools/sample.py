@@ -18,7 +18,7 @@ import train_gpt as tg
 
 from .common import scripts
 from .common.cli import note
-from .inference.edits import edited_kernel
+from .inference.edits import edited_kernel, require_stock_pointer
 from .inference.inputs import Inputs, Runs
 from .inference.kv_cache import Decoder, cache_problem
 from .inference.text import stream_text
@@ -87,6 +87,7 @@ def run(argv: Sequence[str]) -> None:
         tg.require(0 <= value < 2**63 and math.isfinite(value), f"{tg.flag(name)} {value}: must be at least 0")
     tg.require(args.tokens <= _MOST_TOKENS, f"--tokens {args.tokens}: the limit is {_MOST_TOKENS}")
     trained = Trained(args)
+    require_stock_pointer(trained.config)
     tokenizer, start = trained.tokenizer(), trained.config.start_token
     prompt = tokenizer.encode_ordinary(args.prompt)
     print(tokenizer.decode(prompt), end="", flush=True)

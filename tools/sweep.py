@@ -17,7 +17,7 @@ from pathlib import Path
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[1])
-    sys.exit(importlib.import_module("tools.sweep").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.sweep", takes_script=False))
 
 import train_gpt as tg
 from looped_nanogpt.run.checkpoints import list_checkpoints

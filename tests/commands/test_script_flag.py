@@ -1,6 +1,7 @@
 """--script: each tool runs on the fork that it is given, or says why it cannot."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -83,6 +84,22 @@ def test_another_interface_and_a_name_that_only_a_tool_uses_are_named(tmp_path, 
     assert "'guarded'" in refusal(sample.main, monkeypatch, capsys, path, "--script", fork)
 
 
+@pytest.mark.parametrize("command", ["tools/node/launch.py", "tools/sweep.py", "data/prepare.py"])
+def test_an_edit_of_the_checkouts_own_script_stops_the_other_commands_in_one_line(command, tmp_path):
+    for folder in ("looped_nanogpt", "tools", "data"):
+        shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("*.bin", "__pycache__"))
+    renamed("stage_starts", "first_steps", "train_gpt.py")
+    (line,) = run(tmp_path / command, "--help", status=1).stderr.splitlines()
+    assert "'stage_starts'" in line
+
+
+@pytest.mark.parametrize(("tool", "args"), [(sample, []), (export, ["--out", "exported"])])
+def test_an_edit_of_the_pointer_that_would_be_bypassed_is_refused(tool, args, tmp_path, monkeypatch, capsys):
+    edit = [("        return torch.cat(masses)\n", "        return torch.cat(masses) / 2\n")]
+    path, _ = random_checkpoint(tmp_path, trainer=load_fork(tmp_path, edit), depth=2)
+    assert "Kernels.copy_mass" in refusal(tool.main, monkeypatch, capsys, path, *args, "--script", "fork.py")
+
+
 def test_the_benchmark_times_the_fork(call):
     field = "    smear: bool = setting("
     fork = renamed(field, '    z_loss: float = setting(0.0, "an idea", least=0)\n' + field)
@@ -111,7 +128,9 @@ def test_rank_0s_buffers_are_scored_and_exported(data, tmp_path, call, transform
     assert model(tokens, labels=tokens).loss.item() == pytest.approx(expected, abs=1e-4)
 
 
-def test_an_attention_that_changes_late_counts_in_sampling_and_in_an_export(tmp_path, call, transformers):
+def test_an_attention_that_changes_late_counts_in_sampling_and_in_an_export(
+    tmp_path, call, transformers, monkeypatch, capsys
+):
     tokenizer = small_tokenizer()
     settings = dict(vocab_size=tokenizer.get_vocab_size(), document_start=0, depth=3, windows=(3, 9), spread=0.5)
     path, _ = random_checkpoint(tmp_path, trainer=load_fork(tmp_path, LATE_TEMPERATURE), **settings)
@@ -121,9 +140,10 @@ def test_an_attention_that_changes_late_counts_in_sampling_and_in_an_export(tmp_
     assert ids.shape[1] > 256
 
     flags = path, "--prompt", prompt, "--tokens", 8, "--temperature", 0
-    stock = call(sample, *flags)
+    assert "pass --script" in refusal(sample.main, monkeypatch, capsys, *flags)
+    stock = call(sample, *flags, "--script", tg.__file__)
     forked = call(sample, *flags, "--script", "fork.py")
-    assert "another Kernels.attention" in stock.err and "--script" in stock.err
+    assert "differs from that of" in stock.err
     assert forked.err.startswith("not using the KV cache (Kernels.attention has changed)")
     assert forked.out != stock.out
 

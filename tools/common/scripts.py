@@ -77,9 +77,9 @@ def bound_to(fork: Path) -> Iterator[None]:
         sys.modules.update(before)
 
 
-def start(tool: str) -> int:
-    """Import a tool's module with the script that the command line names, and call its main."""
-    fork = _named_fork()
+def start(tool: str, takes_script: bool = True) -> int:
+    """Import a command's module, with any script that the command line names, and call its main."""
+    fork = _named_fork() if takes_script else None
     script = fork or Path(tg.__file__)
     try:
         with bound_to(fork) if fork else contextlib.nullcontext():

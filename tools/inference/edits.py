@@ -16,6 +16,13 @@ def edited_kernel() -> str | None:
     return None
 
 
+def require_stock_pointer(config: tg.Config) -> None:
+    """Kernels.copy_mass gives the next token's share alone. To predict all tokens, its parts are called in its place."""
+    same = all_checksums()["Kernels.copy_mass"] == CHECKSUMS["Kernels.copy_mass"]
+    remedy = "make that edit in Pointer.project, pointer_weights, pointer_lookback or mixture"
+    tg.require(same or not config.recipe.pointer, f"this would bypass your edit of Kernels.copy_mass; {remedy}")
+
+
 def _attention_in(source: str) -> list[str]:
     """The statements of Kernels.attention, without its docstring."""
     classes = (node for node in ast.parse(source).body if isinstance(node, ast.ClassDef) and node.name == "Kernels")

@@ -50,12 +50,10 @@ def _saved_config(checkpoint: dict[str, Any], path: Path, script: Path | None) -
         config = tg.config_from_data(with_places(checkpoint["settings"], path), path)
     except tg.UsageError as error:
         raise tg.UsageError(f"{error}: {remedy}") from None
-    if not is_own_model(checkpoint, config):
+    if not is_own_model(checkpoint, config) or has_other_attention(checkpoint["source"]):
         problem = f"the model that wrote {path} differs from that of {script or Path(tg.__file__).name}"
         tg.require(script, f"{problem}; {remedy}")
         note(f"warning: {problem}")
-    elif has_other_attention(checkpoint["source"]):
-        note(f"warning: {path} was trained with another Kernels.attention; to run that, {remedy}")
     return config
 
 

@@ -18,7 +18,7 @@ import torch
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[2])
-    sys.exit(importlib.import_module("tools.node.clock_ends").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.node.clock_ends", takes_script=False))
 
 import train_gpt as tg
 from looped_nanogpt.run.loader import RunLoader

@@ -24,7 +24,7 @@ from torch import Tensor
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[2])
-    sys.exit(importlib.import_module("tools.node.device_checks").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.node.device_checks", takes_script=False))
 
 import train_gpt as tg
 from looped_nanogpt.common import relative_error

@@ -30,7 +30,7 @@ import torch
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[2])
-    sys.exit(importlib.import_module("tools.node.gpu_check").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.node.gpu_check", takes_script=False))
 
 import train_gpt as tg
 from looped_nanogpt.run.settings import make_config

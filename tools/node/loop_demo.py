@@ -12,7 +12,7 @@ from pathlib import Path
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[2])
-    sys.exit(importlib.import_module("tools.node.loop_demo").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.node.loop_demo", takes_script=False))
 
 import train_gpt as tg
 

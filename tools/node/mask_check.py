@@ -21,7 +21,7 @@ import tiktoken
 
 if __spec__ is None:  # started by path
     sys.path[0] = str(Path(__file__).resolve().parents[2])
-    sys.exit(importlib.import_module("tools.node.mask_check").main())
+    sys.exit(importlib.import_module("tools.common.scripts").start("tools.node.mask_check", takes_script=False))
 
 import train_gpt as tg
 from looped_nanogpt.run.data import shard_header
