@@ -2606,17 +2606,19 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, ho
     config = trainer.config
     clock = Clock(trainer.world, progress)
 
-    def validate(pair_mask: Tensor | None = None, timed: bool = False) -> None:
+    def validate(pair_mask: Tensor | None) -> None:
         plan = validation_plan(config, progress.step)
         pair_mask = mask_if_it_holds(pair_mask, trainer.loader.validation_tokens(), trainer.notes)
+        timed = progress.step == config.steps and config.ngram  # record 92's clock counts loading its last validation
         losses = trainer.validate(plan, clock=clock if timed else None, pair_mask=pair_mask)
         log.step(progress.step, progress.seconds, losses["val_loss"])
         log.line(f"  train_loss:{progress.train_loss:.4f} {trainer.diagnostics()}")
         hooks.validated(plan, losses)
 
     with hooks.running(), without_gc_pauses():
-        if progress.step == 0:
-            validate()
+        if progress.step < config.steps and hooks.owes_validation():
+            validate(pair_mask=None)
+            hooks.end_pause(position)
 
         clock.start()
         hooks.started()
@@ -2624,6 +2626,7 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, ho
             trainer.loader.prefixes = prefix_table(config)
         if progress.step == config.steps:  # the run was resumed from its last checkpoint
             validate(hooks.pair_mask())
+            hooks.end_pause(position)
 
         plans = (plan_step(config, step) for step in range(progress.step, config.steps))
         for plan, work, next_position in trainer.loader.training(plans, position):
@@ -2632,23 +2635,27 @@ def train(trainer: Trainer, log: Log, progress: Progress, position: Position, ho
             log.step(progress.step, clock.read())
             wants_pause = hooks.stepped(plan, loss, clock.read())
 
-            last = progress.step == config.steps
-            validating = last or (config.val_every > 0 and progress.step % config.val_every == 0)
+            validating = validates_after(config, progress.step)
             if not (validating or wants_pause):
                 continue
 
-            pair_mask = hooks.pair_mask() if last else None
+            pair_mask = hooks.pair_mask() if progress.step == config.steps else None
             hooks.catch_up()
             clock.stop()
-            if validating:  # record 92's clock counts loading its last validation, with the n-gram rows
-                validate(pair_mask, timed=last and config.ngram)
-            if exit_status := hooks.save(next_position):
+            hooks.save(next_position)  # first, so that a validation that runs out of memory cannot lose the run
+            if validating:
+                validate(pair_mask)
+            if exit_status := hooks.end_pause(next_position):
                 return exit_status
             clock.start()
 
     allocated, reserved = peak_memory_mib(trainer.world.device)
     log.line(f"peak memory allocated: {allocated} MiB reserved: {reserved} MiB")
     return 0
+
+
+def validates_after(config: Config, step: int) -> bool:
+    return step in (0, config.steps) or (config.val_every > 0 and step % config.val_every == 0)
 
 
 @dataclass
@@ -2772,6 +2779,10 @@ class Hooks:
         """This is entered around the whole loop."""
         return contextlib.nullcontext()
 
+    def owes_validation(self) -> bool:
+        """Does the loop begin with one?"""
+        return self.progress.step == 0
+
     def started(self) -> None:
         """The clock has begun to run."""
 
@@ -2790,6 +2801,12 @@ class Hooks:
         """The clock is about to stop, so this may wait."""
         self.progress.train_loss = self.trainer.world.all_reduce(self.loss).item()
 
+    def save(self, position: Position) -> None:
+        config = self.trainer.config
+        if self.progress.step == config.steps and config.checkpoint_at_end:
+            obstacle = "it was trained without the package; --init-from starts a new run from its weights"
+            save_checkpoint(self.trainer, self.log, self.progress, position, not_resumable=obstacle)
+
     def validated(self, plan: Plan, losses: dict[str, float]) -> None:
         if "unmasked_val_loss" in losses:
             self.log.line(f"  unmasked_val_loss:{losses['unmasked_val_loss']:.4f}")
@@ -2797,12 +2814,8 @@ class Hooks:
             self.log.line(self.trainer.notes.pop(0))
         require(math.isfinite(losses["val_loss"]), f"non-finite validation loss at step {plan.step}")
 
-    def save(self, position: Position) -> int:
-        """This ends each pause. Returns an exit status, or 0 to go on."""
-        config = self.trainer.config
-        if self.progress.step == config.steps and config.checkpoint_at_end:
-            obstacle = "it was trained without the package; --init-from starts a new run from its weights"
-            save_checkpoint(self.trainer, self.log, self.progress, position, not_resumable=obstacle)
+    def end_pause(self, position: Position) -> int:
+        """Returns an exit status, or 0 to go on."""
         return 0
 
 
@@ -3559,13 +3572,16 @@ class Optimizer:
         bank.update(plan, bank.numbers(plan))
         return bank.gather()
 
-    def _clip(self, banks: Sequence[Bank], plan: Plan, limit: float) -> None:
-        """The norm is that of the mean loss's gradient, as in nanoGPT, and a bank's is a sum over its cycle."""
+    def squared_grad_norm(self, banks: Sequence[Bank], plan: Plan) -> Tensor:
+        """Of the mean loss's gradient, as in nanoGPT. A bank's own is that of a sum over its cycle."""
         squared_norm = torch.zeros((), device=self.world.device)
         for bank in banks:
             tokens = sum(plan.micro_tokens) * cycle_steps(bank.groups[0], plan)
             squared_norm += bank.squared_grad_norm() / tokens**2
-        factor = clip_factor(self.world.all_reduce(squared_norm), limit)
+        return self.world.all_reduce(squared_norm)
+
+    def _clip(self, banks: Sequence[Bank], plan: Plan, limit: float) -> None:
+        factor = clip_factor(self.squared_grad_norm(banks, plan), limit)
         for bank in banks:
             bank.scale_grad(factor)
 
@@ -4607,7 +4623,9 @@ def _buffers_by_rank(model: GPT, log: Log, world: World) -> list[dict[str, Tenso
     return by_rank
 
 
-def save_checkpoint(trainer: Trainer, log: Log, progress: Progress, position: Position, **more: Any) -> Path:
+def save_checkpoint(
+    trainer: Trainer, log: Log, progress: Progress, position: Position, name: str = "", **more: Any
+) -> Path:
     """All ranks must call this. `more` adds entries, or replaces them."""
     config = trainer.config
     world = trainer.world
@@ -4632,7 +4650,7 @@ def save_checkpoint(trainer: Trainer, log: Log, progress: Progress, position: Po
         tensors = {"weight": bank.weight, **bank.state}
         checkpoint["streamed"] = {key: (x.dtype, (config.ngram_rows, *x.shape[1:])) for key, x in tensors.items()}
         pieces = _table_pieces(bank)
-    path = run_folder(config) / f"step_{progress.step:06d}.pt"
+    path = run_folder(config) / (name or f"step_{progress.step:06d}.pt")
 
     def write() -> None:
         try:
@@ -4803,7 +4821,7 @@ EDIT_FLAGS = {
 }
 
 # --help shows these. --help-all adds the others in Config's order, under a title that starts at the field named here.
-_EVERYDAY = ("data", "repeat_data", "steps", "seed", "run_id", "checkpoint_every", "init_from", "loop_passes")
+_EVERYDAY = "heads depth loop_passes steps seed init_from data repeat_data run_id checkpoint_every set"
 _TITLES = {
     "heads": "model",
     "loop_layers": "the loop",
@@ -4907,7 +4925,7 @@ def settings_parser(description: str) -> Parser:
             actions.append(group.add_argument(flag(item.name), help=text, **how))
             if item.name == "steps":
                 group.add_argument("--train-tokens", type=float, metavar="N", help="set those from a budget, as in 2e9")
-    parser.rare = [action for action in actions if action.option_strings[0] not in map(flag, (*_EVERYDAY, "set"))]
+    parser.rare = [action for action in actions if action.option_strings[0] not in map(flag, _EVERYDAY.split())]
     return parser
 
 
@@ -5015,6 +5033,9 @@ def with_what_follows(config: Config, given: dict[str, Any]) -> Config:
         attending = [i for i in loop_span(config) if layers[i].attention]
         if attending:
             config = replace(config, loop_layers=str(attending[-1]))
+
+    start_is_known = config.document_start is not None or config.vocab_size <= round_up(GPT2_VOCAB, 128)
+    require(start_is_known, f"--vocab-size {config.vocab_size} is not GPT-2's, so it needs a --document-start")
 
     _, recipe = named_presets(given)
     scales = rate_scales(config, preset_config(config.size, recipe))
@@ -5129,7 +5150,8 @@ def guarded(command: Callable[[Sequence[str]], int | None]) -> int:
 INTERFACE = 1  # the package demands this number. It rises whenever something that the package uses changes its meaning
 
 _ALONE = (
-    "Alone, without the package: no FP8, Triton kernels, CUDA graphs, checks, fitting to memory, metrics or resuming"
+    "Alone, without the package: no FP8, Triton kernels, CUDA graphs, checks, fitting to memory, metrics or resuming, "
+    "and only the last model is kept"
 )
 _NEEDS_PACKAGE = """
     resume init_from dry_run train_tokens fit_memory checkpoint_every keep_checkpoints metrics_every tensorboard wandb

@@ -120,6 +120,8 @@ def _write(args: Namespace, plan: Plan, folder: Path, vocabulary: Vocabulary | N
 
     if repeats := corpus.hold_out.repeats:
         _note(f"left out {repeats} training document(s) that are in the validation or test text too")
+    if corpus.passages and (removed := corpus.passages.removed):
+        _note(f"left out {removed} training tokens, in passages that are in the validation or test text too")
     for writer, inputs in ((train, args.inputs), (val, args.val or args.inputs)):
         require(writer.total > 1, f"too little text in {some_of(inputs)} for a {writer.kind} shard")
     require(len(val.paths) == 1, f"the validation text has more than the limit of {limits.SHARD_TOKENS:,} tokens")

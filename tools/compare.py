@@ -17,7 +17,7 @@ if __spec__ is None:  # started by path
 from .common.cli import UsageError, guarded, need, note
 from .common.sources import SCRIPT, split_source, write_source
 from .runs import report, scaling
-from .runs.groups import Group, kept_apart, read_group
+from .runs.groups import Group, kept_apart, like_with_like, read_group
 from .runs.likeness import changed_settings
 from .runs.logs import Run
 from .runs.metrics import gather_metrics
@@ -123,7 +123,7 @@ def run(argv: Sequence[str]) -> None:
     if metrics:
         plot_metrics([group.name for group in groups], metrics, args.plot)
     elif args.plot:
-        plot(groups, args.target, args.plot)
+        plot(like_with_like(groups), args.target, args.plot)
 
 
 def main() -> int:

@@ -97,11 +97,12 @@ def score_shards(
         rounds = (runs for shard in shards for runs in trained.loader.validation(shard))
         return sum(trained.losses(runs, pair_mask=mask).sum().item() for runs in rounds)
 
-    total, count = nats(pair_mask), sum(len(shard) - 1 for shard in shards)
+    total = nats(None)
+    count = sum(len(shard) - 1 for shard in shards)
     result = {"val_loss": total / count, "tokens": count}
     if pair_mask is not None:
-        result["unmasked_val_loss"] = nats(None) / count
-    if text_bytes:
+        result |= {"val_loss": nats(pair_mask) / count, "unmasked_val_loss": total / count}
+    if text_bytes:  # never with the mask, which only some recipes and one tokenizer have
         result["bits_per_byte"] = total / math.log(2) / text_bytes
     return result
 

@@ -17,7 +17,7 @@ if __spec__ is None:  # started by path
     sys.exit(importlib.import_module("tools.common.scripts").start("tools.export"))
 
 import train_gpt as tg
-from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
+from looped_nanogpt.run.checkpoints import find_model, read_checkpoint
 
 from .common import scripts
 from .common.cli import note, unwind_on_signals
@@ -192,7 +192,7 @@ def run(argv: Sequence[str]) -> None:
     tg.require(args.out.is_dir() or not args.out.exists(), f"--out {args.out} is a file; give a folder")
     _require_room(args.out, ["config.json"])
     if args.precision is None:  # the run's setting may be "auto", which means another thing on this machine
-        head = read_checkpoint(find_checkpoint(args.checkpoint))["weights"].get("head")
+        head = read_checkpoint(find_model(args.checkpoint))["weights"].get("head")
         args.precision = "bf16" if head is not None and head.dtype == torch.bfloat16 else "fp32"
 
     trained = Trained(args)

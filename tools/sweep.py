@@ -24,8 +24,9 @@ from looped_nanogpt.run.checkpoints import list_checkpoints
 
 from .common.cli import UsageError, guarded, need, note
 from .runs import report, scaling, stats
-from .runs.groups import Group, kept_apart
+from .runs.groups import Group, kept_apart, like_with_like
 from .runs.plot import plot, plot_grid, plot_scaling
+from .sweeping.fit import common_fit
 from .sweeping.processes import locked, run_all
 from .sweeping.readme import check_readme, update_readme
 from .sweeping.variants import (
@@ -75,6 +76,7 @@ def write_record(
     if groups:
         result = report.compare(groups, target)
         shown = report.render(result, curves=False)
+        groups = like_with_like(groups)
         plot(groups, target, folder / "loss.png")
         paragraphs.append(report.render(result, markdown=True, curves=False))
         paragraphs.append("![Validation loss by step and by time](loss.png)")
@@ -164,9 +166,15 @@ def run(argv: Sequence[str]) -> int:
         for name, trainer in trainers.items():
             trainer.check_folder(args.out / name)
         queue, resumable = _work_left(trainers, logs, args.seeds)
-        for name in dict.fromkeys(name for name, _, _ in queue):
-            trainers[name].prepare(args.out / name)
-        if stop := run_all(queue, variants, args, resumable, lock):
+        waiting = list(dict.fromkeys(name for name, _, _ in queue))
+        for name in waiting:
+            trainers[name].prepare(args.out / name, args.nproc)
+        repeated = {log for _, _, log in queue} - resumable
+        kept = [(name, last_run(log)) for name in logs for log in logs[name] if log not in repeated]
+        fit = common_fit(trainers, waiting, [(name, run) for name, run in kept if run], args.nproc) if queue else ""
+        if fit:
+            note(f"Fitted to the memory, for all the variants: {fit}")
+        if stop := run_all(queue, variants, args, resumable, lock, fit):
             note(f"stopped by {signal.Signals(stop).name}; the same command goes on from here")
             return 128 + stop
         print(write_record(args.out, logs, args.target, argv, points, args.scaling))

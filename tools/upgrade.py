@@ -29,7 +29,7 @@ from looped_nanogpt.run.checkpoints import find_checkpoint, read_checkpoint
 from looped_nanogpt.run.settings import make_config
 
 from .common import scripts
-from .common.cli import note
+from .common.cli import note, unwind_on_signals
 from .common.sources import SCRIPT, split_source, write_source
 
 # Settings that are now cells of the recipe, or gone, each with its value in a checkpoint that lacks it.
@@ -243,7 +243,7 @@ def _write_new(checkpoint: dict[str, Any], path: Path) -> None:
         tensors = {"weight": checkpoint["weights"].pop("ngram.table"), **checkpoint["optimizer"]["ngram.table"]}
         checkpoint["optimizer"]["ngram.table"] = {}
         table = ((key, piece) for key, tensor in tensors.items() for piece in tensor.split(2**15))
-    tg.write_checkpoint(checkpoint, path, path.with_name(f".{os.getpid()}.partial"), table)
+    tg.write_checkpoint(checkpoint, path, path.with_name(f"{path.name}.partial"), table)  # the next try replaces it
 
 
 def _write_source(old: Path, folder: Path) -> None:
@@ -283,6 +283,7 @@ def run(argv: Sequence[str]) -> None:
 
 
 def main() -> int:
+    unwind_on_signals()
     return scripts.guarded(__spec__.name, run)
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import shlex
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from .encode import encoded
 from .feed import Feed, leading
 from .inputs import Input, Plan, some_of
 from .mix import Mixer, first_tokens
+from .passages import HeldPassages
 from .split import HoldOut, Split, Spool, fingerprint
 from .train_tokenizer import train_vocabulary
 
@@ -46,6 +49,8 @@ class Corpus(contextlib.ExitStack):
         self.folder = folder
         self.inputs = set(args.inputs)
         self.hold_out = _new_hold_out(args, plan, reader.vocabulary)
+        self.test = self._spool("test")
+        self.passages: HeldPassages | None = None  # once there is a vocabulary
         self.val_sources = plan.val or plan.sources
         self.val = [self._spool(f"val{index}") for index in range(len(self.val_sources))]
         self.feeds = [self._feed(index, room) for index, room in enumerate(plan.rooms())]
@@ -53,6 +58,9 @@ class Corpus(contextlib.ExitStack):
 
     def _spool(self, name: str) -> Spool:
         return self.enter_context(contextlib.closing(Spool(self.folder / f"{name}.spool")))
+
+    def _scratch_file(self) -> BinaryIO:
+        return self.enter_context(tempfile.TemporaryFile(dir=self.folder))
 
     def _feed(self, index: int, room: float) -> Feed:
         limit = self.args.max_tokens
@@ -73,6 +81,8 @@ class Corpus(contextlib.ExitStack):
         require(self._has_val() or not args.val, f"too little text in {some_of(args.val or [])} for a val shard")
         for document in self.reader.read_all(self.plan.splits.test, self.inputs, "document(s) to keep from training"):
             self.hold_out.reserve(document)
+            self.test.write(document)
+        self.given = [(spool, spool.count) for spool in (*self.val, self.test)]  # a split may add to those later
         if self.plan.val and not self._has_val():  # files that are named as validation text, and are empty
             self.val_sources = self.plan.sources
             self.val = [self._spool(f"held{index}") for index in range(len(self.val_sources))]
@@ -122,11 +132,14 @@ class Corpus(contextlib.ExitStack):
         return train_vocabulary(texts(), self.args.train_tokenizer, self.reader.note)
 
     def _mixer(self, vocabulary: Vocabulary, is_left_out: Callable[[int], bool] = lambda mark: False) -> Mixer:
-        return Mixer(self.enter_context(tempfile.TemporaryFile(dir=self.folder)), vocabulary.start, is_left_out)
+        return Mixer(self._scratch_file(), vocabulary.start, is_left_out)
 
     def training_tokens(self, vocabulary: Vocabulary, progress: Callable[[int], object]) -> Iterator[np.ndarray]:
+        given = (document for spool, count in self.given for document in itertools.islice(spool, count))
+        passages = self.passages = HeldPassages(encoded(given, vocabulary), vocabulary, self._scratch_file())
+
         def counted(feed: Feed) -> Iterator[tuple[int, np.ndarray]]:
-            for mark, tokens in feed.tokens(vocabulary, with_marks=len(self.feeds) > 1):
+            for mark, tokens in feed.tokens(vocabulary, passages, with_marks=len(self.feeds) > 1):
                 progress(len(tokens))
                 yield mark, tokens
 
@@ -178,7 +191,7 @@ class Corpus(contextlib.ExitStack):
         return not vocabulary.is_gpt2 and all(spool.is_all_text for spool in self.val)
 
     def validation_tokens(self, vocabulary: Vocabulary) -> Iterable[np.ndarray]:
-        """None is repeated. With weights they end with the first source that runs out, and without, all are kept."""
+        """All that was held out, once. They start with the training text's mix, and what is beyond that comes last."""
         sources = self.val_sources
         streams = [encoded(spool, vocabulary, self.has_sizes(vocabulary)) for spool in self.val]
         if len(streams) == 1:
@@ -187,12 +200,8 @@ class Corpus(contextlib.ExitStack):
         for stream in streams:
             mixer.add((0, tokens) for tokens in stream)
         sizes = mixer.sizes()
-        counts = sizes
         shares: Sequence[float] = sizes if sources is self.plan.val else [max(1, count) for count in self.counts]
         if any(source.weight for source in sources):
             shares = [source.weight or 0 for source in sources]
-            total = min((size / share for size, share in zip(sizes, shares, strict=True) if size), default=0)
-            counts = [mixer.nearest_end(index, round(share * total)) for index, share in enumerate(shares)]
-        more = [f", of {size} held out" if count < size else "" for count, size in zip(counts, sizes, strict=True)]
-        self._report("validation", sources, counts, more)
-        return mixer.mixed(shares, counts)
+        self._report("validation", sources, sizes, [""] * len(sizes))
+        return mixer.mixed(shares, sizes)

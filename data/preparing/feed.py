@@ -9,6 +9,7 @@ import numpy as np
 from ..common.vocabulary import Vocabulary
 from ..reading.documents import Document
 from .encode import encoded
+from .passages import HeldPassages
 from .split import HoldOut, Spool, fingerprint
 
 ROUND_CHARACTERS = 1 << 26
@@ -41,7 +42,7 @@ class Feed:
         self._read_ahead = spool
 
     def _encoded(
-        self, documents: Iterable[Document], vocabulary: Vocabulary, with_marks: bool
+        self, documents: Iterable[Document], vocabulary: Vocabulary, passages: HeldPassages, with_marks: bool
     ) -> Iterator[tuple[int, np.ndarray]]:
         marks: deque[int] = deque()
 
@@ -54,19 +55,21 @@ class Feed:
             mark = marks.popleft()
             # Once more, by ids: validation text that came as tokens may not decode to the text that it was.
             if not self.hold_out.is_repeat(tokens, fingerprint):
-                yield mark, tokens
+                yield from ((mark, part) for part in passages.left_of(tokens))
 
-    def tokens(self, vocabulary: Vocabulary, with_marks: bool) -> Iterator[tuple[int, np.ndarray]]:
+    def tokens(
+        self, vocabulary: Vocabulary, passages: HeldPassages, with_marks: bool
+    ) -> Iterator[tuple[int, np.ndarray]]:
         """Each training document's mark and tokens. Once they have all been taken, the validation text is complete."""
         documents = itertools.chain(self._read_ahead, self._unread)
         if self.quota is None:
-            yield from self._encoded(documents, vocabulary, with_marks)
+            yield from self._encoded(documents, vocabulary, passages, with_marks)
             return
         # In rounds, since the encoder reads ahead by the number of cores, and that must not decide what is held out.
         missing = self.quota
         for first in documents:
             batch = leading(itertools.chain([first], documents), min(missing // 2, ROUND_CHARACTERS))
-            for mark, tokens in self._encoded(batch, vocabulary, with_marks):
+            for mark, tokens in self._encoded(batch, vocabulary, passages, with_marks):
                 missing -= len(tokens)
                 yield mark, tokens
             if missing <= 0:

@@ -87,16 +87,6 @@ class Mixer:
                     sizes[index] += length
         return sizes
 
-    def nearest_end(self, index: int, count: int) -> int:
-        """The nearest to `count` tokens of a source that end with a document, or with a whole piece of one."""
-        ends = [0]
-        for _, _, length in self._documents(self._runs[index]):
-            start = ends[-1]
-            ends = [start, *range(start + SHORTEST_PIECE, start + length, SHORTEST_PIECE), start + length]
-            if ends[-1] >= count:
-                break
-        return min(filter(None, ends), key=lambda end: abs(end - count), default=0)
-
     def _turns(self, index: int, share: float, count: int, piece: int) -> Iterator[tuple[float, int, int, int]]:
         """One source's pieces, epoch after epoch up to `count` tokens: when each is due, whose, where and how long."""
         epochs = map(self._documents, itertools.repeat(self._runs[index]))

@@ -13,7 +13,6 @@ from train_gpt import require
 
 from ..common import limits
 from ..reading.documents import Document
-from .mix import SHORTEST_PIECE
 
 VAL_TOKENS = 10_485_761  # what the largest preset scores
 VAL_CHARACTERS = 4 * VAL_TOKENS  # about as much text
@@ -79,23 +78,18 @@ class HoldOut:
     def __init__(self, mark: Callable[[Document], int] = fingerprint) -> None:
         self.mark = mark
         self.reserved: set[int] = set()  # the marks of the validation and test documents that were given
-        self._openings: set[int] = set()  # of those that may be the first piece of a document, from a mixed shard
         self.repeats = 0  # training documents that were among those
         self.held: set[int] = set()  # the marks of those that a split chose
         self.heads: dict[int, Spool] = {}  # what is left of a document whose end it chose
 
     def reserve(self, document: Document) -> None:
         self.reserved |= {self.mark(document), fingerprint(document)}
-        if not isinstance(document, str) and len(document) % SHORTEST_PIECE == 0:
-            self._openings.add(fingerprint(document[:SHORTEST_PIECE]))
         limit = limits.HELD_OUT_DOCUMENTS
         require(len(self.reserved) <= limit, f"the validation and test text has over the limit of {limit:,} documents")
 
     def is_repeat(self, document: Document, mark: Callable[[Document], int]) -> bool:
         """Is it among the reserved ones? If so, it is counted."""
         is_reserved = bool(self.reserved) and mark(document) in self.reserved
-        if self._openings and not isinstance(document, str):
-            is_reserved |= fingerprint(document[:SHORTEST_PIECE]) in self._openings
         self.repeats += is_reserved
         return is_reserved
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -12,10 +13,11 @@ from ..common import limits
 from ..common.output import OWN_SHARD_NAME, RECORD_NAMES, record_files
 from ..common.shards import has_shard_header
 from .configurations import one_configuration
-from .formats import ENDINGS, format_of
+from .formats import CODE, ENDINGS, format_of
 from .hub import HubPath, Place, files_of
 
 UNKNOWN_TYPE = "unknown file type; give it by name to read it as text"
+MOST_NAMED = 10  # of the files that are skipped for one reason
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 
 Skipped = Callable[[Place, str], None]  # is told each path that is left out, and why
@@ -66,8 +68,21 @@ def _wanted(found: Iterable[_Kind], folder: Place, skipped: Skipped, format: str
             files.append(path)
         else:
             skipped(path, f"its ending is not that of --format {format}" if format else UNKNOWN_TYPE)
-    require(files, f"{folder} holds no file that ends in {', '.join(sorted(ENDINGS))}; --format reads any other")
-    return files
+    known = ", ".join(sorted(ENDINGS.keys() - CODE))
+    require(files, f"{folder} holds no source code, and no file that ends in {known}; --format reads any other")
+    return files if format else _without_scripts(files, skipped)
+
+
+def _without_scripts(files: list[_Kind], skipped: Skipped) -> list[_Kind]:
+    """Source code is text, unless it has only come along with larger tables or token files."""
+
+    def size(paths: Iterable[Place]) -> int:
+        return sum(path.size if isinstance(path, HubPath) else path.stat().st_size for path in paths)
+
+    code = {path for path in files if format_of(path) in CODE}
+    if not code or size(code) >= size(path for path in files if ENDINGS[format_of(path)] != "text"):
+        return files
+    return _without(files, code, "it is a script beside the data", skipped)
 
 
 def _files_in(folder: Path, skipped: Skipped, format: str | None) -> list[Path]:
@@ -118,8 +133,12 @@ def input_of(path: Place, inputs: Container[Place]) -> Place:
 def find_files(inputs: list[Place], note: Callable[[str], None], format: str | None = None) -> list[Place]:
     """Each file once. One that is given by name may have any ending."""
 
+    counts: Counter[str] = Counter()
+
     def skipped(path: Place, why: str) -> None:
-        note(f"skipping {path}: {why}")
+        counts[why] += 1
+        if counts[why] <= MOST_NAMED:
+            note(f"skipping {path}: {why}")
 
     files: list[Place] = []
     for given in inputs:
@@ -131,4 +150,7 @@ def find_files(inputs: list[Place], note: Callable[[str], None], format: str | N
         else:
             require(given.exists(), f"{given} does not exist")
             files += _files_in(given, skipped, format) if given.is_dir() else [given]
+    for why, count in counts.items():
+        if count > MOST_NAMED:
+            note(f"skipping {count - MOST_NAMED} more file(s): {why}")
     return list({identity(path): path for path in files}.values())

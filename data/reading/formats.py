@@ -29,9 +29,14 @@ FORMATS = {  # what --format takes, and what the command calls it
     "uint64": "64-bit tokens",
 }
 TEXT = {".txt", ".text", ".md", ".markdown", ".rst"}
+_LANGUAGES = """
+    py pyi pyx c h cc cpp cxx hpp hh cu cuh cs java kt scala go rs swift m mm js jsx mjs ts tsx vue rb php pl lua r
+    hs ml ex exs erl clj lisp el zig nim dart f90 asm sh bash zsh ps1 sql tex css lean
+"""
+CODE = {f".{ending}" for ending in _LANGUAGES.split()}
 JSON_LINES = {".jsonl", ".ndjson", ".jl", ".jsonlines", ".json"}
 ENDINGS = {
-    **dict.fromkeys(TEXT, "text"),
+    **dict.fromkeys(TEXT | CODE, "text"),
     **dict.fromkeys(JSON_LINES, "jsonl"),
     ".csv": "csv",
     ".tsv": "tsv",
@@ -121,7 +126,7 @@ def detect_format(source: Source, field: str, given: str | None = None) -> str:
     name = given or named or "text"
     if not given and name == "uint16":
         return _token_width(source)
-    if not given and name == "text":
+    if not given and name == "text" and format_of(source.path) not in CODE:
         if JSON_START.match(head):
             name = "jsonl"
         elif _looks_like_table(head, field, needs_field=named == "text"):

@@ -6,6 +6,7 @@ import fnmatch
 import io
 import itertools
 import re
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
@@ -28,6 +29,8 @@ ADDRESS = re.compile(
 WILDCARD = re.compile(r"[*?\[]")
 BLOCK_BYTES = 1 << 23
 TRY_AGAIN = (408, 429, *range(500, 600))
+LEAST_PATIENCE = 90  # seconds
+LONGEST_WAIT = 8  # between two tries
 CAUSES = {  # the first that fits
     GatedRepoError: "the data set is gated; accept its terms on the hub, and run: hf auth login",
     RepositoryNotFoundError: "the hub has no such data set; if it is private, run: hf auth login",
@@ -102,6 +105,17 @@ def _asking_for(place: HubPath) -> Iterator[None]:
         raise UsageError(f"cannot fetch {place}: {cause}") from error
 
 
+_first_answer: dict[str, float] = {}  # when it came, by endpoint
+
+
+def _retries() -> int:
+    """To give up is to lose all the work so far. So an outage is waited out for as long as that work has taken."""
+    if constants.ENDPOINT not in _first_answer:  # there is nothing to lose, and there may be no network
+        return 5
+    patience = max(LEAST_PATIENCE, time.monotonic() - _first_answer[constants.ENDPOINT])
+    return 3 + round(patience / LONGEST_WAIT)  # the first three waits are shorter
+
+
 def _request(method: Literal["GET", "POST"], url: str, headers: dict[str, str] | None = None, **options: Any) -> Any:
     """Every call goes through here, and not through the client's HfApi, which tries only some of them again."""
     response = http_backoff(
@@ -110,9 +124,12 @@ def _request(method: Literal["GET", "POST"], url: str, headers: dict[str, str] |
         headers=build_hf_headers() | (headers or {}),
         timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
         retry_on_status_codes=TRY_AGAIN,
+        max_retries=_retries(),
+        max_wait_time=LONGEST_WAIT,
         **options,
     )
     hf_raise_for_status(response)
+    _first_answer.setdefault(constants.ENDPOINT, time.monotonic())
     return response
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .formats import ENDINGS
+from .formats import CODE, ENDINGS, format_of
 from .hub import HubPath, Place
 from .source import COMPRESSED
 
@@ -17,7 +17,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
 }
 FILLERS = {"of", "part", "shard", "chunk", "set", "split", "data", "dataset", "raw", "tokens"}
-FILLERS |= {ending[1:] for ending in (*ENDINGS, *COMPRESSED)}
+FILLERS |= {ending[1:] for ending in (*ENDINGS, *COMPRESSED) if ending not in CODE}
 JOINED = re.compile(rf"\b({'|'.join(SPLIT_WORDS)})(set|data|\d+)\b")  # as in testset and dev2
 
 
@@ -73,6 +73,8 @@ def _absolute(path: Place) -> Path:
 
 def own_splits(files: Sequence[Place], inputs: Sequence[Place]) -> Splits:
     """`files` are those found in `inputs`. Only the part of their paths in which they differ counts."""
+    if any(format_of(path) in CODE for path in files):  # there train.py, eval.py and test/ are parts of a program
+        return _splits_of_a_program(files, inputs)
     places = [_absolute(path) for path in files]
     given = {_absolute(path) for path in inputs}
     holding_given_files = {place.parent for place in places if place in given}
@@ -97,3 +99,10 @@ def own_splits(files: Sequence[Place], inputs: Sequence[Place]) -> Splits:
         (splits.test if "test" in named else splits.val if "val" in named else splits.train).append(path)
     # The parts of one split, as in test/0.txt and test/1.txt or test-0.txt and test-1.txt, are what was asked for.
     return Splits(list(files), [], []) if len(files) in map(len, splits) else splits
+
+
+def _splits_of_a_program(files: Sequence[Place], inputs: Sequence[Place]) -> Splits:
+    """Only the other files can be held out by their names."""
+    others = own_splits([path for path in files if format_of(path) not in CODE], inputs)
+    held = {*others.val, *others.test}
+    return Splits([path for path in files if path not in held], others.val, others.test)

@@ -53,7 +53,7 @@ def checkpoint_bytes(optimizer: Optimizer) -> int:
     return size
 
 
-def require_room_for_checkpoints(trainer: FastTrainer, step: int) -> None:
+def require_room_for_checkpoints(trainer: FastTrainer, step: int, keeps_best: bool) -> None:
     """A new checkpoint is written before the oldest is removed."""
     config, folder = trainer.config, run_folder(trainer.config)
     planned = (
@@ -64,6 +64,7 @@ def require_room_for_checkpoints(trainer: FastTrainer, step: int) -> None:
     )
     size = checkpoint_bytes(trainer.optimizer)
     more = min(planned, max(1, config.keep_checkpoints + 1 - len(list_checkpoints(folder))))
+    more += keeps_best and not (folder / BEST_NAME).exists()
     free = shutil.disk_usage(folder).free
     require(
         more * size <= free,
@@ -73,6 +74,7 @@ def require_room_for_checkpoints(trainer: FastTrainer, step: int) -> None:
     )
 
 
+BEST_NAME = "best.pt"  # where the data repeats: the model with the lowest validation loss, unless that is the last
 _PLACES = "places.json"  # beside the checkpoints: where the data and the tokenizer are on this machine
 
 
@@ -93,6 +95,11 @@ def find_checkpoint(path: Path) -> Path:
     return found[-1]
 
 
+def find_model(path: Path) -> Path:
+    """A checkpoint or, of a run's folder, its best model. That is the newest, unless the run has kept a better one."""
+    return path / BEST_NAME if (path / BEST_NAME).is_file() else find_checkpoint(path)
+
+
 def newest_good(path: Path, warn: bool = True) -> Path:
     """find_checkpoint, but in a folder it passes over those that are damaged."""
     for found in reversed(list_checkpoints(path) if path.is_dir() else []):
@@ -108,10 +115,12 @@ def newest_good(path: Path, warn: bool = True) -> Path:
 def set_aside_later(folder: Path, step: int) -> list[str]:
     """Checkpoints beyond the one that a run goes on from are damaged, or abandoned. They must not count as newest."""
     lines = []
-    for path in list_checkpoints(folder):
-        if _step_of(path) > step:
-            aside = path.rename(path.with_name(f"{path.stem}.set-aside-{uuid.uuid4().hex[:6]}.pt"))
-            lines.append(f"warning: {path.name} is later than where this run goes on, and is now {aside}")
+    later = [path for path in list_checkpoints(folder) if _step_of(path) > step]
+    if step == 0:  # a run that starts again may have other data
+        later += folder.glob(BEST_NAME)
+    for path in later:
+        aside = path.rename(path.with_name(f"{path.stem}.set-aside-{uuid.uuid4().hex[:6]}.pt"))
+        lines.append(f"warning: {path.name} is later than where this run goes on, and is now {aside}")
     return lines
 
 
@@ -164,9 +173,12 @@ def _map_table(checkpoint: dict[str, Any], path: Path) -> None:
             holder["ngram.table" if key == "weight" else key] = raw.view(dtype).view(shape)
 
 
-def unfinished(checkpoint: dict[str, Any], path: Path) -> str | None:
-    """A warning, if these are not the run's final weights."""
+def which_model(checkpoint: dict[str, Any], path: Path) -> str | None:
+    """A line for the user, if these are not the run's final weights."""
     step, steps = checkpoint["progress"]["step"], checkpoint["settings"]["steps"]
+    if "best_val_loss" in checkpoint:
+        loss = checkpoint["best_val_loss"]
+        return f"note: taking {path}, of step {step} of {steps}, whose validation loss of {loss:.4f} was the lowest"
     return f"warning: {path} is of step {step} of {steps}, so it is not the final model" if step < steps else None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import shlex
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from looped_nanogpt.run.best import BestModel
 from looped_nanogpt.run.checkpoints import list_checkpoints, write_places
 from looped_nanogpt.run.diagnostics import log_validation, pointer_and_expert_diagnostics
 from looped_nanogpt.run.log import RunLog
@@ -30,17 +32,18 @@ from train_gpt import (
     has_pair_mask,
     run_folder,
     save_checkpoint,
+    validates_after,
     validation_plan,
     without_places,
 )
 
 
-def save_resumable(trainer: FastTrainer, log: RunLog, progress: Progress, position: Position) -> Path:
-    """The script's checkpoint, with what resuming needs beside. Only the newest few are kept."""
+def save_resumable(trainer: FastTrainer, log: RunLog, progress: Progress, position: Position, **more: Any) -> Path:
+    """The script's checkpoint, with what resuming needs beside."""
     config = trainer.config
     if trainer.tokenizer:  # one other than GPT-2's is kept whole, so its place no longer matters
         config = replace(config, tokenizer=None)
-    more: dict[str, Any] = {
+    more |= {
         "settings": config_data(config) | without_places(config),
         "origin": trainer.origin,
         "package": package_source(),
@@ -50,16 +53,8 @@ def save_resumable(trainer: FastTrainer, log: RunLog, progress: Progress, positi
     }
     if scales := trainer.kernels.delayed_scales:
         more["fp8_scales"] = dict(zip(scales.names, scales.scales.cpu(), strict=True))
-
-    def remove_older() -> None:
-        for old in list_checkpoints(path.parent)[: -config.keep_checkpoints]:
-            if old != path:
-                old.unlink()
-
     trainer.world.on_first(lambda: write_places(config))
-    path = save_checkpoint(trainer, log, progress, position, **more)
-    trainer.world.on_first(remove_older)
-    return path
+    return save_checkpoint(trainer, log, progress, position, **more)
 
 
 class RunHooks(Hooks):
@@ -68,12 +63,14 @@ class RunHooks(Hooks):
     trainer: FastTrainer
     log: RunLog
 
-    def __init__(self, trainer: FastTrainer, log: RunLog, progress: Progress) -> None:
+    def __init__(self, trainer: FastTrainer, log: RunLog, progress: Progress, keeps_best: bool = False) -> None:
         super().__init__(trainer, log, progress)
         self.config = trainer.config
         self.monitor = Monitor(trainer.world, log, progress)  # watches for a loss that is not finite, and for signals
         self.metrics = Metrics(trainer, log, progress)  # writes metrics.jsonl
         self.checkpoint: Path | None = None  # the latest one
+        self.best = BestModel(self.config, trainer.world) if keeps_best else None
+        self.val_loss: float | None = None  # without the pair mask, if this pause has had a validation
         self.last_batches: Future[Any] | None = None  # of the last validation
         self.mask_builder = None
         if has_pair_mask(self.config):
@@ -87,6 +84,15 @@ class RunHooks(Hooks):
             finally:
                 if self.mask_builder:
                     self.mask_builder.stop()
+
+    def owes_validation(self) -> bool:
+        """A run may have been killed between a checkpoint and the validation that follows it."""
+        step = self.progress.step
+        if step == 0:
+            return True
+        return validates_after(self.config, step) and self.trainer.world.on_first(
+            lambda: self.log.lacks_validation(step)
+        )
 
     def started(self) -> None:
         if self.mask_builder:
@@ -123,17 +129,33 @@ class RunHooks(Hooks):
             self.last_batches.result()  # none of that work may go on while the clock stands
         self.monitor.read(leave=0)
 
+    def save(self, position: Position) -> None:
+        if self._wants_to_save():
+            self.checkpoint = self._write(position)
+
+    def _write(self, position: Position, **more: Any) -> Path:
+        self.log.announce_checkpoint(self.trainer.optimizer)
+        return save_resumable(self.trainer, self.log, self.progress, position, **more)
+
     def validated(self, plan: Plan, losses: dict[str, float]) -> None:
         figures = losses | pointer_and_expert_diagnostics(self.trainer, plan)
         self.metrics.validated(self.progress, figures)
         log_validation(self.log, self.trainer, plan, figures)
         self.monitor.check("validation", losses["val_loss"], self.progress.step)
+        self.val_loss = losses.get("unmasked_val_loss", losses["val_loss"])
 
-    def save(self, position: Position) -> int:
+    def _remove_older_checkpoints(self) -> None:
+        for old in list_checkpoints(run_folder(self.config))[: -self.config.keep_checkpoints]:
+            if old != self.checkpoint:
+                old.unlink()
+
+    def end_pause(self, position: Position) -> int:
         self.metrics.write()
-        if self._wants_to_save():
-            self.log.announce_checkpoint(self.trainer.optimizer)
-            self.checkpoint = save_resumable(self.trainer, self.log, self.progress, position)
+        if self.checkpoint:  # only now: a validation may show that the newest has diverged
+            self.trainer.world.on_first(self._remove_older_checkpoints)
+        if self.best and self.val_loss is not None:
+            self.best.consider(self.progress.step, self.val_loss, functools.partial(self._write, position))
+        self.val_loss = None
         if self.monitor.stop_signal and self.progress.step < self.config.steps:
             self.log.line(f"stopped by a signal; continue with --resume {shlex.quote(str(run_folder(self.config)))}")
             return 128 + self.monitor.stop_signal

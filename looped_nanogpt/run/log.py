@@ -88,6 +88,11 @@ class RunLog(Log):
     def finished(self) -> bool:
         return bool(re.search(r"\npeak memory allocated: \d+ MiB reserved: \d+ MiB\s*\Z", self._text()[-200:]))
 
+    def lacks_validation(self, step: int) -> bool:
+        """Did the log reach this step, and stop before its validation?"""
+        text = self._text()
+        return f"\nstep:{step}/" in text and f"\nstep:{step}/{self.config.steps} val_loss:" not in text
+
     def check(self, resuming: bool, checkpoint: Path | None) -> None:
         """Only a run that is resumed may write where one has been, and only if it is the same run."""
         older = list_checkpoints(run_folder(self.config))

@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,7 +30,10 @@ from train_gpt import (
     loop_span,
     micro_batch_lengths,
     require,
+    wants_gpu,
 )
+
+FIT_VARIABLE = "LOOPED_NANOGPT_FIT"  # a sweep sets it to flags: what --fit-memory has chosen for all its variants
 
 
 def _memory(world: World) -> int:
@@ -155,6 +159,39 @@ def free_to_fit(config: Config, given: dict[str, Any]) -> list[str]:
     return [name for name in FITTED_SETTINGS if config.fit_memory and name not in fixed]
 
 
+def fit_in(text: str) -> dict[str, int]:
+    """The fitted settings in some flags, or in a log's line on them."""
+    found = {name: re.search(rf"{flag(name)} (\d{{1,18}})", text) for name in FITTED_SETTINGS}
+    return {name: int(match[1]) for name, match in found.items() if match}
+
+
+def tightest(*fits: dict[str, int]) -> dict[str, int]:
+    """Of each setting, the value that takes the least memory."""
+    values = {name: [fit[name] for fit in fits if name in fit] for name in FITTED_SETTINGS}
+    return {name: max(found) if name == "micro_batches" else min(found) for name, found in values.items() if found}
+
+
+def within(config: Config, fit: dict[str, int], free: Sequence[str]) -> Config:
+    """With its `free` settings at least as tight as these."""
+    free = [name for name in free if name != "ngram_rows" or config.ngram]
+    own = {name: getattr(config, name) for name in free}
+    changes: dict[str, Any] = tightest(own, {name: fit[name] for name in free if name in fit})
+    return replace(config, **changes)
+
+
+def own_fit(config: Config, ranks: int, free: Sequence[str]) -> dict[str, int]:
+    """What --fit-memory would change, on so many ranks of this machine. It takes no memory on a GPU."""
+    if wants_gpu(config.device):
+        gpus = range(min(ranks, torch.cuda.device_count()))
+        memory = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus)
+        world = World(torch.device("cuda", 0))
+    else:
+        world = World(torch.device("cpu"))
+        memory = _memory(world) // ranks
+    smaller = fitted(config, ranks, _weight_bytes(config, world), _USABLE * memory, free) if free else config
+    return fit_in(_flags_between(config, smaller))
+
+
 def fitted_to_world(config: Config, world: World, free: Sequence[str]) -> tuple[Config, list[str]]:
     """--fit-memory: settings that all ranks have room for, and lines for the log."""
     if not free:
@@ -165,7 +202,8 @@ def fitted_to_world(config: Config, world: World, free: Sequence[str]) -> tuple[
         lack = torch.tensor(2**62 - memory, device=world.device)
         dist.all_reduce(lack, dist.ReduceOp.MAX)
         memory = min(memory, 2**62 - int(lack))
-    smaller = fitted(config, world.size, size, _USABLE * memory, free)
+    as_the_sweep = within(config, fit_in(os.environ.get(FIT_VARIABLE, "")), free)
+    smaller = fitted(as_the_sweep, world.size, size, _USABLE * memory, free)
     if smaller == config:
         return config, []
     lines = [f"Fitted to {memory / 2**30:.0f} GiB: {_flags_between(config, smaller)}, with the same tokens in a step"]

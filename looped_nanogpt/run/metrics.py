@@ -29,6 +29,7 @@ from train_gpt import (
     Progress,
     UsageError,
     config_data,
+    cycle_steps,
     matching_groups,
     naming_errors_of,
     one_line,
@@ -201,9 +202,20 @@ class Metrics:
         squared_norms = self.norms.take()
         summed = self.world.all_reduce(torch.stack([loss, *squared_norms.values()]))
         grad_norms, update_norms = summed[1:].sqrt().view(2, -1)
+        whole_norm = self.whole_grad_norm(plan, dict(zip(squared_norms, summed[1:], strict=True)))
         gates = self.gates()
-        values = torch.cat((summed[:1], GRAD_SCALE * grad_norms, update_norms, *gates.values()))
-        self.waiting = row, ["train_loss", *squared_norms, *gates], to_host(values)
+        values = torch.cat((summed[:1], whole_norm[None], GRAD_SCALE * grad_norms, update_norms, *gates.values()))
+        self.waiting = row, ["train_loss", "grad_norm", *squared_norms, *gates], to_host(values)
+
+    def whole_grad_norm(self, plan: Plan, squared_norms: dict[str, Tensor]) -> Tensor:
+        """What --grad-clip limits, before it does: the norm of the mean loss's gradient, over the updated groups."""
+        if (unclipped := self.trainer.optimizer.unclipped) is not None:
+            return unclipped.sqrt()
+        total = torch.zeros((), device=self.world.device)
+        for name, group in self.config.recipe.groups.items():
+            if f"grad_norm/{name}" in squared_norms:
+                total += squared_norms[f"grad_norm/{name}"] / (sum(plan.micro_tokens) * cycle_steps(group, plan)) ** 2
+        return total.sqrt()
 
     @torch.no_grad()
     def gates(self) -> dict[str, Tensor]:

@@ -11,9 +11,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from looped_nanogpt.run.checkpoints import is_own_model, list_checkpoints, newest_good, read_checkpoint, saved_config
+from looped_nanogpt.run.checkpoints import (
+    BEST_NAME,
+    is_own_model,
+    list_checkpoints,
+    newest_good,
+    read_checkpoint,
+    saved_config,
+)
 from looped_nanogpt.run.checks import check_config
-from looped_nanogpt.run.data import scheduled_tokens
+from looped_nanogpt.run.data import scheduled_tokens, still_is
 from looped_nanogpt.run.effects import require_effect
 from looped_nanogpt.run.stored import FITTED_SETTINGS, require_same_run
 from looped_nanogpt.run.tokenizers import other_than_gpt2, same_tokenizer
@@ -27,6 +34,7 @@ from train_gpt import (
     UsageError,
     config_data,
     edited,
+    find_shards,
     flag,
     laid_over,
     named_presets,
@@ -47,7 +55,20 @@ from train_gpt import (
 )
 
 
-def _find_tokenizer(data: str, named: str | None, checkpoint: Path | None) -> tuple[str | None, dict[str, Any]]:
+def _require_the_checkpoints_shards(data: str, checkpoint: Path) -> None:
+    """For shards with no record. Another tokenizer's ids would train too, and spoil the model."""
+    config = replace(saved_config(checkpoint), data=data)
+    first = find_shards(config, "train")[0]
+    require(
+        any(still_is(config, first, fingerprint) for fingerprint in read_checkpoint(checkpoint)["shards"].values()),
+        f"{checkpoint} has a tokenizer of its own, and {data} has no vocabulary.json to say whose ids it holds; "
+        "prepare the text with that tokenizer or, if it was, say so with --tokenizer",
+    )
+
+
+def _find_tokenizer(
+    data: str, named: str | None, checkpoint: Path | None, new_run: bool
+) -> tuple[str | None, dict[str, Any]]:
     """The run's tokenizer.json, or None for GPT-2's, and the settings that follow from it.
 
     The shards' folder, --tokenizer and a checkpoint may each name one. Those that do must agree.
@@ -67,6 +88,8 @@ def _find_tokenizer(data: str, named: str | None, checkpoint: Path | None) -> tu
         text = read_checkpoint(checkpoint).get("tokenizer")
         if text or saved_config(checkpoint).gpt2_vocab:  # otherwise its tokenizer is not known
             texts[str(checkpoint)] = text
+        if text and new_run and not (named or record_path.exists()):
+            _require_the_checkpoints_shards(data, checkpoint)
     if named:
         with reading_tokenizer(f"the tokenizer {named}"):
             texts[f"--tokenizer {named}"] = tokenizer_text(named)
@@ -153,6 +176,8 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
         without_flags = replace(without_flags, loop_start=0.0)
 
     resumed_with_cut = bool(saved and saved.long_documents == "cut" and not new_run)
+    if new_run and saved and without_flags.recipe.pair_mask:  # it would flatter the last validation against the first
+        without_flags = laid_over(without_flags, {"set": ["pair_mask=false"]})
     config = with_flags(without_flags, given, keep_cut=resumed_with_cut)
     if saved and saved.fit_memory:  # it was fitted once, and the same flags must give it again
         kept = [name for name in FITTED_SETTINGS if name not in flags and (name == "ngram_rows" or not new_run)]
@@ -217,12 +242,13 @@ def resolve(given: dict[str, Any], resume: str | None = None) -> tuple[Config, P
         if folder.name == saved.run_id or (folder / "metrics.jsonl").exists():  # the run follows it, moved or renamed
             saved = replace(saved, out=os.path.relpath(folder.parent), run_id=folder.name)
     elif given.get("init_from"):
-        given = given | {"init_from": str(newest_good(Path(given["init_from"])))}
+        start = Path(given["init_from"])
+        given = given | {"init_from": str(start / BEST_NAME if (start / BEST_NAME).is_file() else newest_good(start))}
         saved = _inherited_config(Path(given["init_from"]))
 
     data = given.get("data", saved.data if saved else Config.data)
     weights = path or (Path(given["init_from"]) if given.get("init_from") else None)
-    tokenizer, follows = _find_tokenizer(data, given.get("tokenizer"), weights)
+    tokenizer, follows = _find_tokenizer(data, given.get("tokenizer"), weights, new_run=path is None)
     for name, value in follows.items():
         require(value is not None or name in given, f"{flag(name)} is needed: the tokenizer has no one special token")
         agrees = value is None or given.get(name, value) == value

@@ -45,6 +45,13 @@ def flops_counter(model: GPT) -> Callable[[Plan], float]:
     return flops
 
 
+def flops_of_steps(model: GPT, steps: int) -> float:
+    """Of the run's first so many, from up to 2,000 of them."""
+    per_token = flops_counter(model)
+    plans = [plan_step(model.config, step) for step in range(0, steps, math.ceil(steps / 2000))]
+    return steps * sum(per_token(plan) * sum(plan.micro_tokens) for plan in plans) / len(plans)
+
+
 def outline(config: Config) -> GPT:
     """The model, for its shapes alone."""
     try:
@@ -62,9 +69,7 @@ def describe_size(model: GPT) -> list[str]:
         sizes["ngram.table"] = config.ngram_rows * config.table_dim
     in_tables = sum(sizes[name] for name, p in model.named_parameters() if is_table(name, p))
 
-    per_token = flops_counter(model)
-    plans = [plan_step(config, step) for step in range(0, config.steps, math.ceil(config.steps / 2000))]
-    flops = config.steps * sum(per_token(plan) * sum(plan.micro_tokens) for plan in plans) / len(plans)
+    flops = flops_of_steps(model, config.steps)
     lines = [
         f"Size: {sum(sizes.values()) - in_tables} parameters, and {in_tables} in tables; {flops:.3e} FLOPs "
         f"in {config.steps} steps"

@@ -17,16 +17,20 @@ from typing import Any
 import torch
 
 from looped_nanogpt.common import file_identity, on_each, replace_file
+from looped_nanogpt.run.best import keeps_best
 from looped_nanogpt.run.checkpoints import (
+    BEST_NAME,
+    find_model,
     is_own_model,
+    list_checkpoints,
     read_checkpoint,
     require_room_for_checkpoints,
     saved_config,
     set_aside_later,
-    unfinished,
     verified_crc,
+    which_model,
 )
-from looped_nanogpt.run.data import check_data, still_is
+from looped_nanogpt.run.data import CheckedData, check_data, require_own_ids, still_is
 from looped_nanogpt.run.hooks import RunHooks
 from looped_nanogpt.run.log import RunLog, log_notes, new_origin, sample_command
 from looped_nanogpt.run.memory import advising_on_memory, fitted_to_world, free_to_fit, require_room
@@ -122,20 +126,20 @@ def _logged_warm_up(trainer: FastTrainer, log: RunLog) -> float:
     return first_loss
 
 
-def _checked_start(
-    config: Config, checkpoint: Path | None
-) -> tuple[dict[str, list[int]], list[str], Progress, Position, Prefixes]:
-    """The shards' fingerprints, the log's lines on them, where the run begins, and the prefix targets."""
+def _checked_start(config: Config, checkpoint: Path | None) -> tuple[CheckedData, Progress, Position, Prefixes]:
+    """The data, where the run begins, and the prefix targets."""
     if checkpoint:  # first, or else other data would get advice that a resumed run cannot follow
         find_shards(config, "train")
         saved = read_checkpoint(checkpoint)["shards"]
         changed = [name for name in sorted(saved) if not still_is(config, Path(config.data, name), saved[name])]
         require_same_data(changed, config, checkpoint)
-    shards, data_lines = check_data(config)
+    else:
+        require_own_ids(config)
+    data = check_data(config)
     if config.gpt2_vocab and (config.recipe.pair_mask or (config.recipe.token_classes and config.bigram)):
         load_tokenizer(config.tokenizer)  # so that its absence shows now
-    progress, position = resume_point(checkpoint, shards, config) if checkpoint else (Progress(), Position())
-    return shards, data_lines, progress, position, prefix_table(config)
+    progress, position = resume_point(checkpoint, data.shards, config) if checkpoint else (Progress(), Position())
+    return data, progress, position, prefix_table(config)
 
 
 def _resolve_or_tell_all(given: dict[str, Any], resume: str | None) -> tuple[Config, Path | None, str | None]:
@@ -169,14 +173,20 @@ def _build_trainer(config: Config, world: World, prefixes: Prefixes, checkpoint:
 
 
 def _open_output(
-    trainer: FastTrainer, log: RunLog, header: list[str], resume: str | None, checkpoint: Path | None, step: int
+    trainer: FastTrainer,
+    log: RunLog,
+    header: list[str],
+    resume: str | None,
+    checkpoint: Path | None,
+    step: int,
+    best: bool,
 ) -> None:
     """On rank 0, once it has the lock: begin the run's log, or continue it at this step."""
     config = trainer.config
     log.check(resume is not None, checkpoint)  # again, now that no other run can come between
     if (partial := run_folder(config) / PARTIAL_NAME).is_file():  # of a write that was killed, and perhaps huge
         partial.unlink()
-    require_room_for_checkpoints(trainer, step)
+    require_room_for_checkpoints(trainer, step, best)
     log.open(header, checkpoint, step)
     for line in set_aside_later(run_folder(config), step):
         log.line(line)
@@ -192,7 +202,7 @@ def _log_warnings(trainer: FastTrainer, log: RunLog, checkpoint: Path | None) ->
         log.line("warning: the recipe is the checkpoint's, whatever this source's tables say")
     if config.init_from and not checkpoint:
         start = Path(config.init_from)
-        if warning := unfinished(read_checkpoint(start), start):
+        if warning := which_model(read_checkpoint(start), start):
             log.line(warning)
     if config.recipe.pair_mask and not config.gpt2_vocab:
         log.line("pair mask: left off, since the tokenizer is not GPT-2's")
@@ -200,6 +210,18 @@ def _log_warnings(trainer: FastTrainer, log: RunLog, checkpoint: Path | None) ->
         log.line(f"warning: {world.size - config.micro_batches} ranks get no micro-batch, and only share the weights")
     if config.sampled_softmax and config.micro_batches != Config.micro_batches:
         log.line("warning: each micro-batch has its own sampled softmax, so the loss differs from that with 8 of them")
+
+
+def _say_which_model(trainer: FastTrainer, log: RunLog) -> None:
+    config = trainer.config
+    folder = run_folder(config)
+    if not list_checkpoints(folder):  # it has branched from another run's last one
+        return
+    model = find_model(folder)
+    if model.name == BEST_NAME:
+        log.show(f"{which_model(read_checkpoint(model), model)}; the tools take it for {folder}")
+    if config.gpt2_vocab or trainer.tokenizer:
+        log.show(f"Sample from it: {sample_command(config, model)}")
 
 
 def full_run(argv: Sequence[str]) -> int:
@@ -219,22 +241,23 @@ def full_run(argv: Sequence[str]) -> int:
         log = RunLog(config, world)
         if world.on_first(lambda: _is_left_alone(log, resume, checkpoint)):
             return 0
-        shards, data_lines, progress, position, prefixes = on_each(world, lambda: _checked_start(config, checkpoint))
-        _require_agreement(world, {f"the shard {name}": x for name, x in shards.items()}, "give all the same data")
+        data, progress, position, prefixes = on_each(world, lambda: _checked_start(config, checkpoint))
+        _require_agreement(world, {f"the shard {name}": x for name, x in data.shards.items()}, "give all the same data")
         if dry_run:
-            print(*fit_lines, *describe_size(outline(config)), *data_lines, sep="\n")
+            print(*fit_lines, *describe_size(outline(config)), *data.lines, sep="\n")
             return 0
 
         exits.enter_context(advising_on_memory(config, world, resumed=bool(checkpoint)))
         trainer = _build_trainer(config, world, prefixes, checkpoint)
         trainer.tokenizer = tokenizer
-        trainer.loader.shards = shards
+        trainer.loader.shards = data.shards
 
         trainer.origin = read_checkpoint(checkpoint).get("origin", {}) if checkpoint else new_origin(config)
         origin = [f"{title}: {text}" for title, text in trainer.origin.items()]
-        header = describe_run(trainer, argv) + origin + fit_lines + describe_size(trainer.model) + data_lines
+        header = describe_run(trainer, argv) + origin + fit_lines + describe_size(trainer.model) + data.lines
         world.on_first(lambda: _lock_run(config, exits))
-        world.on_first(lambda: _open_output(trainer, log, header, resume, checkpoint, progress.step))
+        best = keeps_best(config, data.epochs)
+        world.on_first(lambda: _open_output(trainer, log, header, resume, checkpoint, progress.step, best))
         _log_warnings(trainer, log, checkpoint)
 
         first_loss = _logged_warm_up(trainer, log)
@@ -243,8 +266,7 @@ def full_run(argv: Sequence[str]) -> int:
         else:
             progress.train_loss = first_loss
 
-        hooks = RunHooks(trainer, log, progress)
-        status = train(trainer, log, progress, position, hooks)
-        if not status and hooks.checkpoint and log.active and (config.gpt2_vocab or trainer.tokenizer):
-            log.show(f"Sample from it: {sample_command(config, hooks.checkpoint)}")
+        status = train(trainer, log, progress, position, RunHooks(trainer, log, progress, best))
+        if not status and config.checkpoint_at_end and log.active:
+            _say_which_model(trainer, log)
         return status

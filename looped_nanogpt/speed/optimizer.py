@@ -54,6 +54,7 @@ def _require_a_group_for_each(model: GPT) -> None:
 
 class FastOptimizer(Optimizer):
     replays: Any = None  # once the matrices' updates have been captured as CUDA graphs
+    unclipped: Tensor | None = None  # with --grad-clip: the latest squared norm, before it was clipped
     watcher: Watcher | None = None  # whoever wants to see the next step's gradients and updates
 
     def __init__(self, config: Config, model: GPT, world: World, kernels: CompiledKernels) -> None:
@@ -77,6 +78,10 @@ class FastOptimizer(Optimizer):
             finish()
         wait([transfer])
         return ngram_rows
+
+    def squared_grad_norm(self, banks: Sequence[Bank], plan: Plan) -> Tensor:
+        self.unclipped = super().squared_grad_norm(banks, plan)
+        return self.unclipped
 
     def update(self, bank: Bank, plan: Plan) -> Any:
         if self.watcher:

@@ -1,11 +1,15 @@
 """An exported model under TRL and PEFT, and with new tokens."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from checkpoint_support import example_arguments, examples, small_tokenizer, text_checkpoint
+from support import toy_flags
 
+from data import prepare
+from looped_nanogpt.run.start import full_run
 from tools import export
 
 PAIRS = {"Who runs to the door?": " The dog.", "Who sleeps?": " The cat sleeps."}
@@ -125,3 +129,79 @@ def test_new_tokens_leave_the_others_as_they_were_and_can_be_generated(added, ex
     assert scores[0][0].isfinite().nonzero()[:, 0].tolist() == list(range(len(tokenizer)))
     with pytest.raises(ValueError, match="document start"):
         model.resize_token_embeddings(0)
+
+
+def test_a_turn_sees_past_the_end_token_and_a_packed_text_sees_only_itself(exported):
+    model, tokenizer = exported
+    one, other = (tokenizer(text + tokenizer.eos_token).input_ids for text in ("The dog runs", "The cat sleeps"))
+    last = tokenizer("Who runs to the door?", add_special_tokens=False).input_ids
+    ends = [model(torch.tensor([[*first[:3], *one[-4:], *last]])).logits[0, -1] for first in (one, other)]
+    assert (ends[0] - ends[1]).abs().max() > 1e-3
+
+    texts = [one, last, [one[0], *other]]
+    ids = torch.tensor([sum(texts, [])])
+    positions = torch.tensor([[i for text in texts for i in range(len(text))]])
+    packed = model(ids, position_ids=positions, labels=ids)
+    apart = [model(torch.tensor([text]), labels=torch.tensor([text])) for text in texts]
+    torch.testing.assert_close(packed.logits, torch.cat([output.logits for output in apart], 1), atol=1e-4, rtol=0)
+    scored = len(one) - 1, len(last) - 1, len(other) - 1
+    nats = sum(count * output.loss.item() for count, output in zip(scored, apart, strict=True))
+    assert packed.loss.item() == pytest.approx(nats / sum(scored), rel=1e-4)
+
+
+def test_the_logits_have_the_heads_own_height_and_the_hidden_states_lead_to_them(exported):
+    model, tokenizer = exported
+    output = model(**tokenizer(list(PAIRS), padding=True, return_tensors="pt"), output_hidden_states=True)
+    shape = *output.logits.shape[:2], model.config.hidden_size
+    assert [state.shape for state in output.hidden_states] == [shape] * (model.config.num_hidden_layers + 1)
+    head = model.get_output_embeddings()(output.hidden_states[-1])
+    log_z = (23 * torch.sigmoid((head + 5) / 7.5)).logsumexp(-1)
+    torch.testing.assert_close(output.logits.logsumexp(-1), log_z, atol=1e-3, rtol=0)
+
+
+def chat(name, pet):
+    turns = f"{name} has a {pet}", "Good", f"What has {name}", pet
+    return [dict(role=("user", "assistant")[i % 2], content=text) for i, text in enumerate(turns)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_chat_with_a_stock_template_answers_from_an_earlier_turn(packing, tmp_path, monkeypatch, transformers):
+    import trl
+    from datasets import Dataset
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    cases = [(name, pet) for name in ("Ann", "Bob") for pet in ("dog", "cat", "hen", "fox")]
+    turns = [f"<|{turn['role']}|>\n{turn['content']}\n" for case in cases for turn in chat(*case)]
+    Path("text.txt").write_text("".join(turns) * 40)
+    prepare.run(["text.txt", "--train-tokenizer", "330", "--out", "d"])
+    flags = toy_flags(data="d", depth=3, head_dim=16, steps=24, windows=(64, 64), window_unit=16, run_id="x")
+    assert full_run(flags[2:]) == 0  # without its --vocab-size
+    export.run(["logs/x", "--out", "exported"])
+    model, tokenizer = loaded(transformers, "exported")
+
+    rows = [dict(prompt=chat(*case)[:3], completion=chat(*case)[3:]) for case in cases]
+    template = Path(trl.__file__).with_name("chat_templates") / "tinyllama.jinja"  # each turn ends in the end token
+    options = dict(max_steps=300, learning_rate=5e-3, use_cpu=True, bf16=False, save_strategy="no", max_length=256)
+    options |= dict(packing=packing, per_device_train_batch_size=2 if packing else 8, gradient_checkpointing=False)
+    config = trl.SFTConfig("out", chat_template_path=str(template), **options)
+    trl.SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer).train()
+
+    for name, pet in cases:  # the question alone leaves four answers open
+        prompt = tokenizer.apply_chat_template(chat(name, pet)[:3], add_generation_prompt=True, return_tensors="pt")
+        answer = model.generate(**prompt, max_new_tokens=8)[0, prompt["input_ids"].shape[1] :]
+        assert tokenizer.decode(answer) == pet + tokenizer.eos_token
+
+
+def test_trl_can_clone_another_tokenizers_template(exported, transformers):
+    from trl import clone_chat_template
+
+    model, tokenizer = exported
+    _, source = loaded(transformers, "exported")
+    source.add_special_tokens({"eos_token": "<|turn_end|>"})
+    source.chat_template = "{% for turn in messages %}{{ turn.content }}<|turn_end|>{% endfor %}"
+    source.save_pretrained("source")
+    model, tokenizer, _ = clone_chat_template(model, tokenizer, "source")
+    ids = tokenizer.apply_chat_template(chat("The", "dog"), return_tensors="pt")["input_ids"]
+    assert tokenizer.eos_token_id in ids and model(ids, labels=ids).loss.isfinite()

@@ -127,6 +127,7 @@ def hub(monkeypatch):
         monkeypatch.setenv("HF_TOKEN", "hf_another")
         monkeypatch.setattr(time, "sleep", lambda seconds: None)
         monkeypatch.setattr("data.reading.hub.BLOCK_BYTES", BLOCK)
+        monkeypatch.setattr("data.reading.hub._first_answer", {})
         yield handler
         server.shutdown()
 
@@ -212,16 +213,26 @@ def test_passing_faults_are_ridden_out_and_a_token_opens_a_gate(hub, tmp_path, m
 
 @pytest.mark.parametrize("status", [429, 502, 520])
 @pytest.mark.parametrize("call", ["notes?expand", "/paths-info/", "/tree/", "cursor", "/resolve/"])
-def test_every_call_is_tried_again_five_times(call, status, hub, tmp_path, monkeypatch, capsys):
+def test_every_call_is_tried_again_for_a_minute_and_a_half(call, status, hub, tmp_path, monkeypatch, capsys):
     texts = list("abcde")
     hub.files.update({f"data/{text}.txt": text.encode() for text in texts})
     flags = f"{SET}/data", "--val", saved(tmp_path / "val.txt", "Held out.")
     hub.outages.extend([(call, status)] * 5)
     assert texts_in(prepared(tmp_path, *flags), "train") == texts and not hub.outages
 
-    hub.outages.extend([(call, status)] * 6)
+    hub.outages.extend([(call, status)] * 14)  # waits of 1, 2, 4 and then 8 s
+    assert texts_in(prepared(tmp_path, *flags, "--overwrite"), "train") == texts and not hub.outages
+
+    hub.outages.extend([(call, status)] * 15)
     message = refusal(prepare.main, monkeypatch, capsys, *flags, "--out", tmp_path / "again")
     assert message.startswith(f"error: cannot fetch {SET}/data") and str(status) in message
+
+
+def test_an_outage_is_waited_out_for_as_long_as_the_work_has_taken(hub, tmp_path, monkeypatch):
+    hub.files["a.txt"] = b"a"
+    monkeypatch.setattr("data.reading.hub._first_answer", {constants.ENDPOINT: time.monotonic() - 800})
+    hub.outages.extend([("tree", 502)] * 100)
+    assert texts_read(tmp_path, SET) == "a" and not hub.outages
 
 
 def add_named_texts(hub, names):

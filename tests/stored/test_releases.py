@@ -7,13 +7,15 @@ import gzip
 import importlib
 import json
 import shlex
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
 from forks import OTHERS, write_fork
-from support import LOOPED_88, refusal, run, toy_flags, val_losses
+from support import LOOPED_88, ROOT, refusal, run, toy_flags, val_losses
 
 import train_gpt as tg
 from looped_nanogpt.run.checkpoints import read_checkpoint
@@ -193,3 +195,16 @@ def test_a_setting_that_a_checkpoint_lacks_takes_the_value_it_had_then(monkeypat
     settings = tg.config_data(tg.Config())
     del settings["muon_lr"]
     assert tg.config_from_data(settings, "it").muon_lr == 0.5
+
+
+def test_an_upgrade_that_is_stopped_or_killed_leaves_nothing_for_good(tmp_path, monkeypatch):
+    old = unzipped("checkpoint_v1.pt.gz", tmp_path)
+    before = set(tmp_path.iterdir())
+    stopping = "import os, runpy, signal, sys; os.fsync = lambda _: os.kill(os.getpid(), signal.{}); del sys.argv[0]; "
+    stopping += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    arguments = [str(ROOT / "tools/upgrade.py"), str(old), str(tmp_path / "new.pt")]
+    for name, left in (("SIGTERM", set()), ("SIGKILL", {tmp_path / "new.pt.partial"})):
+        assert subprocess.run([sys.executable, "-c", stopping.format(name), *arguments]).returncode
+        assert set(tmp_path.iterdir()) - before == left
+    upgrade.run(arguments[1:])
+    assert set(tmp_path.iterdir()) - before == {tmp_path / "new.pt"}

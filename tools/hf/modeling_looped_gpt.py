@@ -3,14 +3,17 @@
 Nothing of the model is defined here: this only turns padded batches into the trainer's flat runs of tokens, and back.
 """
 
+import contextlib
 import copy
 import functools
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
@@ -80,6 +83,25 @@ class _Recomputing(KernelsMixin):
         return checkpoint(super().mlp, copy.copy(mlp), x, use_reentrant=False)  # the copy keeps the lent matrices
 
 
+def _first_tokens(real: Tensor, position_ids: Tensor | None) -> Tensor:
+    """(B, T): where a text begins. TRL packs several in one row, and lets their positions start again."""
+    first = real & (real.cumsum(1) == 1)
+    if position_ids is not None:
+        positions = position_ids.expand_as(real)[real]
+        first[real] |= positions <= positions.roll(1)
+    return first
+
+
+@contextlib.contextmanager
+def _recording_inputs(blocks: Any) -> Iterator[dict[nn.Module, Tensor]]:
+    """The residual stream as each of these layers gets it: a looped one, on its last pass."""
+    inputs: dict[nn.Module, Tensor] = {}
+    with contextlib.ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(lambda block, args: inputs.update({block: args[0]})))
+        yield inputs
+
+
 class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = LoopedGPTConfig
     base_model_prefix = "gpt"
@@ -119,6 +141,11 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
     @property
     def settings(self) -> tg.Config:
         return self.gpt.config
+
+    @property
+    def vocab_size(self) -> int:
+        """The ids that are tokens. The tables, and so config.vocab_size, have padding beyond those."""
+        return self.settings.vocab_size
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not (name == "forward" and is_fused_forward(value)):
@@ -165,7 +192,7 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         loader = tg.Loader(self.settings, tg.World(self.gpt.head.device))
         if self.settings.recipe.token_classes:
             loader.classes = self.gpt.get_buffer("token_classes").cpu().numpy()
-        return functools.partial(model_inputs, loader, self.gpt, self.plan._replace(loop_passes=passes))
+        return functools.partial(model_inputs, loader, self.gpt, self.plan._replace(loop_passes=passes), whole=True)
 
     def forward(
         self,
@@ -174,13 +201,17 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         labels: Tensor | None = None,
         logits_to_keep: int = 0,
         generation: _Generation | None = None,
+        position_ids: Tensor | None = None,
+        output_hidden_states: bool | None = None,
         **kwargs: Any,
     ) -> CausalLMOutput | TokenScores | tuple[Tensor, ...]:
         """input_ids, attention_mask and labels: (B, T) -> logits: (B, T, V), or those of the last `logits_to_keep`.
 
-        Padding may be anywhere: it is taken out before the model runs, and its logits mean nothing. With a copy
-        pointer, the logits are the log-probabilities of its mixture with the softmax.
+        Padding may be anywhere: it is taken out before the model runs, and its logits mean nothing. A row is one text,
+        whatever tokens it has, unless its position_ids start again.
         """
+        if kwargs.get("output_attentions"):
+            raise ValueError("this model has no attention weights to output: its kernels never store them")
         for name in ("inputs_embeds", "past_key_values"):
             if kwargs.get(name) is not None:
                 raise ValueError(f"this model takes no {name}: it needs the ids of the whole text")
@@ -188,26 +219,29 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
         if real.shape != input_ids.shape or not real.any():
             raise ValueError("attention_mask must have the shape of input_ids, and leave at least one token")
         input_ids = self._known_ids(input_ids, real)
-        spare_start = self._spare_starts(input_ids, real)
+        first = _first_tokens(real, position_ids)
+        spare_start = self._spare_starts(input_ids, real, first)
         real = real & ~spare_start
+        first = (first & real) | spare_start.roll(1, 1)
 
+        wants_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         # The model casts for itself, where it must.
         with torch.autocast(input_ids.device.type, enabled=False), lent_back(self._moved):
-            logits = self._logits(input_ids, real, logits_to_keep, generation)
+            logits, hidden_states = self._run(input_ids, real, first, logits_to_keep, generation, wants_states)
         spare_start = spare_start[:, -logits.shape[1] :, None]
         if spare_start.any():  # what follows it is the true start, which is no text, and so costs nothing
             is_start = torch.arange(logits.shape[-1], device=logits.device) == self.settings.start_token
             logits = torch.where(spare_start, torch.where(is_start, 0, -1e4).to(logits.dtype), logits)
 
         if labels is not None:
-            scored = real & real.roll(1, 1)  # a label counts if both it and the token that predicts it are real
+            scored = real & real.roll(1, 1) & ~first  # a label counts if a real token of its own text predicts it
             labels = labels.masked_fill(~scored, -100)
         if kwargs.get("fused_lm_head"):
             if labels is None or any(kwargs.get(name) is not None for name in ("support_ids", "score_ids")):
                 raise ValueError("under TRL this model scores only its labels")
             return token_scores(logits, labels, kwargs.get("num_items_in_batch"))
         loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)
-        output = CausalLMOutput(loss=loss, logits=logits)
+        output = CausalLMOutput(loss=loss, logits=logits, hidden_states=hidden_states)
         return output.to_tuple() if kwargs.get("return_dict") is False else output
 
     def _known_ids(self, input_ids: Tensor, real: Tensor) -> Tensor:
@@ -217,33 +251,42 @@ class LoopedGPTForCausalLM(PreTrainedModel, GenerationMixin):
             raise ValueError("the tokenizer has new tokens; call model.resize_token_embeddings(len(tokenizer))")
         return input_ids.masked_fill(unknown, self.settings.start_token)
 
-    def _logits(self, input_ids: Tensor, real: Tensor, logits_to_keep: int, generation: _Generation | None) -> Tensor:
-        texts = [tuple(row[keep].tolist()) for row, keep in zip(input_ids.cpu(), real.cpu(), strict=True)]
-        if generation is not None and logits_to_keep == 1 and all(texts):
-            decoder = Decoder(self.gpt, self._inputs())
+    def _run(
+        self, input_ids: Tensor, real: Tensor, first: Tensor, logits_to_keep: int, generation: _Generation | None,
+        wants_states: bool,
+    ) -> tuple[Tensor, tuple[Tensor, ...] | None]:  # fmt: skip
+        """The logits, and the hidden states if they are wanted."""
+        tokens = input_ids[real].tolist()
+        starts = first[real].nonzero()[:, 0].tolist()
+        texts = [tuple(tokens[start:end]) for start, end in itertools.pairwise([*starts, len(tokens)])]
+        a_text_each = bool((first.sum(1) == 1).all())
+        if generation is not None and logits_to_keep == 1 and a_text_each and not wants_states:
+            decoder = Decoder(self.gpt, self._inputs(), whole=True)
             generation.past = decoder.advance(texts, generation.past_of([text[:-1] for text in texts]))
             generation.texts = texts
-            return decoder.logits(texts, generation.past)[:, None]
+            return decoder.logits(texts, generation.past)[:, None], None
 
-        batch, plan, tables = self._inputs()([(*text, 0) for text in texts if text])
+        batch, plan, tables = self._inputs()([(*text, 0) for text in texts])
         model = with_mixin(self.gpt, _Recomputing) if self.gradient_checkpointing and self.training else self.gpt
-        states = model(batch, plan, tables)
-        position = (real.flatten().cumsum(0) - 1).clamp(min=0).view_as(real)  # padding repeats a real one
-        position = position[:, -logits_to_keep:].to(states.device)
-        return logits_at(self.gpt, states, batch, position.flatten()).unflatten(0, position.shape)
+        with _recording_inputs(model.blocks if wants_states else []) as layer_inputs:
+            states = model(batch, plan, tables)
+        position = (real.flatten().cumsum(0) - 1).clamp(min=0).view_as(real).to(states.device)  # padding repeats one
+        hidden_states = tuple(x[position] for x in (*layer_inputs.values(), states)) if wants_states else None
+        position = position[:, -logits_to_keep:]
+        return logits_at(self.gpt, states, batch, position.flatten()).unflatten(0, position.shape), hidden_states
 
-    def _spare_starts(self, input_ids: Tensor, real: Tensor) -> Tensor:
+    def _spare_starts(self, input_ids: Tensor, real: Tensor, first: Tensor) -> Tensor:
         """(B, T): the first token of each text that begins with two document starts.
 
         For perplexity, lm-eval puts a start before the tokenizer's own. The two count as one.
         """
-        place = real.cumsum(1)  # from 1, within the text
-        leading_starts = real & (place <= 2) & (input_ids == self.settings.start_token)
-        return real & (place == 1) & (leading_starts.sum(1, keepdim=True) == 2)
+        is_start = real & (input_ids == self.settings.start_token)
+        before_a_start = F.pad((is_start & ~first)[:, 1:], (0, 1))
+        return first & is_start & before_a_start
 
     @functools.cached_property
     def _cache_works(self) -> bool:
-        problem = self.config.edited_kernel or cache_problem(Decoder(self.gpt, self._inputs()))
+        problem = self.config.edited_kernel or cache_problem(Decoder(self.gpt, self._inputs(), whole=True))
         if problem:
             warnings.warn(f"not using the KV cache ({problem})", stacklevel=2)
         return problem is None

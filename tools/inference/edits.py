@@ -17,7 +17,7 @@ def edited_kernel() -> str | None:
 
 
 def require_stock_pointer(config: tg.Config) -> None:
-    """Kernels.copy_mass gives the next token's share alone. To predict all tokens, its parts are called in its place."""
+    """Kernels.copy_mass gives the next token's share alone. So a sampler calls its parts in its place."""
     same = all_checksums()["Kernels.copy_mass"] == CHECKSUMS["Kernels.copy_mass"]
     remedy = "make that edit in Pointer.project, pointer_weights, pointer_lookback or mixture"
     tg.require(same or not config.recipe.pointer, f"this would bypass your edit of Kernels.copy_mass; {remedy}")

@@ -129,13 +129,18 @@ def _last_positions(tails: tg.Batch, texts: Texts) -> tg.Batch:
 
 
 class Decoder:
-    """Runs a model over texts that each grow by one token at a time. With `loop_until` it takes only one text."""
+    """Runs a model over texts that each grow by one token at a time. With `loop_until` it takes only one text.
 
-    def __init__(self, model: tg.GPT, inputs: Callable[[Runs], Inputs], loop_until: float | None = None) -> None:
+    `whole` must be as in `inputs`: see model_inputs.
+    """
+
+    def __init__(
+        self, model: tg.GPT, inputs: Callable[[Runs], Inputs], loop_until: float | None = None, whole: bool = False
+    ) -> None:
         self.model = model
         self.inputs = inputs
         self.loop_until = loop_until
-        self.start = model.config.start_token
+        self.start = -1 if whole else model.config.start_token  # the token at which attention stops
 
     def advance(self, texts: Texts, past: Past | None) -> Past:
         """`past` is what this returned for the same texts without their last tokens, or None."""

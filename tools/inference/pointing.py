@@ -12,7 +12,7 @@ _NEVER = -1e4  # the gate's logit. With -inf, an entropy would be NaN
 
 
 def mixture_logits(model: tg.GPT, states: Tensor, keys: Tensor, tokens: Tensor, visible: Tensor) -> Tensor:
-    """Log-probabilities, (n, V), for n states that may each copy the visible ones, (n, m), of m tokens.
+    """The mixture's logits, (n, V), for n states that may each copy the visible ones, (n, m), of m tokens.
 
     The tokens are (m,) and their keys (m, channels). Or each state has its own, and both start with an axis of n.
     """
@@ -23,11 +23,14 @@ def mixture_logits(model: tg.GPT, states: Tensor, keys: Tensor, tokens: Tensor, 
     else:
         weights, sink = torch.vmap(tg.pointer_weights)(q[:, None], keys, sink_scores[:, None], visible[:, None])
         weights, sink = weights[:, 0], sink[:, 0]
-    softmax = model.logits(states).softmax(1)
+    own_logits = model.logits(states)
+    softmax = own_logits.softmax(1)
     copied = torch.zeros_like(softmax).scatter_add(1, tokens.long().expand_as(weights), weights.to(softmax))
 
     gate = model.config.vocab_size
     logits = tg.mixture(softmax, softmax[:, gate, None], copied, sink[:, None]).clamp(min=1e-30).log()
+    # This changes no probability. But a repetition penalty divides a logit, and so needs it at its usual height.
+    logits = logits + own_logits.logsumexp(1, keepdim=True)
     logits[:, gate] = _NEVER
     return logits
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import train_gpt as tg
-from looped_nanogpt.run.checkpoints import find_checkpoint, is_own_model, read_checkpoint, unfinished, with_places
+from looped_nanogpt.run.checkpoints import find_model, is_own_model, read_checkpoint, which_model, with_places
 from looped_nanogpt.run.resume import check_weights, load_buffers
 from looped_nanogpt.speed.choice import select_kernels
 
@@ -29,7 +29,7 @@ _MOST_PASSES = 64  # with --loop-until
 def model_parser(description: str | None) -> tg.Parser:
     """The arguments that say which model is meant."""
     parser = tg.Parser(description=description, allow_abbrev=False)
-    parser.add_argument("checkpoint", type=Path, help="a step_*.pt file, or its folder for the newest")
+    parser.add_argument("checkpoint", type=Path, help="a step_*.pt file, or a run's folder for its best")
     add_script_flag(parser, "the fork of train_gpt.py that trained it")
     parser.add_argument("--tokenizer", metavar="DIR", help="a copy of GPT-2's, where the hub cannot be reached")
     return parser
@@ -79,11 +79,11 @@ def _load_model(config: tg.Config, device: torch.device, path: Path) -> tg.GPT:
 
 class Trained:
     def __init__(self, args: argparse.Namespace) -> None:
-        path = find_checkpoint(args.checkpoint)
+        path = find_model(args.checkpoint)
         script = getattr(args, "script", None)
         checkpoint = upgraded(read_checkpoint(path))
 
-        if warning := unfinished(checkpoint, path):
+        if warning := which_model(checkpoint, path):
             note(warning)
 
         self.shards: dict[str, list[int]] = checkpoint["shards"]

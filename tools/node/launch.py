@@ -45,7 +45,10 @@ def fetch_data(config: tg.Config, gpu: bool) -> list[str]:
 
 
 def run(argv: Sequence[str]) -> None:
-    given = vars(tg.training_parser().parse_args(argv))
+    parser = tg.training_parser()
+    parser.prog = "./run.sh"
+    parser.description = "Set up, get data and train. Its other commands are test, loop-demo and gpu-check."
+    given = vars(parser.parse_args(argv))
     resume, _ = given.pop("resume", None), given.pop("dry_run", False)
     tg.require(not given.get("alone"), "--alone: this command needs the package; start train_gpt.py yourself")
     if given.get("device") != "cpu":

@@ -1,8 +1,8 @@
 """A group of runs to compare: a log, a folder of them, or a published result."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,23 @@ class Group:
     @property
     def finished(self) -> list[Run]:
         return [run for run in self.runs if run.status == "finished"]
+
+    @property
+    def masked(self) -> set[bool]:
+        """Whether its final losses were measured under the pair mask. Empty while no run has finished."""
+        if self.published:
+            return {self.published.get("pair_mask", False)}
+        return {run.final.unmasked is not None for run in self.finished if run.final}
+
+    def without_mask(self) -> "Group":
+        return replace(self, runs=[run.without_mask() for run in self.runs])
+
+
+def like_with_like(groups: Sequence[Group]) -> list[Group]:
+    """The pair mask lowers a loss. So unless all the final losses have it, each is taken without."""
+    if {masked for group in groups for masked in group.masked} == {True, False}:
+        return [group.without_mask() for group in groups]
+    return list(groups)
 
 
 def kept_apart(group: Group, by_source: bool = False) -> list[Group]:

@@ -21,7 +21,7 @@ _MOST_ALIKE = 20  # distinct runs hardly ever end alike; the bound keeps a file 
 def run_fingerprint(run: Run) -> tuple[Any, ...] | None:
     """The last validation, with its time to the millisecond. That of step 0 is much the same in every run."""
     step = max(run.validations, default=0)
-    return (run.planned_steps, step, repr(run.validations[step])) if step else None
+    return (run.planned_steps, step, repr(run.validations[step][:2])) if step else None
 
 
 def _same_run(one: Run, other: Run) -> bool:
@@ -29,7 +29,7 @@ def _same_run(one: Run, other: Run) -> bool:
     if one.seed is not None and other.seed is not None and one.seed != other.seed:
         return False
     shared = one.validations.keys() & other.validations.keys()
-    return all(repr(one.validations[step]) == repr(other.validations[step]) for step in shared)  # nan equals nan
+    return all(repr(one.validations[step][:2]) == repr(other.validations[step][:2]) for step in shared)  # even nan
 
 
 def without_copies(runs: Sequence[Run], note: Callable[[str], None]) -> list[Run]:

@@ -14,6 +14,7 @@ from ..common.files import LINE_COST, read_lines
 NUMBER = r"[-+]?(?:\d+(?:\.\d*)?(?:[eE][-+]?\d+)?|(?i:nan|inf))"
 STEP = re.compile(r"(?:\[[^\]]*\] ?)?(?:step: ?(\d{1,15})(?:/(\d{1,15}))?|s:(\d{1,15}))[ ,|]+(?=\w+[: ])")
 VAL_LOSS = re.compile(rf"(?<!\w)(?:val[_ ]loss|tel): ?({NUMBER})(?![\w.])")
+UNMASKED = re.compile(rf" *unmasked_val_loss:({NUMBER})(?![\w.])")
 TIME = re.compile(r"\btrain_time: ?(\d{1,15}(?:\.\d*)?) ?(ms|s)\b")
 WHOLE_LINE = re.compile(r"step_avg: ?\S{1,40}ms|^s:\d+ tel:\S+\.\d{6}$")
 RULE = re.compile(r"^={80,}[ \t]*\n", re.MULTILINE)
@@ -46,6 +47,10 @@ _LARGEST_LOSS = 1e6
 class Point(NamedTuple):
     loss: float
     seconds: float | None
+    unmasked: float | None = None  # if `loss` was measured under the pair mask: the loss without it
+
+    def without_mask(self) -> "Point":
+        return self if self.unmasked is None else Point(self.unmasked, self.seconds)
 
 
 @functools.lru_cache(maxsize=256)  # the runs of one file share a header, which may be long
@@ -146,12 +151,15 @@ class Run:
     def final(self) -> Point | None:
         return self.validations[max(self.validations)] if self.status == "finished" else None
 
+    def without_mask(self) -> "Run":
+        return replace(self, validations={step: point.without_mask() for step, point in self.validations.items()})
+
     def stopped_at_its_best(self) -> "Run":
         """As if it had ended at its lowest validation. One that is unfinished may yet go lower, and stays as it is."""
         sound = {step: point for step, point in self.validations.items() if abs(point.loss) < _LARGEST_LOSS}
         if self.status == "unfinished" or not sound:
             return self
-        best = min(sound, key=lambda step: sound[step].loss)
+        best = min(sound, key=lambda step: sound[step].without_mask().loss)
         kept = {step: point for step, point in sound.items() if step <= best}
         return replace(self, validations=kept, last_step=best, planned_steps=best, blew_up=False)
 
@@ -210,6 +218,8 @@ def _parse_steps(file: str, source: str | None, header: str, lines: list[str]) -
             runs[-1]._go_back(int(match[1]))
             runs[-1].resumed_on |= {match[2].rstrip()} if match[2] else set()
             resumed = True
+        elif (match := UNMASKED.match(line)) and (point := runs[-1].validations.get(runs[-1].last_step)):
+            runs[-1].validations[runs[-1].last_step] = point._replace(unmasked=float(match[1]))
         elif match := PEAK.match(line):
             runs[-1].peak_memory_mib = int(match[1])
         elif line.startswith("diverged at step"):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..common.cli import escaped
 from . import stats
-from .groups import Group
+from .groups import Group, like_with_like
 from .likeness import run_fingerprint
 from .logs import Run
 
@@ -42,7 +42,7 @@ def as_dict(figures: stats.Sample | stats.Difference | None) -> dict[str, Any] |
     return figures._asdict() if figures else None
 
 
-def describe_group(group: Group, target: float) -> dict[str, Any]:
+def describe_group(group: Group) -> dict[str, Any]:
     published, counted = group.published, group.finished or group.runs
     if published:
         counts, steps, hardware = {"finished": published["runs"]}, [published["steps"]], [published["hardware"]]
@@ -60,7 +60,6 @@ def describe_group(group: Group, target: float) -> dict[str, Any]:
         "steps": steps,
         "loss": as_dict(stats.finals(group, "loss")),
         "time_s": as_dict(stats.finals(group, "seconds")),
-        "p_below_target": stats.p_below(stats.finals(group, "loss"), target),
         "peak_memory_mib": memory,
         "hardware": hardware,
         "curve": {step: point.loss.mean for step, point in stats.curve(group).items()},
@@ -117,6 +116,16 @@ def warnings(groups: Sequence[Group], described: Sequence[dict[str, Any]]) -> li
     return found
 
 
+def _mask_warnings(groups: Sequence[Group]) -> list[str]:
+    if {masked for group in groups for masked in group.masked} != {True, False}:
+        return []
+    found = []
+    for group in (group for group in groups if True in group.masked):
+        fate = "its losses are not comparable" if group.published else "its losses without the mask are shown"
+        found.append(f"{group.name} has the pair mask, and not all runs do, so {fate}")
+    return found
+
+
 def _verdict(pair: Sequence[Group], described: Sequence[dict[str, Any]], comparison: dict[str, Any]) -> str:
     """What may be claimed of the second group against the first. Runs that are not comparable allow no claim."""
 
@@ -132,7 +141,7 @@ def _verdict(pair: Sequence[Group], described: Sequence[dict[str, Any]], compari
         gap = stats.Difference(figures["mean"], p=figures["p_corrected"] if enough else None)
         return stats.verdict(gap, subject, lower, higher)
 
-    same_data = not _other_validation_data(pair)
+    same_data = not _other_validation_data(pair) and len(pair[0].masked | pair[1].masked) < 2
     same_hardware = not _other_hardware(described)
     loss = claim("loss", "loss", "lower loss", "higher loss", same_data, fewest=2)
     time = claim("time_s", "time", "faster", "slower", same_hardware, fewest=_FEWEST_TIMED_RUNS)
@@ -140,7 +149,14 @@ def _verdict(pair: Sequence[Group], described: Sequence[dict[str, Any]], compari
 
 
 def compare(groups: Sequence[Group], target: float) -> dict[str, Any]:
-    described = [describe_group(group, target) for group in groups]
+    as_logged = groups
+    groups = like_with_like(groups)
+    described = [describe_group(group) for group in groups]
+    same_length = len({steps for group in described for steps in group["steps"]}) == 1
+    for description, group in zip(described, as_logged, strict=True):
+        description["p_below_target"] = stats.p_below(stats.finals(group, "loss"), target)  # the rules allow the mask
+        if not same_length:  # one run's last validation may then meet another's earlier one
+            description["curve"] = {step: at.loss.mean for step, at in stats.curve(group.without_mask()).items()}
     others = groups[1:]
     comparisons: list[dict[str, Any]] = [{"name": group.name, "against": groups[0].name} for group in others]
     for key, what in (("loss", "loss"), ("time_s", "seconds")):
@@ -149,7 +165,8 @@ def compare(groups: Sequence[Group], target: float) -> dict[str, Any]:
             comparison[key] = gap._asdict() | {"p_corrected": corrected} if gap else None
     for index, comparison in enumerate(comparisons, 1):
         comparison["verdict"] = _verdict([groups[0], groups[index]], [described[0], described[index]], comparison)
-    return {"target": target, "groups": described, "comparisons": comparisons, "warnings": warnings(groups, described)}
+    found = _mask_warnings(as_logged) + warnings(groups, described)
+    return {"target": target, "groups": described, "comparisons": comparisons, "warnings": found}
 
 
 def spread(figures: dict[str, Any] | None, digits: int) -> str:

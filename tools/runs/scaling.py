@@ -8,7 +8,8 @@ import numpy as np
 
 from ..common.cli import UsageError
 from . import stats
-from .groups import Group
+from .groups import Group, like_with_like
+from .logs import Run
 from .report import render_table
 
 _SIZE = re.compile(r"(\d{1,18}) parameters, and \d{1,18} in tables; ([1-9]\.\d{1,9}e\+\d\d) FLOPs\b")
@@ -36,6 +37,27 @@ class Law(NamedTuple):
         return f"loss = {self.floor:.3f} + {self.factor:.4g} * FLOPs^-{self.exponent:.3f}"
 
 
+def _share_of_flops(run: Run) -> float:
+    """With --best a run ends early. Its stages differ in cost, so the trainer works out what its steps have taken."""
+    if run.last_step == run.settings.get("steps", run.last_step):
+        return 1
+    if run.last_step == 0:
+        raise UsageError(f"--scaling: {run.file} was at its best before it had trained")
+    import train_gpt as tg  # only now: it takes seconds
+    from looped_nanogpt.run.checks import check_config
+    from looped_nanogpt.run.size import flops_of_steps, outline
+
+    try:
+        config = tg.config_from_data(run.settings, run.file)
+        check_config(config)
+    except (tg.UsageError, TypeError, ValueError, KeyError, AttributeError) as error:
+        raise UsageError(
+            f"--best --scaling cannot count the FLOPs up to the best step of {run.file}: {error}"
+        ) from error
+    model = outline(config)
+    return flops_of_steps(model, run.last_step) / flops_of_steps(model, config.steps)
+
+
 def _size_of(group: Group) -> Size:
     loss = stats.finals(group, "loss")
     if loss is None:
@@ -43,13 +65,14 @@ def _size_of(group: Group) -> Size:
     found = [_SIZE.match(run.header_line("Size") or "") for run in group.finished]
     if not (found and all(found)):
         raise UsageError(f"--scaling: {group.name} does not say its FLOPs, which this trainer's logs do after 'Size:'")
-    sizes = [(int(match[1]), float(match[2])) for match in found if match]
+    pairs = zip(found, group.finished, strict=True)
+    sizes = [(int(match[1]), float(match[2]) * _share_of_flops(run)) for match, run in pairs if match]
     return Size(group.name, sizes[0][0], float(np.mean([flops for _, flops in sizes])), loss)
 
 
 def sizes_of(groups: Sequence[Group]) -> list[Size]:
     """The smallest first."""
-    sizes = sorted(map(_size_of, groups), key=lambda size: size.flops)
+    sizes = sorted(map(_size_of, like_with_like(groups)), key=lambda size: size.flops)
     if len({run.validation_data for group in groups for run in group.finished}) > 1:
         raise UsageError("--scaling: these runs were validated on different tokens, so no one curve holds their losses")
     if len({size.flops for size in sizes}) < _FEWEST_SIZES:

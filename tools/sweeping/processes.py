@@ -6,7 +6,6 @@ import fcntl
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
@@ -20,7 +19,7 @@ import train_gpt as tg
 
 from ..common.cli import UsageError, note
 from ..common.files import stored_file
-from .variants import run_environment, script_and_flags
+from .variants import run_environment, script_and_flags, torchrun
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -58,6 +57,7 @@ def launch(
     errors: IO[str],
     resume: bool = False,
     lock: int | None = None,
+    fit: str = "",
 ) -> subprocess.Popen[str]:
     if not resume:
         _set_aside(log)
@@ -66,20 +66,13 @@ def launch(
     if resume:
         own += ["--resume", "auto"]
 
-    env = run_environment()
+    env = run_environment(fit)
     if args.jobs > 1:
         env.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // (args.jobs * args.nproc))))
-    torchrun = []
+    launcher = torchrun(args.nproc)
     if args.nproc > 1:
-        env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "7200")  # for a last checkpoint, with the largest table
-        torchrun = [
-            str(Path(__file__).parents[1] / "torchrun.py"),
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={args.nproc}",
-            f"--signals-to-handle=SIGQUIT,{','.join(number.name for number in _STOP_SIGNALS)}",
-        ]
-    command = [sys.executable, *torchrun, script or tg.__file__, *flags, *own]
+        launcher.append(f"--signals-to-handle=SIGQUIT,{','.join(number.name for number in _STOP_SIGNALS)}")
+    command = [*launcher, script or tg.__file__, *flags, *own]
     inherited = [] if lock is None else [lock]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, text=True, env=env, pass_fds=inherited)
 
@@ -126,6 +119,7 @@ def run_all(
     args: argparse.Namespace,
     resumable: Collection[Path] = (),
     lock: int | None = None,
+    fit: str = "",
 ) -> int | None:
     """Returns the signal that stopped the sweep, if one did."""
     waiting = deque(enumerate(queue, 1))
@@ -136,7 +130,7 @@ def run_all(
         note(f"[{number}/{len(queue)}] {name}, seed {seed}: {log}")
         errors = _Errors()
         with errors.writer:
-            child = launch(log, seed, variants[name], args, errors.writer, log in resumable, lock)
+            child = launch(log, seed, variants[name], args, errors.writer, log in resumable, lock, fit)
         running[child] = log, errors
 
     with _catching_signals() as caught:

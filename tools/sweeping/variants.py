@@ -14,12 +14,12 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import looped_nanogpt
 import train_gpt as tg
-from looped_nanogpt.run.memory import free_to_fit
+from looped_nanogpt.run.memory import FIT_VARIABLE, fit_in, free_to_fit, own_fit
 from looped_nanogpt.run.settings import resolve
 from looped_nanogpt.run.stored import differences
 from looped_nanogpt.source import full_source, package_source
@@ -44,10 +44,18 @@ _LONGEST_NAME = 255  # bytes, on most file systems
 _SWITCHES = {"true": "--", "on": "--", "false": "--no-", "off": "--no-"}
 
 
-def run_environment() -> dict[str, str]:
+def run_environment(fit: str = "") -> dict[str, str]:
     """A fork in any folder finds the sweep's own package, unless it has one beside it."""
     places = filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE.parent)])
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(places)}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(places), FIT_VARIABLE: fit}
+
+
+def torchrun(ranks: int) -> list[str]:
+    """What precedes the script on a run's command line."""
+    if ranks == 1:
+        return [sys.executable]
+    launcher = str(Path(__file__).parents[1] / "torchrun.py")
+    return [sys.executable, launcher, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
 
 
 def _package_digest(script: Path) -> str:
@@ -175,7 +183,19 @@ class Stock:
     def __init__(self, name: str, flags: list[str]) -> None:
         self.config = variant_config(name, flags)
         self.device = self.config.device
-        self.fitted = free_to_fit(self.config, vars(tg.settings_parser(name).parse_args(flags)))
+        self.given = vars(tg.settings_parser(name).parse_args(flags))
+        self.fitted = free_to_fit(self.config, self.given)
+
+    def fit(self, ranks: int) -> dict[str, int]:
+        """What --fit-memory would choose for this variant alone."""
+        return own_fit(self.config, ranks, self.fitted)
+
+    def unflagged(self, names: Iterable[str]) -> list[str]:
+        """Those of these settings that the variant has, and has left to the trainer."""
+        fixed = set(self.given)
+        if self.config.init_from or not self.config.ngram:
+            fixed.add("ngram_rows")
+        return [name for name in names if name not in fixed]
 
     def check_folder(self, folder: Path) -> None:
         if (folder / _FORK_FILE).exists() and archive.entries(folder, "seed*"):
@@ -190,7 +210,7 @@ class Stock:
     def can_resume(self, run: Run) -> bool:
         return run.source == full_source() and not _changed_setting(run, self.config, self.fitted)
 
-    def prepare(self, folder: Path) -> None:
+    def prepare(self, folder: Path, ranks: int) -> None:
         (folder / _FORK_FILE).unlink(missing_ok=True)  # left by a fork that never got to run
 
 
@@ -206,6 +226,7 @@ class Fork:
         self.digest = hashlib.sha256(self.script.read_bytes()).hexdigest()
         self.package_digest = _package_digest(self.script)
         self.edited = False
+        self.dry_run = ""  # what that has printed
 
         known = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         for setting in ("device", "resume", *OWN_FLAGS):
@@ -214,6 +235,15 @@ class Fork:
         self.device = "cpu" if given.pop("device") == "cpu" else "auto"
         if any(given.values()):
             raise UsageError(f"variant {name}: the sweep sets --seed, --out, --run-id and --resume itself")
+
+    def fit(self, ranks: int) -> dict[str, int]:
+        return fit_in(" ".join(re.findall(r"Fitted to .*", self.dry_run)))
+
+    def unflagged(self, names: Iterable[str]) -> list[str]:
+        given = {word.partition("=")[0] for word in self.flags}
+        if "--init-from" in given:
+            given.add("--ngram-rows")
+        return [name for name in names if tg.flag(name) not in given]
 
     def check_folder(self, folder: Path) -> None:
         if not archive.entries(folder, "seed*"):
@@ -241,15 +271,16 @@ class Fork:
     def can_resume(self, run: Run) -> bool:
         return not self.edited
 
-    def prepare(self, folder: Path) -> None:
+    def prepare(self, folder: Path, ranks: int) -> None:
         """Have the script check its flags now, rather than hours in."""
         with tempfile.TemporaryDirectory() as scratch:
-            command = [sys.executable, str(self.script), *self.flags, "--out", scratch, "--dry-run"]
+            command = [*torchrun(ranks), str(self.script), *self.flags, "--out", scratch, "--dry-run"]
             env = run_environment()
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env=env)
         if done.returncode:
             cause = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ") or f"status {done.returncode}"
             raise UsageError(f"variant {self.name}: {self.script.name} --dry-run: {cause}")
+        self.dry_run = done.stdout
         if not archive.entries(folder, "seed*"):
             folder.mkdir(parents=True, exist_ok=True)
             kept = {
