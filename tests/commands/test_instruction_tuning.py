@@ -174,7 +174,7 @@ def test_a_chat_with_a_stock_template_answers_from_an_earlier_turn(packing, tmp_
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     cases = [(name, pet) for name in ("Ann", "Bob") for pet in ("dog", "cat", "hen", "fox")]
     turns = [f"<|{turn['role']}|>\n{turn['content']}\n" for case in cases for turn in chat(*case)]
-    Path("text.txt").write_text("".join(turns) * 40)
+    Path("text.txt").write_text("".join(turns) * 80)
     prepare.run(["text.txt", "--train-tokenizer", "330", "--out", "d"])
     flags = toy_flags(data="d", depth=3, head_dim=16, steps=24, windows=(64, 64), window_unit=16, run_id="x")
     assert full_run(flags[2:]) == 0  # without its --vocab-size
