@@ -4,7 +4,8 @@ The default run follows pull request 393 of the NanoGPT speedrun, and so also ha
 table of 130 GB. "The loop" is our addition: it runs a layer again, with a gated look at its own first result.
 
     torchrun --standalone --nproc-per-node 8 train_gpt.py      # 8 GPUs, FineWeb
-    python train_gpt.py --preset tiny --data DIR               # one process, a laptop
+    python train_gpt.py --data DIR                             # on a CPU: one layer, trained in a minute
+    python train_gpt.py --preset tiny --data DIR               # on a CPU: the whole recipe, at width 32
     python train_gpt.py --help                                 # --preset pr393 is the same without the loop
 
 This file trains by itself, and each log starts with a copy of it. A package beside it, if it is at hand, makes a run
@@ -174,7 +175,7 @@ class Config:
     loop_carry: Literal["continue", "restart"] = setting("restart", "where each later pass starts from")
     loop_start: float = setting(0.0, "fraction of the steps before the extra passes begin", least=0)
 
-    # Schedule. It has stages, and the last, after the cooldown, is called the extension. At the tiny size a run takes
+    # Schedule. It has stages, and the last, after the cooldown, is called the extension. At a CPU's sizes a run takes
     # only SHARE_OF_STEPS of these steps.
     steps: int = setting(1053, "training steps in all; the schedule scales with it", least=4)
     extension_steps: int | None = setting(None, "steps in the last stage; unset: the recipe's, scaled", least=0)
@@ -213,6 +214,7 @@ class Config:
     prefix_loss: bool | None = setting(None, "also predict the next token's prefix; unset: on with GPT-2's vocabulary")
     sampled_softmax: bool = setting(True, "train on a sample of the vocabulary, in the stages that say so")
     candidates: tuple[int, ...] = setting((10_240, 14_336, 24_576), "that sample's sizes, multiples of 16", least=16)
+    weighted_negatives: bool = setting(False, "sample common tokens more often, and correct for what is left out")
     average_weights: bool = setting(True, "blend the final weights with their averages, as the recipe says")
     long_average_steps: int | None = setting(None, "steps that the long averages cover", least=4)
     short_average_steps: int | None = setting(None, "steps that the short averages cover", least=4)
@@ -236,6 +238,7 @@ class Config:
     precision: Literal["auto", "fp32", "bf16", "fp8"] = setting("auto", "auto: the device's fastest", free=True)
     fp8_layers: bool = setting(True, "with FP8, use it for q k v and the whole MLP, both ways", free=True)
     compile: bool = setting(True, "use torch.compile", free=True)
+    c_kernels: bool = setting(True, "on a CPU, compile the loss, Adam, attention and the pointer from C", free=True)
     fuse: int = setting(1, "micro-batches that share a forward pass: less overhead, more memory", least=1, free=True)
     cuda_graphs: bool = setting(True, "on a GPU, replay the passes and Muon as CUDA graphs", free=True)
     flash_attention: bool = setting(True, "on a GPU, use FlashAttention", free=True)
@@ -746,6 +749,34 @@ RECORD_88 = Recipe(
     },
 )
 
+# The best model that a minute on a CPU can buy, for the size `laptop`: one wide layer, which is looped, with the smear
+# gate, a bigram hash and the copy pointer. Its other settings are in SIZES.
+
+LAYERS_LAPTOP = (
+    Layer(key_shift=True, head_gate=False, x0=False, bigram=False, save_as=("early", "middle", "late")),
+    Layer(attention=False, mlp=False),  # the loop leaves out the last row. --depth N repeats the first N - 1 times
+)
+
+_LAPTOP_STAGE = Stage(batch=1, lr=1, longest_document=16, short_window=3, long_window=3, candidates=(0,))
+
+LAPTOP = replace(
+    PR_393,
+    name="laptop",
+    layers=LAYERS_LAPTOP,
+    stages=(_LAPTOP_STAGE, _LAPTOP_STAGE),
+    hashes=(Hash(row_factors=(36313, 27191), sign_factors=(48271, 30011)),),
+    groups=PR_393.groups
+    | {
+        "head": replace(PR_393.groups["head"], lr_mul=2, betas=(0, 0.99)),
+        "ngram": replace(PR_393.groups["ngram"], lr_mul=150, slows=False),
+    },
+    step_counts=dict(steps=1053, extension_steps=4, long_average_steps=210, short_average_steps=210),
+    final_long_window=3,
+    fp8_head=replace(PR_393.fp8_head, clip=False),
+    pair_mask=False,
+    by_size={},
+)
+
 # Presets. Settings resolve in one order: Config, the size, the recipe, its values for that size, any add-on, the flags.
 
 RECIPES = {recipe.name: recipe for recipe in (PR_393, PR_391, RECORD_92, RECORD_88)}
@@ -762,13 +793,20 @@ SIZES: dict[str, dict[str, Any]] = {
         step_tokens=32_768, window_unit=64, long_documents="split", candidates=(5120, 7168, 12_288),
         val_tokens=1_048_576, val_micro_tokens=16_384,
     ),
-    "tiny": dict(  # for a CPU
+    "tiny": dict(  # the whole recipe, on a CPU
         heads=2, head_dim=16, bigram_rows=65_536, ngram_rows=1_000_000,
         step_tokens=1024, window_unit=16, long_documents="split", fuse=8, candidates=(1024, 2048, 4096),
         val_every=50, val_tokens=32_768, val_micro_tokens=2048,
     ),
+    "laptop": dict(  # a CPU's default. It has a recipe of its own, LAPTOP
+        heads=2, head_dim=64, mlp_ratio=2.0, ngram_rows=500_000, wide_output=False, attention_scale=0.17, softcap=40.0,
+        step_tokens=2048, window_unit=16, long_documents="split", fuse=8, compile=False,
+        muon_lr=0.016, momentum=0.8, momentum_floor=0.8,
+        candidates=(768,), weighted_negatives=True, prefix_loss=False,
+        val_every=200, val_tokens=16_384, val_micro_tokens=2048,
+    ),
 }  # fmt: skip
-SHARE_OF_STEPS = {"tiny": 0.1457}  # a size that is named here takes only so much of the recipe's steps
+SHARE_OF_STEPS = {"tiny": 0.1457, "laptop": 0.49}  # these sizes take only so much of the recipe's steps
 
 ADD_ONS: dict[str, dict[str, Any]] = {
     "recurrent": dict(
@@ -1276,8 +1314,12 @@ class GPT(nn.Module):
             head = head[targets.candidates]
         if targets is not None and targets.head_grad_mask is not None:
             raw_logits = SampledHeadGrad.apply(states, head, targets.head_grad_mask, targets.gate)
-            return softcap(raw_logits, self.config.softcap)
-        return softcap(F.linear(states, head), self.config.softcap)
+        else:
+            raw_logits = F.linear(states, head)
+        logits = softcap(raw_logits, self.config.softcap)
+        if targets is not None and targets.stands_for is not None:
+            logits = logits + targets.stands_for.log()
+        return logits
 
     def train_losses(self, states: Tensor, targets: Targets) -> Tensor:
         """The training loss at each position, (T,). Each must depend on its own position alone."""
@@ -2259,6 +2301,7 @@ class Targets(NamedTuple):
     gate: int | None = None  # with a copy pointer, its gate's place among the logits
     copy_mass: Tensor | None = None  # (T, 2), from Pointer.forward
     head_grad_mask: Tensor | None = None  # (T,), from head_grad_positions
+    stands_for: Tensor | None = None  # for each candidate, from weighted_candidates
     pair_mask: Tensor | None = None  # (T, V / 8), a bit for each token that cannot come next
 
 
@@ -2275,33 +2318,56 @@ def training_targets(next_tokens: np.ndarray, plan: Plan, prefixes: Prefixes) ->
     return np.stack(columns, 1), weights
 
 
+def needed_candidates(config: Config, targets: np.ndarray, size: int) -> tuple[np.ndarray, int]:
+    """(V,), true for what a sampled softmax must hold: every target, and any gate. Then a size that has room for it."""
+    chosen = np.zeros(config.padded_vocab, bool)
+    chosen[targets] = True
+    if config.recipe.pointer:
+        chosen[config.vocab_size] = True
+    least = max(size, int(chosen.sum()))
+    return chosen, next(larger for larger in softmax_sizes(config) if larger >= least)
+
+
 def sampled_candidates(config: Config, targets: np.ndarray, size: int, cursor: int) -> tuple[np.ndarray | None, int]:
-    """The tokens of a sampled softmax: every target, any gate, and negatives. None means the full softmax.
+    """The tokens of a sampled softmax: the needed ones, and negatives. None means the full softmax.
 
     Negatives are taken in order from one fixed permutation of the vocabulary, so all are sampled about equally.
     `cursor` is the place in it. Returns the next one too, which is further on than it needs to be, as in the record.
     """
     vocab = config.padded_vocab
-    if size == vocab:
-        return None, cursor
-    chosen = np.zeros(vocab, bool)
-    chosen[targets] = True
-    if config.recipe.pointer:
-        chosen[config.vocab_size] = True  # the gate
-    distinct = int(chosen.sum())
-
-    # A micro-batch with many distinct targets moves up a size.
-    size = next(larger for larger in softmax_sizes(config) if larger >= max(size, distinct))
+    chosen, size = needed_candidates(config, targets, size)
     if size == vocab:
         return None, cursor
 
     upcoming = 20_011 * np.arange(cursor, cursor + size) % vocab  # a permutation, since that number is a prime
-    negatives = upcoming[~chosen[upcoming]][: size - distinct]
+    negatives = upcoming[~chosen[upcoming]][: size - int(chosen.sum())]
     chosen[negatives] = True
     if len(negatives):
         stride = min(vocab, int(1.7 * len(negatives)) + 256)
         cursor = (cursor + stride) % vocab
     return np.flatnonzero(chosen), cursor
+
+
+def weighted_candidates(config: Config, targets: np.ndarray, size: int, commonest: np.ndarray, draw: int) -> Any:
+    """--weighted-negatives: the candidates in rising order, and how many tokens each stands for. Or None twice.
+
+    The ids that are not needed are cut into runs, and one negative is drawn from each. It counts for its whole run, so
+    the softmax's sum is unbiased, and training need not end on the full softmax. The first runs are the shortest, and
+    `commonest` has all the ids in the order of their frequency.
+    """
+    chosen, size = needed_candidates(config, targets, size)
+    if size == config.padded_vocab:
+        return None, None
+    others = commonest[~chosen[commonest]]
+    count = size - int(chosen.sum())
+    run = np.arange(count + 1)
+    edges = run + np.round((len(others) - count) * (run / max(1, count)) ** 3).astype(np.int64)
+    negatives = others[np.random.default_rng([config.seed, draw]).integers(edges[:-1], edges[1:])]
+
+    stands_for = chosen.astype(np.float32)
+    stands_for[negatives] = np.diff(edges)
+    candidates = np.flatnonzero(stands_for)
+    return candidates, stands_for[candidates]
 
 
 def head_grad_positions(length: int, draw: int) -> np.ndarray:
@@ -2735,17 +2801,20 @@ class Trainer:
         means = self.world.all_reduce(totals) / scored
         return dict(zip(masks, means.tolist(), strict=True))
 
+    @functools.cached_property
+    def warm_up_plans(self) -> list[Plan]:
+        plans = kinds_of_step(self.config)
+        if self.world.device.type == "cpu" and not (self.kernels.backend or self.kernels.cuda_graphs):
+            return [plans[0], plans[-1]]  # there is nothing to prepare, but a lack of memory should show now
+        return plans
+
     def warm_up(self) -> float:
         """Run each kind of step once, off the clock, and change nothing. Returns the first batch's training loss."""
         config = self.config
         device = self.world.device
-        plans = kinds_of_step(config)
-        if device.type == "cpu" and not (self.kernels.backend or self.kernels.cuda_graphs):
-            plans = [plans[0], plans[-1]]  # there is nothing to prepare, but a lack of memory should show now
-
         losses = []
         with keeping_buffers(self.model):
-            for plan in plans:
+            for plan in self.warm_up_plans:
                 ((_, work, _),) = self.loader.training([plan], Position())
                 loss = self.accumulate(work, plan, self.optimizer.fetch_rows(work))
                 losses.append(loss / sum(plan.micro_tokens))
@@ -3005,8 +3074,8 @@ def _traced_features(model: GPT, batch: Batch, plan: Plan, tables: Tables, sizes
 
 def targets_at(targets: Targets, positions: Any) -> Targets:
     """Those of some of the positions."""
-    by_position = {name: x for name, x in targets._asdict().items() if isinstance(x, Tensor) and name != "candidates"}
-    picked: dict[str, Any] = {name: x[positions] for name, x in by_position.items()}
+    tensors = {name: x for name, x in targets._asdict().items() if isinstance(x, Tensor)}
+    picked: Any = {name: x[positions] for name, x in tensors.items() if name not in ("candidates", "stands_for")}
     return targets._replace(**picked)
 
 
@@ -3690,14 +3759,18 @@ def reading_tokenizer(what: str) -> Iterator[None]:
 
 @functools.cache
 def load_tokenizer(folder: str | None = None) -> tiktoken.Encoding:
-    """GPT-2's. Its ids are in the order of its merges, so the vocabulary alone defines it."""
+    """GPT-2's."""
     version = importlib.metadata.version("tiktoken")
     recent = [int(number) for number in re.findall(r"\d+", version)[:2]] >= [0, 12]
     require(recent, f"tiktoken {version} cannot load GPT-2's tokenizer; run: pip install 'tiktoken>=0.12'")
     with reading_tokenizer(f"GPT-2's tokenizer from {folder or 'the hub'}"):
         vocabulary = vocabulary_of(tokenizer_text(folder or hf_hub_download("openai-community/gpt2", "vocab.json")))
         require(are_gpt2_tokens(vocabulary), "its vocabulary is another")
+    return tiktoken_encoding(vocabulary)
 
+
+def tiktoken_encoding(vocabulary: dict[str, int]) -> tiktoken.Encoding:
+    """Of a BPE like GPT-2's. Its ids are in the order of its merges, so the vocabulary alone defines it."""
     # The file writes a printable byte as itself, and the others as the characters from 256 up.
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = [byte for byte in range(256) if byte not in printable]
@@ -3906,6 +3979,7 @@ class MicroBatch(NamedTuple):
     targets: np.ndarray  # (T,): the token after each input
     starts: np.ndarray  # of its documents
     candidates: np.ndarray | None = None  # of a sampled softmax, in rising order
+    stands_for: np.ndarray | None = None  # for each of those, with --weighted-negatives
     head_grad_mask: np.ndarray | None = None  # for a sampled gradient of the LM head
 
 
@@ -3957,6 +4031,9 @@ class Packer:
         if self.at.shard >= len(self.paths) and not config.repeat_data:
             raise OutOfData
         self.tokens = open_shard(self.paths[self.at.shard % len(self.paths)])
+        if config.weighted_negatives:
+            counts = np.bincount(self.tokens[:SCAN_TOKENS], minlength=config.padded_vocab)
+            self.commonest = np.argsort(-counts, kind="stable")
         self.scanned = 0  # tokens
         self.starts = np.zeros(0, np.int64)  # of the documents among those
         self.pieces = np.zeros((0, 2), np.int64)
@@ -4049,9 +4126,14 @@ class Packer:
             micro = MicroBatch(inputs, targets, starts=np.cumsum([0, *(len(span) - 1 for span in spans[:-1])]))
         else:
             micro = unpacked(self.config, np.concatenate(spans))
+        draw = len(plan.micro_tokens) * plan.step + index
         if plan.sampled_head_grad and not any(length % 4 for length in plan.micro_tokens):
-            draw = len(plan.micro_tokens) * plan.step + index
             micro = micro._replace(head_grad_mask=head_grad_positions(len(micro.inputs), draw))
+        if self.config.weighted_negatives:
+            candidates, stands_for = weighted_candidates(
+                self.config, micro.targets, plan.candidates, self.commonest, draw
+            )
+            return micro._replace(candidates=candidates, stands_for=stands_for)
 
         cursors = list(self.at.cursors)  # each micro-batch of a step has its own
         candidates, cursors[index] = sampled_candidates(self.config, micro.targets, plan.candidates, cursors[index])
@@ -4151,9 +4233,12 @@ class Loader:
 
         gate = self.config.vocab_size if self.config.recipe.pointer else None
         candidates = micros[0].candidates
+        stands_for = micros[0].stands_for
         if candidates is not None:
             if gate is not None:  # it goes last, since a CUDA graph would not follow it from place to place
-                candidates = np.append(candidates[candidates != gate], gate)
+                order = np.argsort(candidates == gate, kind="stable")
+                candidates = candidates[order]
+                stands_for = None if stands_for is None else stands_for[order]
                 gate = -1
             slots = np.full(self.config.padded_vocab + 1, -1)  # the extra slot maps -1 to itself
             slots[candidates] = np.arange(len(candidates))
@@ -4163,6 +4248,7 @@ class Loader:
             ids=self.upload(np.where(ids >= 0, ids, ids[:, :1].clip(0))),  # one id for all gaps would crowd its row
             weights=self.upload(np.where(ids >= 0, np.array(weights, np.float32), np.float32(0))),
             candidates=None if candidates is None else self.upload(candidates),
+            stands_for=None if stands_for is None else self.upload(stands_for),
             gate=gate,
             head_grad_mask=self.upload(np.concatenate(drawn)) if drawn else None,
         )
@@ -4429,8 +4515,7 @@ class Log:
         self._write("\n".join([own_source().removesuffix("\n"), LOG_RULE, *header, LOG_RULE]))
         print(f"Log: {self.path}", *(line for line in header if not line.startswith("Settings")), sep="\n")
 
-    def line(self, text: str, routine: bool = False) -> None:
-        """The package shows a progress bar in place of the `routine` lines."""
+    def line(self, text: str) -> None:
         if self.active:
             self._write(text)
             print(text, flush=True)
@@ -4442,8 +4527,7 @@ class Log:
     def step(self, step: int, seconds: float, val_loss: float | None = None) -> None:
         loss = "" if val_loss is None else f" val_loss:{val_loss:.4f}"
         ms = 1000 * seconds
-        text = f"step:{step}/{self.config.steps}{loss} train_time:{ms:.0f}ms step_avg:{ms / max(step, 1):.2f}ms"
-        self.line(text, routine=val_loss is None)
+        self.line(f"step:{step}/{self.config.steps}{loss} train_time:{ms:.0f}ms step_avg:{ms / max(step, 1):.2f}ms")
 
 
 class Clock:
@@ -4971,6 +5055,9 @@ def laid_over(config: Config, changes: dict[str, Any]) -> Config:
 def preset_config(size: str, name: str | None) -> Config:
     """A size, and the recipe of that name or else the default one."""
     config = Config(size=size)
+    if size == "laptop":
+        require(not name, f"the laptop size has a recipe of its own; for {name} on a CPU, pass --preset tiny")
+        config = replace(config, recipe=LAPTOP)
     if name:
         config = replace(config, recipe=RECIPES[name], fit_memory=False, **PLAIN_LOOP)
     recipe = config.recipe
@@ -4999,12 +5086,18 @@ def _has_default_loop(given: dict[str, Any]) -> bool:
     return only_sizes and given.get("loop_gate") != "none"
 
 
+def _default_size(given: dict[str, Any]) -> str:
+    if wants_gpu(given.get("device", "auto")):
+        return "full"
+    return "tiny" if given.get("preset") else "laptop"  # whoever names a recipe or an add-on wants the whole of it
+
+
 def with_presets(given: dict[str, Any], base: Config | None = None, keep_loop: bool = False) -> Config:
     """The size and the recipe, unless a checkpoint's `base` stands for them; and then any add-on."""
     size, name = named_presets(given)
     config = base
     if config is None:
-        size = size or ("full" if wants_gpu(given.get("device", "auto")) else "tiny")
+        size = size or _default_size(given)
         config = preset_config(size, name)
         if not _has_default_loop(given):
             config = replace(config, **PLAIN_LOOP)
@@ -5155,7 +5248,7 @@ _ALONE = (
 )
 _NEEDS_PACKAGE = """
     resume init_from dry_run train_tokens fit_memory checkpoint_every keep_checkpoints metrics_every tensorboard wandb
-    fp8_layers cuda_graphs triton_*
+    fp8_layers c_kernels cuda_graphs triton_*
 """
 
 

@@ -87,7 +87,9 @@ def toy_settings(**settings):
     recipes = [name for name in re.findall(r"(?<![=\w])\w+", named) if name in tg.RECIPES]
     bigram = "table=bigram" in named or (recipes[-1:] == ["record88"] and "table=ngram" not in named)
     table = {"bigram_rows": 251} if bigram else {"ngram_rows": 1000}
-    return TOY | table | {"compile": False} | settings
+    presets = settings.get("preset", [])
+    size = {} if presets else {"preset": ["tiny"]}  # with any other preset, that is a CPU's default
+    return TOY | table | {"compile": False} | size | settings
 
 
 def toy_config(**settings):
@@ -100,8 +102,9 @@ def config_88(**settings):
 
 
 def config_of(line):
-    """The settings of a command line, on a CPU."""
-    return make_config(vars(tg.training_parser().parse_args(["--device", "cpu", *shlex.split(line)])))
+    """The settings of a command line, on a CPU, and at the tiny size unless it names another."""
+    flags = ["--device", "cpu", "--preset", "tiny", *shlex.split(line)]
+    return make_config(vars(tg.training_parser().parse_args(flags)))
 
 
 def toy_flags(**settings):

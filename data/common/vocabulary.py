@@ -59,6 +59,7 @@ class Vocabulary:
     start: int = GPT2_VOCAB - 1  # the id that starts a document
     gpt2_files: str | None = None
     tokenizer: Any = None  # a tokenizers.Tokenizer, for any other than GPT-2's
+    encoding: Any = None  # one that was trained here, in tiktoken's form, which gives the same ids six times as fast
 
     @property
     def is_gpt2(self) -> bool:
@@ -77,6 +78,8 @@ class Vocabulary:
         `with_sizes` gives rows of (id, bytes of the text). GPT-2's needs none: each of its tokens is certain bytes."""
         if self.is_gpt2:
             return np.array(load_tokenizer(self.gpt2_files).encode_ordinary(text), self.dtype)
+        if self.encoding and not with_sizes:
+            return np.array(self.encoding.encode_ordinary(text), self.dtype)
         encoding = encoding_of(self.tokenizer, text, with_sizes)
         ids = encoding.ids
         if self.start in ids:

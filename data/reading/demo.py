@@ -1,14 +1,14 @@
-"""The demo corpus: prose from the documentation that comes with Python and numpy."""
+"""The demo corpus: prose from the documentation that comes with Python, numpy, torch and what torch installs."""
 
+import importlib.util
 import re
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import numpy as np
-
 NOT_DOCUMENTATION = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings"}
+LIBRARIES = "numpy", "torch", "sympy", "networkx"
 DOCSTRING = re.compile(r'(?:\A|:\n)\s*r?"""(.*?)"""', re.DOTALL)
 
 
@@ -26,5 +26,7 @@ def docstrings(root: Path) -> Iterator[str]:
 
 
 def demo_documents() -> Iterator[str]:
-    sources = topics.values(), docstrings(Path(sysconfig.get_path("stdlib"))), docstrings(Path(np.__file__).parent)
+    found = filter(None, map(importlib.util.find_spec, LIBRARIES))
+    roots = [Path(sysconfig.get_path("stdlib")), *(Path(spec.origin).parent for spec in found if spec.origin)]
+    sources = topics.values(), *map(docstrings, roots)
     return (text for source in sources for text in map(prose, source) if len(text) >= 200)

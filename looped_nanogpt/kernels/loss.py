@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from looped_nanogpt.kernels.cpu import sweep_logits
 from looped_nanogpt.kernels.fp8 import FP8_STATE_SCALE, fp8_matmul
 from looped_nanogpt.kernels.operators import triton_jit
-from train_gpt import CAP_SHIFT, CAP_WIDTH, CompiledKernels, Targets, round_up
+from train_gpt import CAP_SHIFT, CAP_WIDTH, Targets, round_up
 
 with contextlib.suppress(ImportError):  # only CUDA builds of torch install Triton, and only they need it
     import triton
@@ -36,19 +38,8 @@ def _sigmoid(logits: Tensor) -> Tensor:
     return torch.sigmoid(logits * (1 / CAP_WIDTH) + CAP_SHIFT / CAP_WIDTH)
 
 
-def _exp_16(x: Tensor) -> Tensor:
-    """exp(16 x) for |x| <= 1. Inlined by the compiler, this takes half the time of the library's exp on a CPU."""
-    xx = x * x
-    y = 1 + x + xx * (1 / 2 + x * (1 / 6)) + xx * xx * (1 / 24 + x * (1 / 120) + xx * (1 / 720 + x * (1 / 5040)))
-    return y.square().square().square().square()
-
-
 def capped_odds(logits: Tensor, cap: float) -> tuple[Tensor, Tensor]:
     """s and the odds."""
-    if logits.is_cpu and torch.compiler.is_compiling() and cap <= 24:  # the polynomial's error grows with the cap
-        exponent = (logits.float() + CAP_SHIFT) * (-1 / 16 / CAP_WIDTH)
-        s = 1 / (1 + _exp_16(exponent.clamp(-1, 1)))
-        return s, _exp_16((s - 0.5) * (cap / 16))
     s = _sigmoid(logits)
     return s, (s - 0.5).mul_(cap).exp_()
 
@@ -57,9 +48,11 @@ def total_odds(logits: Tensor, cap: float) -> Tensor:
     return capped_odds(logits, cap)[1].sum(1, keepdim=True)
 
 
-def softmax_slopes(logits: Tensor, cap: float) -> Tensor:
+def softmax_slopes(logits: Tensor, cap: float, stands_for: Tensor | None) -> Tensor:
     """Overwrite `logits` with odds * s * (1 - s), and return the sum of the odds, in one sweep."""
     s, odds = capped_odds(logits, cap)
+    if stands_for is not None:
+        odds = odds.mul_(stands_for)
     total = odds.sum(1, keepdim=True)
     logits.copy_(odds * s * (1 - s))
     return total
@@ -83,24 +76,28 @@ def _pointer_terms(cross_entropies: Tensor, copy: Tensor) -> tuple[Tensor, Tenso
     return from_softmax + alpha * copied, by_logs, torch.stack((alpha, softmax * alpha * inverse), 1)
 
 
-def validation_loss(logits: Tensor, targets: Targets, kernels: CompiledKernels, cap: float) -> Tensor:
+def validation_loss(logits: Tensor, targets: Targets, kernels: Any, cap: float) -> Tensor:
     hits = _sigmoid(logits.gather(1, _ids_and_gate(targets, logits.shape[1])))
-    cross_entropies = kernels.run(total_odds, logits, cap).log() - cap * (hits - 0.5)
+    total = sweep_logits(logits, cap, overwrite=False) if kernels.c_kernels else kernels.run(total_odds, logits, cap)
+    cross_entropies = total.log() - cap * (hits - 0.5)
     if targets.copy_mass is None:
         return (targets.weights * cross_entropies).sum(1)
     probability, _, _ = _pointer_terms(cross_entropies, targets.copy_mass)
     return -targets.weights[:, 0] * probability.clamp(min=1e-30).log()
 
 
-def plain_loss(logits: Tensor, targets: Targets, kernels: CompiledKernels, cap: float) -> tuple[Tensor, Tensor, Any]:
+def plain_loss(logits: Tensor, targets: Targets, kernels: Any, cap: float) -> tuple[Tensor, Tensor, Any]:
     """Return the loss, a factor and targets.copy_mass's gradient, and overwrite `logits` with dloss/dlogits / factor.
 
     The factor holds W / sum(odds): applying it to the (T, d) products saves a second pass over (T, V).
     """
     ids, weights = _ids_and_gate(targets, logits.shape[1]), targets.weights
     s = _sigmoid(logits.gather(1, ids))
-    total = kernels.run(softmax_slopes, logits, cap)
+    sweep = sweep_logits if kernels.c_kernels else functools.partial(kernels.run, softmax_slopes)
+    total = sweep(logits, cap, targets.stands_for)
     cross_entropies = total.log() - cap * (s - 0.5)
+    if targets.stands_for is not None:
+        cross_entropies = cross_entropies - targets.stands_for[ids].log()
     if targets.copy_mass is None:
         losses, copy_grad = (weights * cross_entropies).sum(1), None
     else:

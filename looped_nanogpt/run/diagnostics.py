@@ -91,7 +91,7 @@ def _loop_diagnostics(trainer: FastTrainer, plan: Plan) -> str:
     def watch_gate(loop: LoopGate, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         spreads.append(loop.opening(*inputs).std(correction=0))
 
-    work = next(trainer.loader.validation_work(plan))
+    work = next(trainer.loader.validation_work(plan, warmup=True))
     tables = model.tables(plan, trainer.optimizer.fetch_rows(work))
     with contextlib.ExitStack() as hooks:
         hooks.enter_context(model.blocks[model.span[0]].register_forward_pre_hook(watch_input))

@@ -48,7 +48,7 @@ def idle_settings(c: Config) -> dict[str, str]:
         "momentum_warmup momentum_cooldown": (c.momentum_floor != c.momentum, "a --momentum other than its floor"),
         "slow_average_from anvil_fast_beta anvil_slow_beta anvil_fast_share": (has_slow_average, "ANVIL"),
         "slow_tables_from": (any(group.slows for group in groups), "a group that slows"),
-        "candidates": (c.sampled_softmax, "a sampled softmax"),
+        "candidates weighted_negatives": (c.sampled_softmax, "a sampled softmax"),
         "long_average_steps short_average_steps short_average_rate": (c.average_weights, "averaged weights"),
         "whole_steps": (c.long_documents == "cut", "--long-documents cut"),
     }

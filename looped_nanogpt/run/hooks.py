@@ -21,6 +21,7 @@ from looped_nanogpt.run.metrics import Metrics
 from looped_nanogpt.run.monitor import Monitor
 from looped_nanogpt.run.pair_mask import PairMaskBuilder
 from looped_nanogpt.run.resume import pending_grads
+from looped_nanogpt.run.terminal import bytes_per_token, validation_line
 from looped_nanogpt.run.trainer import FastTrainer
 from looped_nanogpt.source import package_source
 from train_gpt import (
@@ -72,6 +73,7 @@ class RunHooks(Hooks):
         self.best = BestModel(self.config, trainer.world) if keeps_best else None
         self.val_loss: float | None = None  # without the pair mask, if this pause has had a validation
         self.last_batches: Future[Any] | None = None  # of the last validation
+        self.token_bytes = bytes_per_token(self.config, trainer.loader) if log.watched else None
         self.mask_builder = None
         if has_pair_mask(self.config):
             self.mask_builder = PairMaskBuilder(self.config, trainer.world, trainer.notes)
@@ -140,6 +142,8 @@ class RunHooks(Hooks):
     def validated(self, plan: Plan, losses: dict[str, float]) -> None:
         figures = losses | pointer_and_expert_diagnostics(self.trainer, plan)
         self.metrics.validated(self.progress, figures)
+        if self.log.watched:
+            self.log.show(validation_line(self.config, self.progress, losses, self.token_bytes))
         log_validation(self.log, self.trainer, plan, figures)
         self.monitor.check("validation", losses["val_loss"], self.progress.step)
         self.val_loss = losses.get("unmasked_val_loss", losses["val_loss"])

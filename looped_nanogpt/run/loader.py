@@ -10,6 +10,7 @@ import numpy as np
 
 from looped_nanogpt.common import in_background
 from looped_nanogpt.run.data import still_is
+from looped_nanogpt.run.terminal import phase
 from train_gpt import (
     UPDATE_RULES,
     Config,
@@ -92,11 +93,16 @@ class RunLoader(Loader):
         return prepared
 
     def validation_work(self, plan: Plan, warmup: bool = False) -> Iterator[LocalBatches]:
-        if warmup or plan.step not in self._prepared:
+        if warmup:
             yield from super().validation_work(plan, warmup)
             return
-        prepared = self._prepared.pop(plan.step).result()
-        rest = self.validation(self.validation_tokens())[len(prepared) :]
-        while prepared:
-            yield prepared.pop(0)
-        yield from self._prepared_rounds(rest, plan)
+        rounds = self.validation(self.validation_tokens())
+        prepared = self._prepared.pop(plan.step).result() if plan.step in self._prepared else []
+        rest = rounds[len(prepared) :]
+        with phase(self.world, "validating", len(rounds)) as bar:
+            while prepared:
+                yield prepared.pop(0)
+                bar.update()
+            for work in self._prepared_rounds(rest, plan):
+                yield work
+                bar.update()

@@ -11,7 +11,6 @@ import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
@@ -26,6 +25,7 @@ from looped_nanogpt.run.checkpoints import (
 )
 from looped_nanogpt.run.data import scheduled_tokens
 from looped_nanogpt.run.stored import require_same_run
+from looped_nanogpt.run.terminal import is_watched
 from looped_nanogpt.run.trainer import FastTrainer
 from looped_nanogpt.source import full_source
 from train_gpt import (
@@ -68,11 +68,11 @@ def sample_command(config: Config, checkpoint: Path) -> str:
 
 
 class RunLog(Log):
-    """A Log that can be continued. A terminal gets a progress bar in place of the line for each step."""
+    """A Log that can be continued. A terminal is spared its lines on the steps and its indented gauges."""
 
     def __init__(self, config: Config, world: World) -> None:
         super().__init__(config, world)
-        self.bar: Any = None
+        self.watched = is_watched(world)
         self.reader_left = False  # the console is a pipe that has been closed
 
     def _text(self) -> str:
@@ -139,11 +139,10 @@ class RunLog(Log):
             may_have_changed = [line for line in header if line.startswith(("Hardware", "Kernels"))]
             self.line("; ".join([f"resumed from step {step}", *may_have_changed]))
 
-    def line(self, text: str, routine: bool = False) -> None:
-        """A `routine` line is left off a terminal that shows the progress bar."""
+    def line(self, text: str) -> None:
         if self.active:
             self._write(text)
-            if not (routine and self.bar):
+            if not (self.watched and text.startswith(("step:", "  "))):
                 self.show(text)
 
     def show(self, text: str) -> None:
@@ -170,9 +169,8 @@ class RunLog(Log):
             bar.update(sum(plan.micro_tokens))
 
         total = scheduled_tokens(self.config, progress.step)
-        shown = self.active and sys.stdout.isatty()
+        shown = self.watched
         with tqdm(total=total, unit=" tokens", unit_scale=True, leave=False, file=sys.stdout, disable=not shown) as bar:
-            self.bar = bar if shown and total else None
             yield advance
 
 

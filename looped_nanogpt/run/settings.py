@@ -24,8 +24,10 @@ from looped_nanogpt.run.data import scheduled_tokens, still_is
 from looped_nanogpt.run.effects import require_effect
 from looped_nanogpt.run.stored import FITTED_SETTINGS, require_same_run
 from looped_nanogpt.run.tokenizers import other_than_gpt2, same_tokenizer
+from looped_nanogpt.speed.forks import edited_tables
 from train_gpt import (
     EDIT_FLAGS,
+    LAPTOP,
     LIMITS,
     RECIPES,
     SIZES,
@@ -113,7 +115,8 @@ def _find_tokenizer(
 
 def _in_this_source(stored: Recipe) -> Recipe:
     """The recipe of that name as this file has it, with the same changes by --set."""
-    return functools.reduce(edited, stored.edits, RECIPES[stored.name]) if stored.name in RECIPES else stored
+    known = RECIPES | {LAPTOP.name: LAPTOP}
+    return functools.reduce(edited, stored.edits, known[stored.name]) if stored.name in known else stored
 
 
 # Of Recipe. With the settings under "model", these are what the weights fix.
@@ -124,6 +127,10 @@ def _over_a_checkpoint(saved: Config, size: str | None, name: str | None) -> Con
     """A checkpoint's settings, with a size and a recipe on top if either is named."""
     if not (size or name):
         return saved
+    if "laptop" in (size, saved.size):
+        require(
+            size == saved.size and not name, "the laptop size has a recipe of its own, and mixes with no other preset"
+        )
     old = _in_this_source(saved.recipe)
     config = replace(saved, recipe=old, size=size or saved.size)
     new_recipe = name is not None and name != old.name
@@ -138,7 +145,8 @@ def _over_a_checkpoint(saved: Config, size: str | None, name: str | None) -> Con
         for_size = config.recipe.by_size.get(config.size, {})
         presets: list[dict[str, Any]] = [for_size]
         if size:
-            presets += [*SIZES.values(), *config.recipe.by_size.values()]
+            sizes = [settings for other, settings in SIZES.items() if (other == "laptop") == (size == "laptop")]
+            presets += [*sizes, *config.recipe.by_size.values()]
         if new_recipe:
             presets += [*(recipe.settings for recipe in RECIPES.values()), *old.by_size.values()]
         decided = {"steps"}.union(*presets) - set(EDIT_FLAGS)
@@ -174,6 +182,10 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
     without_flags = with_presets(given, base, keep_loop=fine_tuned)
     if saved and fine_tuned and saved.loop_passes > 1 and saved.loop_start == 0:  # that loop has begun
         without_flags = replace(without_flags, loop_start=0.0)
+
+    if not saved and without_flags.size == "laptop" and named_presets(given)[0] is None:
+        for table in edited_tables():
+            raise UsageError(f"a CPU's default size, laptop, does not read your {table}; pass --preset tiny, or laptop")
 
     resumed_with_cut = bool(saved and saved.long_documents == "cut" and not new_run)
     if new_run and saved and without_flags.recipe.pair_mask:  # it would flatter the last validation against the first

@@ -208,7 +208,7 @@ def _log_warnings(trainer: FastTrainer, log: RunLog, checkpoint: Path | None) ->
         log.line("pair mask: left off, since the tokenizer is not GPT-2's")
     if world.size > config.micro_batches:
         log.line(f"warning: {world.size - config.micro_batches} ranks get no micro-batch, and only share the weights")
-    if config.sampled_softmax and config.micro_batches != Config.micro_batches:
+    if config.sampled_softmax and not config.weighted_negatives and config.micro_batches != Config.micro_batches:
         log.line("warning: each micro-batch has its own sampled softmax, so the loss differs from that with 8 of them")
 
 

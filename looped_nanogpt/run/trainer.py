@@ -7,6 +7,7 @@ from torch import Tensor
 
 from looped_nanogpt.common import autograd_leaves
 from looped_nanogpt.run.loader import RunLoader
+from looped_nanogpt.run.terminal import phase
 from looped_nanogpt.speed.fast import FastKernels
 from looped_nanogpt.speed.graphs import GraphedPass, capture_updates
 from looped_nanogpt.speed.optimizer import FastOptimizer
@@ -70,12 +71,18 @@ class FastTrainer(Trainer):
         if self._warmed is None:
             return super().accumulate(work, plan, ngram_rows)
         self._warmed.append((work, plan, ngram_rows if self.kernels.cuda_graphs else None))
-        return self.graphed_forward_backward.warm_up(super().accumulate, work, plan, ngram_rows)
+        loss = self.graphed_forward_backward.warm_up(super().accumulate, work, plan, ngram_rows)
+        self._warm_up_bar.update()
+        return loss
 
     def forward_backward(self, batch: Batch, plan: Plan, ngram_rows: Tensor | None) -> Tensor:
         return self.graphed_forward_backward(batch, plan, ngram_rows)
 
     def warm_up(self) -> float:
+        with phase(self.world, "warming up", len(self.warm_up_plans) + 1) as self._warm_up_bar:  # and the validation
+            return self._warm_up()
+
+    def _warm_up(self) -> float:
         if cut_off := _cut_off_parameters(self):
             self.notes.append(f"warning: these are cut off from the loss, and will not learn: {', '.join(cut_off)}")
         jobs = self._warmed = []

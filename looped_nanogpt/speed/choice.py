@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import re
 import shutil
 import sys
@@ -22,10 +24,26 @@ with contextlib.suppress(ImportError):  # only CUDA builds of torch install Trit
     import triton
 
 
+def _cpu_gains_from_bfloat16(config: Config) -> bool:
+    """Its products are up to four times as fast with these instructions. But narrow ones gain less than the casts cost."""
+    offers = torch.cpu.get_capabilities()
+    return bool(offers.get("avx512_bf16") or offers.get("amx_bf16")) and config.c_kernels and config.dim >= 128
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the system, and the next one then faults in every page again."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # the most that it takes
+        ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
+
+
 def chosen_precision(config: Config, capability: tuple[int, int] | None) -> str:
     """`capability` is the GPU's, if there is one."""
-    if capability is None:  # even with AVX-512 bfloat16, attention and the loss lose what the products gain
-        return "fp32" if config.precision == "auto" else config.precision
+    if capability is None and config.precision == "auto":
+        return "bf16" if _cpu_gains_from_bfloat16(config) else "fp32"
+    if capability is None:
+        return config.precision
     offered = [name for name, needs in (("fp32", (0, 0)), ("bf16", (8, 0)), ("fp8", (8, 9))) if capability >= needs]
     precision = offered[-1] if config.precision == "auto" else config.precision
     require(precision in offered, f"--precision {precision}: this GPU offers {', '.join(offered)}")
@@ -87,6 +105,8 @@ def select_kernels(config: Config, device: torch.device) -> FastKernels:
     gpu = capability is not None
     if capability:
         kernels.assembler = choose_assembler(capability)
+    else:
+        _keep_freed_memory()
     if config.compile:
         _require_compiler(gpu)
         kernels.backend = "inductor"
@@ -110,6 +130,7 @@ def select_kernels(config: Config, device: torch.device) -> FastKernels:
         "triton_experts": gpu and config.triton_experts and any(layer.experts for layer in layer_table(config)),
         "fp8_experts": True,
         "triton_pointer": gpu and config.triton_pointer and config.recipe.pointer,
+        "c_kernels": device.type == "cpu" and config.c_kernels,
     }
     builds_on = {
         "fp8_layers": ["fp8"],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from looped_nanogpt.common import autograd_leaves
 from looped_nanogpt.kernels.attention import blocked_attention, tuned_flash_attention
+from looped_nanogpt.kernels.cpu import adam_step_in_c, attention_in_c, copy_mass_in_c
 from looped_nanogpt.kernels.experts import grouped_experts_op
 from looped_nanogpt.kernels.fp8 import (
     E5M2,
@@ -58,6 +59,7 @@ from train_gpt import (
     Tables,
     Targets,
     World,
+    adam_step,
     mark_lengths_dynamic,
     rms,
     targets_at,
@@ -84,6 +86,7 @@ class FastKernels(CompiledKernels):
     triton_experts: bool = False
     fp8_experts: bool = False
     triton_pointer: bool = False
+    c_kernels: bool = False
 
     def __post_init__(self) -> None:
         # What adapt_to finds.
@@ -97,7 +100,9 @@ class FastKernels(CompiledKernels):
         self.logits_buffer: Tensor | None = None
 
     def summary(self) -> str:
-        attention = "plain" if "attention" in self.changed else "blocked"
+        attention = "c" if self.c_kernels else "blocked"
+        if "attention" in self.changed:
+            attention = "plain"
         if self.uses_flash:
             attention = "flash"
         chosen = (
@@ -138,6 +143,8 @@ class FastKernels(CompiledKernels):
         for way in ("attention", "copy_mass", "experts", "linear", "linear_qkv", "lookup"):
             if way in reasons:
                 self.notes.append(f"not using a faster {way} ({reasons[way]})")
+        if self.c_kernels and "adam" in reasons:
+            self.notes.append(f"not using Adam in C ({reasons['adam']})")
         if "attention" in reasons:  # the script's own runs: its flash branch too, if that has been edited as well
             self.flash_attention = self.uses_flash and flash_branch_has_changed()
             self.flash_attention_3 = False
@@ -184,6 +191,11 @@ class FastKernels(CompiledKernels):
         if self.delayed_scales:
             self.delayed_scales.end_step(world)
 
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if function is adam_step and self.c_kernels and "adam" not in self.changed:
+            return adam_step_in_c
+        return super().compiled(function)
+
     # The operations of Kernels. Validation is off the clock and in bfloat16, so most are faster only with gradients on.
 
     def features(self, model: GPT, batch: Batch, plan: Plan, tables: Tables) -> Features:
@@ -221,6 +233,8 @@ class FastKernels(CompiledKernels):
             return super().attention(cu_seqlens, length, max_seqlen, window)
         if self.uses_flash:
             return tuned_flash_attention(cu_seqlens, max_seqlen, window, version=3 if self.flash_attention_3 else 2)
+        if self.c_kernels:
+            return attention_in_c(cu_seqlens, window)
         return blocked_attention(cu_seqlens, length, max_seqlen, window)
 
     def qkv(self, attention: Attention, x: Tensor, inputs: AttentionInputs, first: Tensor) -> Sequence[Tensor]:
@@ -242,6 +256,8 @@ class FastKernels(CompiledKernels):
         return super().experts(experts, x, choice)
 
     def copy_mass(self, q: Tensor, k: Tensor, sink_scores: Tensor, reach: CopyInputs) -> Tensor:
+        if self.c_kernels and "copy_mass" not in self.changed:
+            return copy_mass_in_c(q, k, sink_scores, reach)
         if not self.triton_pointer:
             return super().copy_mass(q, k, sink_scores, reach)
         width = max(16, 1 << (q.shape[1] - 1).bit_length())
@@ -281,6 +297,8 @@ class FastKernels(CompiledKernels):
         """Positions whose logits exist at one time."""
         if self.device.type != "cpu":
             return gpu_chunk_rows(vocab) if self.triton_loss and fused else 2048
+        if self.c_kernels and fused:
+            return 128 * max(1, 4096 // vocab)  # the logits stay in the cache, and the head is not read too often
         if self.backend and fused:
             return 512 * max(1, 4096 // vocab)
         return 32 * max(1, 50_304 // vocab)  # each operation makes a temporary, which should stay in the cache
@@ -323,7 +341,7 @@ class FastKernels(CompiledKernels):
 
     def _learn(self, head: Tensor, head_grad: Tensor, x: Tensor, targets: Targets, cap: float) -> Sequence[Any]:
         grad = logits = self._raw_logits(x, head)
-        if self.triton_loss:
+        if self.triton_loss and targets.stands_for is None:
             losses, grad, copy_grad = triton_loss(logits, targets, self.dtype, 1.0, cap)
             x_grad = grad @ head
         else:
@@ -344,7 +362,7 @@ class FastKernels(CompiledKernels):
         grad_scale, tiled = self.fp8_head.grad_scale, self.triton_transpose
         fp8_x = self.run(to_fp8, x, FP8_STATE_SCALE)  # of rms 1, so this scale holds them up to a width of 10,000
         logits = fp8_matmul(fp8_x, head, FP8_STATE_SCALE, head_scale, fast=True)
-        if self.triton_loss:
+        if self.triton_loss and targets.stands_for is None:
             losses, grad, copy_grad = triton_loss(logits, targets, E5M2, grad_scale, cap)
         else:
             losses, factor, copy_grad = plain_loss(logits, targets, self, cap)
@@ -431,5 +449,6 @@ OPTION_NAMES = {
     "triton_experts": "the Triton experts",
     "fp8_experts": "FP8 in the experts",
     "triton_pointer": "the Triton pointer",
+    "c_kernels": "the C kernels",
     "cuda_graphs": "CUDA graphs",
 }

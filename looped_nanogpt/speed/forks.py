@@ -33,6 +33,7 @@ STANDS_FOR = {
     "mlp": "Kernels.mlp Kernels.linear MLP.forward",
     "training": "Kernels.train_losses GPT.train_losses GPT.logits",
     "validation": "Kernels.val_losses GPT.val_losses GPT.logits",
+    "adam": "adam_step",
 }
 
 
@@ -42,6 +43,8 @@ FOLLOWED = {"CAP_SHIFT", "CAP_WIDTH"}  # the faster ways read these themselves
 # The script's CompiledKernels has its own form of these two, which FastKernels replaces.
 CHUNKED_LOSSES = "CompiledKernels.train_losses", "CompiledKernels.val_losses"
 FLASH_BRANCH = "Kernels.attention.flash"
+
+NOT_IN_LAPTOP = "LAYERS_393", "STAGES_393", "HASHES_393"  # a CPU's default size has tables of its own for these
 
 
 _UNREAD = {"annotation", "returns", "ctx", "kind", "type_comment", "type_params"}  # of a node: they compute nothing
@@ -128,7 +131,7 @@ def checksums(way: str) -> dict[str, str]:
 def all_checksums() -> dict[str, str]:
     """For the stock script, these are CHECKSUMS."""
     found = {name: checksum for way in STANDS_FOR for name, checksum in checksums(way).items()}
-    found |= {name: _checksum(name, set()) for name in (FLASH_BRANCH, *CHUNKED_LOSSES)}
+    found |= {name: _checksum(name, set()) for name in (FLASH_BRANCH, *CHUNKED_LOSSES, *NOT_IN_LAPTOP)}
     return dict(sorted(found.items()))
 
 
@@ -146,13 +149,18 @@ def refuse_bypassed_edits() -> None:
             train_gpt.require(stock, f"the package would bypass your {override}; edit {definition}, or pass --alone")
 
 
+def edited_definition(way: str) -> str | None:
+    """The first of those that a faster way stands for."""
+    return next((name for name, checksum in checksums(way).items() if CHECKSUMS.get(name) != checksum), None)
+
+
+def edited_tables() -> list[str]:
+    return [name for name in NOT_IN_LAPTOP if _checksum(name, set()) != CHECKSUMS[name]]
+
+
 def changed_ways(model: GPT) -> dict[str, str]:
     """The faster ways that must step aside, each with its reason."""
-    reasons = {}
-    for way in STANDS_FOR:
-        changed = [name for name, checksum in checksums(way).items() if CHECKSUMS.get(name) != checksum]
-        if changed:
-            reasons[way] = f"{changed[0]} has changed"
+    reasons = {way: f"{name} has changed" for way in STANDS_FOR if (name := edited_definition(way))}
 
     # No source shows a subclass, a method of one instance or a parameter's shape.
     if not _has_stock_methods(model, GPT, "train_losses val_losses logits"):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from looped_nanogpt.common import relative_error
 from looped_nanogpt.kernels.registry import register_operators
 from looped_nanogpt.speed.fast import OPTION_NAMES, FastKernels
+from looped_nanogpt.speed.forks import edited_definition
 from train_gpt import (
     Attention,
     AttentionInputs,
@@ -19,7 +20,10 @@ from train_gpt import (
     CopyInputs,
     Kernels,
     Layer,
+    Parameters,
+    StepScalars,
     Targets,
+    adam_step,
     one_line,
     require,
     rms,
@@ -118,6 +122,26 @@ def _exercise_pointer(kernels: Kernels, head_dim: int = 8, size: float = 1) -> S
     return masses, *torch.autograd.grad(masses, inputs, torch.stack(grad, 1))
 
 
+def _exercise_adam(kernels: FastKernels) -> Sequence[Tensor]:
+    weight, grad = _random(kernels, 2, 24, 40)
+    state = {"mean": torch.randn(24, 40), "variance": torch.rand(24, 40)}
+    parameters = Parameters(weight, weight, grad, state, *torch.rand(6, 24, 1).add(0.1).clamp(max=1))
+    before = weight.clone()
+    kernels.compiled(adam_step)(parameters, Config(adam_lr=1), StepScalars(*torch.ones(len(StepScalars._fields))))
+    return weight - before, *state.values()
+
+
+def _exercise_c_kernels(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
+    """A fork's own pointer or Adam is no measure of theirs, and takes their place anyway."""
+    kernels.changed = {way for way in ("copy_mass", "adam") if edited_definition(way)}
+    results = [
+        *_exercise_attention(kernels, head_dim),
+        *_exercise_pointer(kernels, head_dim),
+        *_exercise_head(kernels, head_dim),
+    ]
+    return [*results, *_exercise_adam(kernels)]
+
+
 def _outputs(exercise: Callable[..., Sequence[Tensor]], *args: Any) -> Sequence[Tensor]:
     with seeded(0), torch.inference_mode(False), torch.enable_grad():  # a trial runs the backward pass too
         return exercise(*args)
@@ -142,6 +166,7 @@ TRIALS = {
     "triton_experts": Trial(_exercise_experts, 0.03),
     "fp8_experts": Trial(_exercise_experts, 0.15),
     "triton_pointer": Trial(_exercise_pointer, 0.03),
+    "c_kernels": Trial(_exercise_c_kernels, 0.03),
 }
 
 

@@ -137,7 +137,7 @@ def test_a_terminal_gets_a_progress_bar(data, tmp_path):
             shown += more
     assert child.wait() == 0
     assert re.search(rb"<\d\d:\d\d, [\d.]+k? tokens/s", shown)
-    assert b"step:12/12 val_loss:" in shown and b"step:12/12 train_time:" not in shown
+    assert b"step 12 of 12" in shown and b"step:12/12" not in shown
 
 
 def test_a_new_run_never_overwrites_an_old_one(data, tmp_path, monkeypatch, capsys):

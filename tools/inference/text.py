@@ -1,6 +1,5 @@
 """Between text and token ids, with GPT-2's tokenizer or with the one that a checkpoint holds."""
 
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import tiktoken
 from huggingface_hub import hf_hub_download
 
 import train_gpt as tg
+from looped_nanogpt.run.text_bytes import gpt2_bytes, recorded_bytes
 from looped_nanogpt.run.tokenizers import other_than_gpt2, same_tokenizer
 
 from ..common import cli
@@ -79,30 +79,13 @@ class OwnTokenizer:
 Tokenizer = tiktoken.Encoding | OwnTokenizer
 
 
-def _recorded_sizes(shard: Path) -> np.ndarray | None:
-    """The bytes of text that each token stands for, if data/prepare.py has recorded them for this very shard."""
-    path = shard.with_suffix(".sizes")
-    tokens = tg.open_shard(shard)
-    if not path.is_file() or path.stat().st_size != 4 * (len(tokens) + 1):
-        return None
-    numbers = np.memmap(path, "<u4", "r")
-    return numbers[:-1] if numbers[-1] == zlib.crc32(tokens.data) else None
-
-
 def target_bytes(tokenizer: Tokenizer, shard: Path, count: int, config: tg.Config) -> int | None:
     """The UTF-8 bytes of the text that a shard's first `count` targets stand for. A document start has none.
     None if the tokens do not tell."""
-    tokens = tg.open_shard(shard)
-    scored = tokens[: count + 1]
     if isinstance(tokenizer, tiktoken.Encoding):
-        has_record = shard.with_name("vocabulary.json").exists()
-        if not has_record and len(tokens) >= 1000 and tokens.max() < 40_000:  # no text of GPT-2's is without such ids
-            return None
-        sizes = np.zeros(config.padded_vocab, np.uint8)
-        sizes[: tg.GPT2_VOCAB - 1] = list(map(len, tokenizer.decode_tokens_bytes(range(tg.GPT2_VOCAB - 1))))
-        return int(sizes[scored[1:]].sum())
-    if (recorded := _recorded_sizes(shard)) is not None:
-        return int(recorded[1 : count + 1].sum())
+        return gpt2_bytes(tokenizer, shard, count)
+    if (recorded := recorded_bytes(shard, count)) is not None:
+        return recorded
 
     # With no record, the tokens must decode to their text. Their bytes may depend on their neighbours in a document.
     probe = "It's a  Test, 42."
@@ -113,6 +96,7 @@ def target_bytes(tokenizer: Tokenizer, shard: Path, count: int, config: tg.Confi
         documents = np.split(tokens, np.flatnonzero(tokens == config.start_token))
         return sum(len(tokenizer.decode(ids[ids != config.start_token].tolist()).encode()) for ids in documents)
 
+    scored = tg.open_shard(shard)[: count + 1]
     return size(scored) - size(scored[:1])
 
 
