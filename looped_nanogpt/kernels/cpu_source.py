@@ -81,7 +81,8 @@ void softmax_slopes(real *logits, const float *stands_for, float *totals, long r
 }
 
 // The script's adam_step. `numbers` is (5, rows): each row's beta1, beta2, step size, decay and gradient scale.
-void adam(real *weights, const real *grads, float *means, float *variances, const float *numbers, long rows, long width) {
+void adam(real *weights, const real *grads, float *means, float *variances, const float *numbers,
+          long rows, long width) {
     #pragma omp parallel for if (rows * width > 32768)
     for (long row = 0; row < rows; row++) {
         float beta1 = numbers[row], beta2 = numbers[rows + row], step = numbers[2 * rows + row];

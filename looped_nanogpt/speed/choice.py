@@ -25,7 +25,7 @@ with contextlib.suppress(ImportError):  # only CUDA builds of torch install Trit
 
 
 def _cpu_gains_from_bfloat16(config: Config) -> bool:
-    """Its products are up to four times as fast with these instructions. But narrow ones gain less than the casts cost."""
+    """These instructions make products up to four times as fast. Narrow ones gain less than the casts cost."""
     offers = torch.cpu.get_capabilities()
     return bool(offers.get("avx512_bf16") or offers.get("amx_bf16")) and config.c_kernels and config.dim >= 128
 

@@ -84,7 +84,7 @@ def calls_by_way():
         "qkv": lambda: [y for attention in attentions for y in kernels.qkv(attention, x, *inputs)],
         "mlp": lambda: [kernels.mlp(mlp, x)],
         "training": lambda: [kernels.train_losses(model, x, its) for its in (plain, pointing, sampled)],
-        "adam": lambda: trials._exercise_adam(STOCK.FastKernels(CPU)),
+        "adam": lambda: [y.requires_grad_() for y in trials._exercise_adam(STOCK.FastKernels(CPU))],
         "validation": lambda: [kernels.val_losses(model, x, its) for its in (plain, pointing, masked)],
     }
 
