@@ -22,6 +22,7 @@ faster (FP8, Triton kernels, CUDA graphs) and safer (checks, metrics, resuming),
     the schedule                    steps and cooldown_frac in Config; each stage's length, batch and rate in STAGES_393
     how a parameter is trained      GROUPS_393 for matrices and tables, and GROUPS for the rest. A new one needs a row
     what a layer computes           Attention.forward and .qkv, MLP.forward, Kernels.experts, Block.forward
+    attention's softmax             Attention.score_mod and .with_log_z, which keep the model compiled
     a new kind of layer             a field of Layer; a module, made and called in Block (as Skip is); a row; a Group
     the loss on the logits          lm_loss, softcap, mixture
     any other loss term             GPT.loss
@@ -1375,6 +1376,7 @@ class GPT(nn.Module):
     def attention_inputs(self, batch: Batch, plan: Plan) -> dict[tuple[str, bool, bool], AttentionInputs]:
         """RoPE's angles and the attention function, for each kind of layer that attends."""
         by_kind: dict[tuple[str, bool, bool], AttentionInputs] = {}
+        changes_softmax = any(block.attention.changes_softmax for block in self.blocks if block.layer.attention)
         for layer in self.layers:
             kind = layer.window, layer.paired, layer.narrow_qk
             if not layer.attention or kind in by_kind:
@@ -1382,18 +1384,20 @@ class GPT(nn.Module):
 
             # Paired heads double the sequence but not the window, which so reaches half as many tokens.
             stretch = 2 if layer.paired else 1
-            attend = self.kernels.attention(
+            layout: dict[str, Any] = dict(
                 cu_seqlens=batch.cu_seqlens * stretch,
                 length=len(batch.position) * stretch,
                 max_seqlen=batch.max_seqlen * stretch,
                 window=plan.window_tokens[layer.window],
             )
+            attend = self.kernels.attention(**layout)
+            flex_attend = self.kernels.flex_attention(**layout) if changes_softmax else None
             if layer.narrow_qk:
                 frequencies, scale = batch.narrow_frequencies, plan.narrow_attention_scale
             else:
                 frequencies, scale = batch.frequencies, plan.attention_scale
             cos_sin = rotary_cos_sin(batch.position, frequencies, layer.paired)
-            by_kind[kind] = AttentionInputs(cos_sin, scale * cos_sin.new_ones(()), attend)
+            by_kind[kind] = AttentionInputs(cos_sin, scale * cos_sin.new_ones(()), attend, flex_attend)
         return by_kind
 
     def with_kernels(self, kernels: Kernels) -> GPT:
@@ -1508,6 +1512,12 @@ class Block(nn.Module):
 class Attention(nn.Module):
     """Causal self-attention, within a document and a sliding window."""
 
+    # The two places to change the softmax: write a method in place of either line. On a GPU it runs in FlexAttention.
+    # The first works on single elements: the score of a head's query for the key that lies `distance` tokens back.
+    score_mod: Any = None  # (self, score, head, distance) -> score. For a cap, ALiBi or a temperature
+    # In the second, y is the heads' output, (T, H, D), and log_z the log-sum-exp of their scores, (T, H).
+    with_log_z: Any = None  # (self, y, log_z) -> y. For a sink
+
     def __init__(self, config: Config, layer: Layer) -> None:
         super().__init__()
         self.layer = layer
@@ -1565,8 +1575,11 @@ class Attention(nn.Module):
         # As in the record, RoPE chose 2t or 2t + 1 by a head's parity, which need not be its place here.
         heads = self.heads // 2 if layer.paired else self.heads
         sequences = [part.reshape(-1, heads, part.shape[-1]) for part in (q, k, v)]
-        y = inputs.attend(*sequences)  # from Kernels.attention
-        y = y.reshape(v.shape)
+        if self.changes_softmax:
+            y = self.attend_with_changes(sequences, inputs).reshape(v.shape)
+        else:
+            y = inputs.attend(*sequences)  # from Kernels.attention
+            y = y.reshape(v.shape)
 
         if layer.xsa:
             strength = mix["xsa"] if self.xsa is None else self.xsa
@@ -1605,6 +1618,24 @@ class Attention(nn.Module):
         v = v.unflatten(1, (-1, self.v_dim))
         return q, k, v
 
+    @property
+    def changes_softmax(self) -> bool:
+        return self.score_mod is not None or self.with_log_z is not None
+
+    def attend_with_changes(self, sequences: Sequence[Tensor], inputs: AttentionInputs) -> Tensor:
+        stretch = 2 if self.layer.paired else 1  # the places that a token takes in its sequence
+
+        def score_mod(score: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            if self.score_mod is None:
+                return score
+            own_head = head + query % stretch * (self.heads // stretch)
+            return self.score_mod(score, own_head, query // stretch - key // stretch)
+
+        y, log_z = inputs.flex_attend(*sequences, score_mod)
+        if self.with_log_z is None:
+            return y
+        return self.with_log_z(y.reshape(-1, self.heads, y.shape[-1]), log_z.reshape(-1, self.heads)).to(y.dtype)
+
     def as_values(self, x: Tensor) -> Tensor:
         """(T, d) -> the shape of v. A narrow head takes the first half of its channels."""
         by_head = x.unflatten(1, (self.heads, -1))
@@ -1620,6 +1651,7 @@ class AttentionInputs(NamedTuple):
     cos_sin: Tensor  # from rotary_cos_sin
     scale: Tensor  # (), the attention scale
     attend: Attend
+    flex_attend: Any = None  # from Kernels.flex_attention, if a fork changes the softmax
 
 
 class MLP(nn.Module):
@@ -1814,6 +1846,16 @@ def exclude_own_value(y: Tensor, v: Tensor, strength: Tensor) -> Tensor:
 def widened(x: Tensor, width: int) -> Tensor:
     """Attention kernels want q, k and v equally wide. Channels of zeros change no score."""
     return F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x
+
+
+def softmax_attention(
+    q: Tensor, k: Tensor, v: Tensor, score_mod: Any, query: Tensor, key: Tensor, visible: Tensor
+) -> Any:
+    """Attention written out, on (..., H, positions, D): y and log_z. `query` and `key` number those positions."""
+    head = torch.arange(q.shape[-3], device=q.device)[:, None, None]
+    scores = score_mod(q.float() @ k.float().mT, head, query[:, None], key)
+    scores = scores.masked_fill(~visible, -math.inf)
+    return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1)
 
 
 def attention_spans(config: Config, documents: np.ndarray) -> np.ndarray:
@@ -2178,6 +2220,51 @@ class Kernels:
             return torch.cat(outputs)
 
         return flash if self.flash_attention else plain
+
+    def flex_attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Callable[..., Any]:
+        """As `attention`, for a fork that changes the softmax: q, k, v and a score_mod -> y and log_z, (T, H)."""
+        block = 128
+        position = torch.arange(round_up(length, block), device=cu_seqlens.device, dtype=torch.int32)
+        document_start = cu_seqlens[torch.bucketize(position, cu_seqlens, right=True) - 1]
+        earliest = torch.maximum(document_start, position - window)  # the first key that each query sees
+
+        def is_visible(batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
+            return (earliest[query] <= key) & (key <= query)
+
+        def plain(q: Tensor, k: Tensor, v: Tensor, score_mod: Any) -> tuple[Tensor, Tensor]:
+            q, k, v = (x.transpose(0, 1) for x in (q, k, v))  # (H, T, D)
+            parts = []
+            for start, first in zip(range(0, length, block), earliest[::block].tolist(), strict=True):
+                end = min(length, start + block)
+                query, key = position[start:end], position[first:end]
+                visible = is_visible(None, None, query[:, None], key)
+                in_reach = q[:, start:end], k[:, first:end], v[:, first:end]
+                parts.append(softmax_attention(*in_reach, score_mod, query, key, visible))
+            y, log_z = (torch.cat(its_parts, 1).transpose(0, 1) for its_parts in zip(*parts, strict=True))
+            return y, log_z
+
+        if not torch.compiler.is_compiling():  # uncompiled, FlexAttention would store all T x T scores
+            return plain
+        from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+        # Each block of queries meets the blocks of keys from its first query's earliest to itself.
+        blocks = position[::block] // block
+        first_block = earliest[::block] // block
+        key_blocks = (first_block[:, None] + blocks) % blocks.shape[0]
+        tables = (blocks + 1 - first_block)[None, None], key_blocks[None, None].int()
+        mask = BlockMask.from_kv_blocks(*tables, BLOCK_SIZE=block, mask_mod=is_visible, seq_lengths=(length, length))
+
+        def flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Any) -> tuple[Tensor, Tensor]:
+            def with_batch_axis(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+                return score_mod(score, head, query, key)
+
+            v_dim = v.shape[-1]
+            q, k, v = (widened(x, 16).transpose(0, 1)[None] for x in (q, k, v))  # (1, H, T, D)
+            result: Any = flex_attention(q, k, v, with_batch_axis, mask, scale=1.0, return_aux=AuxRequest(lse=True))
+            y, more = result
+            return y[0].transpose(0, 1)[..., :v_dim], more.lse[0].T
+
+        return flex
 
     def previous(self, x: Tensor) -> Tensor:
         """Row t - 1 at row t; at Context.first it means nothing. Look back through this, and the KV cache will work."""

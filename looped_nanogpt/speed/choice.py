@@ -18,7 +18,7 @@ import torch
 
 from looped_nanogpt.speed.fast import OPTION_NAMES, FastKernels
 from looped_nanogpt.speed.trials import TRIALS, adopt
-from train_gpt import Config, World, layer_table, micro_batch_lengths, require
+from train_gpt import Attention, Config, World, layer_table, micro_batch_lengths, require
 
 with contextlib.suppress(ImportError):  # only CUDA builds of torch install Triton, and only they need it
     import triton
@@ -130,9 +130,11 @@ def select_kernels(config: Config, device: torch.device) -> FastKernels:
         "triton_experts": gpu and config.triton_experts and any(layer.experts for layer in layer_table(config)),
         "fp8_experts": True,
         "triton_pointer": gpu and config.triton_pointer and config.recipe.pointer,
+        "flex": config.compile and (Attention.score_mod or Attention.with_log_z),
         "c_kernels": device.type == "cpu" and config.c_kernels,
     }
     builds_on = {
+        "flex": ["flash_attention"],  # without that, the model is not one graph
         "fp8_layers": ["fp8"],
         "triton_transpose": ["fp8"],
         "triton_qkv": ["fp8_layers"],

@@ -87,6 +87,7 @@ class FastKernels(CompiledKernels):
     fp8_experts: bool = False
     triton_pointer: bool = False
     c_kernels: bool = False
+    flex: bool = False
 
     def __post_init__(self) -> None:
         # What adapt_to finds.
@@ -155,6 +156,9 @@ class FastKernels(CompiledKernels):
             self.drop("triton_qkv", reasons["qkv"])
         if self.triton_mlp or self.fp8_layers:
             self._choose_mlps(model)
+
+        if any(block.attention.changes_softmax for block in model.blocks if block.attention) and not self.flex:
+            self.whole_graph_failed = True  # it would call FlexAttention, which has not passed its trial
 
         self.fused_train_loss = "training" not in reasons
         self.fused_val_loss = "validation" not in reasons
@@ -449,6 +453,7 @@ OPTION_NAMES = {
     "triton_experts": "the Triton experts",
     "fp8_experts": "FP8 in the experts",
     "triton_pointer": "the Triton pointer",
+    "flex": "FlexAttention",
     "c_kernels": "the C kernels",
     "cuda_graphs": "CUDA graphs",
 }

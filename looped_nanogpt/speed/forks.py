@@ -131,7 +131,10 @@ def checksums(way: str) -> dict[str, str]:
 def all_checksums() -> dict[str, str]:
     """For the stock script, these are CHECKSUMS."""
     found = {name: checksum for way in STANDS_FOR for name, checksum in checksums(way).items()}
-    found |= {name: _checksum(name, set()) for name in (FLASH_BRANCH, *CHUNKED_LOSSES, *NOT_IN_LAPTOP)}
+    found |= {
+        name: _checksum(name, set())
+        for name in (FLASH_BRANCH, "Kernels.flex_attention", *CHUNKED_LOSSES, *NOT_IN_LAPTOP)
+    }
     return dict(sorted(found.items()))
 
 

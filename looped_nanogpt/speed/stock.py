@@ -15,6 +15,7 @@ CHECKSUMS = {
     "Kernels.attention.flash": "6fa6b693",
     "Kernels.copy_mass": "f75f4e35",
     "Kernels.experts": "ddb9da6c",
+    "Kernels.flex_attention": "1c7a36ea",
     "Kernels.fused": "d07319ec",
     "Kernels.linear": "77395782",
     "Kernels.linear_qkv": "c381891c",

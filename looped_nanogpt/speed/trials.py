@@ -48,6 +48,19 @@ def _exercise_attention(kernels: Kernels, head_dim: int = 8, size: float = 1) ->
     return y, *torch.autograd.grad(y, (q, k, v), grad)
 
 
+def _capped_attention(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
+    y, log_z = kernels.flex_attention(cu_seqlens, len(q), 230, 140)(q, k, v, lambda score, *_: 4 * (score / 4).tanh())
+    return y * log_z[..., None].sigmoid()
+
+
+def _exercise_flex(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
+    q, k, v, grad = _random(kernels, 4, 300, 2, head_dim)
+    cu_seqlens = torch.tensor([0, 1, 70, 300, 300], dtype=torch.int32, device=kernels.device)
+    attend = torch.compile(_capped_attention) if kernels.flex else _capped_attention
+    y = attend(kernels, 0.3 * q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), cu_seqlens)
+    return y, *torch.autograd.grad(y, (q, k, v), grad)
+
+
 def _exercise_head(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
     x = _random(kernels, 64, 64)
     head = 0.2 * _random(kernels, 4224, 64)
@@ -158,6 +171,7 @@ TRIALS = {
     "triton_loss": Trial(_exercise_head, 0.02),
     "flash_attention": Trial(_exercise_attention, 0.03),
     "flash_attention_3": Trial(_exercise_attention, 0.03),
+    "flex": Trial(_exercise_flex, 0.03),
     "fp8": Trial(_exercise_fp8, 0.15),
     "fp8_layers": Trial(_exercise_layers, 0.15),
     "triton_transpose": Trial(_exercise_head, 0.01),

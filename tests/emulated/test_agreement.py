@@ -69,8 +69,17 @@ def test_a_run_agrees(name):
     assert run_check(flags, *options.split()).endswith("passed\n")
 
 
+SOFTMAX_CHANGES = "A cap on attention's scores", "Learned sinks"
+
+
+def test_a_cap_and_sinks_agree_and_keep_the_compiled_model_and_its_graphs(tmp_path):
+    write_fork(tmp_path, *(DOCUMENTED[name] for name in SOFTMAX_CHANGES))
+    printed = run_check("--preset pr393 --depth 2 --steps 6", "--script", "fork.py", checkout=tmp_path)
+    assert "using FlexAttention; using CUDA graphs" in printed and printed.endswith("passed\n")
+
+
 def test_the_documented_forks_agree_and_drop_only_what_they_change(tmp_path):
-    write_fork(tmp_path, *DOCUMENTED.values())
+    write_fork(tmp_path, *(edits for name, edits in DOCUMENTED.items() if name not in SOFTMAX_CHANGES))
     printed = run_check(
         f"--preset record88 {LOOP} --depth 5 --loop-layers 1 --steps 6 --no-compile",
         "--script",

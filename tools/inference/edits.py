@@ -8,9 +8,9 @@ from looped_nanogpt.speed.stock import CHECKSUMS
 
 
 def edited_kernel() -> str | None:
-    """Says if this script has changed one of the two kernels that the KV cache stands for."""
+    """Says if this script has changed one of the kernels that the KV cache stands for."""
     own = all_checksums()
-    for name in (*checksums("attention"), "Kernels.previous"):
+    for name in (*checksums("attention"), "Kernels.flex_attention", "Kernels.previous"):
         if own[name] != CHECKSUMS.get(name):
             return f"{name} has changed"
     return None

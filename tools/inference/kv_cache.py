@@ -1,13 +1,13 @@
 """A KV cache around the trainer's model, which knows nothing of it. An exported model has a copy of this.
 
-The model looks back only through two of its kernels, `attention` and `previous`, and through the hashes of its batch.
-So the new tokens of n texts take one forward pass of the model's own, with those two answering from earlier calls.
+The model looks back only through its kernels for attention and `previous`, and through the hashes of its batch.
+So the new tokens of n texts take one forward pass of the model's own, with those answering from earlier calls.
 The copy pointer reads only the final states, so its keys are kept beside those.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -65,16 +65,21 @@ class _Recording(KernelsMixin):
         self.entries.append(x[self.ends - 1])
         return super().previous(x)
 
-    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> tg.Attend:
-        plain_attend = super().attention(cu_seqlens, length, max_seqlen, window)
+    def _recording(self, plain_attend: Callable[..., Any], length: int, window: int) -> Callable[..., Any]:
         stretch = length // self.total  # a token is two positions to paired heads
         in_reach = min(window, stretch * self.longest_document)
 
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, *score_mod: Any) -> Any:
             self.entries += [_before(x, stretch * self.ends, in_reach) for x in (k, v)]
-            return plain_attend(q, k, v)
+            return plain_attend(q, k, v, *score_mod)
 
         return attend
+
+    def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> tg.Attend:
+        return self._recording(super().attention(cu_seqlens, length, max_seqlen, window), length, window)
+
+    def flex_attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Callable[..., Any]:
+        return self._recording(super().flex_attention(cu_seqlens, length, max_seqlen, window), length, window)
 
 
 class _Continuing(KernelsMixin):
@@ -103,12 +108,18 @@ class _Continuing(KernelsMixin):
             self.entries.append(torch.cat((_last(next(self.earlier), kept), new), 1))
             return self.entries[-1]
 
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(q: Tensor, k: Tensor, v: Tensor, score_mod: Any = None) -> Any:
             q, k, v = (x.unflatten(0, (texts, stretch)) for x in (q, k, v))
             q, k, v = (x.transpose(1, 2) for x in (q, extended(k), extended(v)))  # (n, H, positions, D)
-            return F.scaled_dot_product_attention(q, k, v, visible, scale=1.0).transpose(1, 2).flatten(0, 1)
+            if score_mod is None:
+                return F.scaled_dot_product_attention(q, k, v, visible, scale=1.0).transpose(1, 2).flatten(0, 1)
+            y_and_log_z = tg.softmax_attention(q, k, v, score_mod, query[:, 0], key, visible)
+            return [x.transpose(1, 2).flatten(0, 1) for x in y_and_log_z]
 
         return attend
+
+    def flex_attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Callable[..., Any]:
+        return self.attention(cu_seqlens, length, max_seqlen, window)
 
 
 def _ends(batch: tg.Batch) -> Tensor:
