@@ -5,6 +5,7 @@
 # ./run.sh test all            with the slow tests too: kills, fuzzing, the wheel, lm-eval, compiled forks
 # ./run.sh test cuda           the CUDA path, on an emulated H100; installs 10 GB once
 # ./run.sh loop-demo           see the loop solve what an unlooped model cannot
+# ./run.sh predict [flags]     predict the time on H100s, with no GPU; installs 5 GB once
 # ./run.sh gpu-check [PART]    check and time the CUDA path on one GPU
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -47,6 +48,10 @@ case "${1:-}" in
   loop-demo)
     set_up plots matplotlib
     exec "$python" "$root/tools/node/loop_demo.py" "${@:2}"
+    ;;
+  predict)
+    set_up ""
+    exec "$python" "$root/tests/predictor/predict.py" "${@:2}"
     ;;
   gpu-check)
     set_up ""

@@ -158,7 +158,7 @@ def _over_a_checkpoint(saved: Config, size: str | None, name: str | None) -> Con
     return config
 
 
-def _steps_for(config: Config, tokens: float) -> int:
+def steps_for(config: Config, tokens: float) -> int:
     """--train-tokens: the most steps whose tokens are within that budget."""
     choices = range(max(4, (config.extension_steps or 0) + 3), int(LIMITS["steps"]) + 1)
     check_config(replace(config, steps=int(LIMITS["steps"])))
@@ -199,7 +199,7 @@ def make_config(given: dict[str, Any], saved: Config | None = None, new_run: boo
         require(same, f"--init-from: the table's rows were trained with other {cell}; drop that --set")
     if given.get("train_tokens") is not None:
         require("steps" not in flags, "--train-tokens sets the steps; drop it, or --steps")
-        config = replace(config, steps=_steps_for(config, given["train_tokens"]))
+        config = replace(config, steps=steps_for(config, given["train_tokens"]))
 
     check_config(config)
     if saved is None:  # a checkpoint's loop and rates stay its own

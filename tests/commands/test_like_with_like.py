@@ -44,6 +44,23 @@ def test_the_mask_counts_only_if_both_sides_have_it(capsys):
     assert [group["curve"]["4"] for group in result["groups"]] == [5.1, 5.1]
 
 
+def test_a_published_loss_under_the_mask_is_held_only_against_its_like(capsys):
+    result = compared(capsys, "pr391-8xh100", "pr393-8xh100")[0]
+    assert result["comparisons"][0]["loss"]["mean"] == pytest.approx(0.0005) and not result["warnings"]
+    assert [group["time_s"]["mean"] for group in result["groups"]] == [34.86, 31.29]
+    result = compared(capsys, "record92-8xh100", "pr393-8xh100")[0]
+    assert result["comparisons"][0]["verdict"].startswith("loss not comparable")
+
+
+def test_the_close_up_shows_no_more_than_the_main_panel(monkeypatch):
+    figures = []
+    monkeypatch.setattr("tools.runs.plot._save", lambda figure, path: figures.append(figure))
+    logs = write_log("a.txt", {0: 9.0, 4: 5.0}), write_log("b.txt", {0: 9.0, 4: 7.0})
+    compare.run([*logs, "--plot", "x.png"])
+    main, _, close_up = figures[0].axes
+    assert main.get_ylim()[0] <= close_up.get_ylim()[0] < 5 and 7 < close_up.get_ylim()[1] <= main.get_ylim()[1]
+
+
 def test_the_best_step_is_chosen_without_the_mask(capsys):
     log = write_log("x.txt", {0: 9.0, 4: 5.0, 8: 4.99}, unmasked=5.01)
     assert compared(capsys, log, "--best")[0]["groups"][0]["steps"] == [4]

@@ -73,7 +73,7 @@ def _train_here(argv: Sequence[str], config: tg.Config, has_tokenizer: bool) -> 
 def run(argv: Sequence[str]) -> int:
     parser = tg.training_parser()
     parser.prog = "./run.sh"
-    parser.description = "Set up, get data and train. Its other commands are test, loop-demo and gpu-check."
+    parser.description = "Set up, get data and train. Its other commands are test, predict, loop-demo and gpu-check."
     given = vars(parser.parse_args(argv))
     resume = given.pop("resume", None)
     dry_run = given.pop("dry_run", False)

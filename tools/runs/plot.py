@@ -71,6 +71,11 @@ def _save(figure: Any, path: Path) -> None:
     write_whole(path, picture.getvalue())
 
 
+def _within(limits: tuple[float, float], low: float, high: float) -> tuple[float, float]:
+    """A close-up never shows more than the whole."""
+    return max(low, limits[0]), min(high, limits[1])
+
+
 def plot(groups: Sequence[Group], target: float, path: Path) -> None:
     """Loss against steps, against time, and the end of the runs up close."""
     figure = new_figure(path, (12, 4.2))
@@ -96,7 +101,8 @@ def plot(groups: Sequence[Group], target: float, path: Path) -> None:
         steps, losses = [step for step, _ in ends], [loss for _, loss in ends]
         low, high = min(x.mean - (x.sd or 0) for x in losses), max(x.mean + (x.sd or 0) for x in losses)
         margin = max(0.01, 0.3 * (high - low))
-        close_up.set(xlim=(0.92 * min(steps) - 1, 1.02 * max(steps) + 1), ylim=(low - margin, high + 3 * margin))
+        close_up.set_xlim(_within(by_step.get_xlim(), 0.92 * min(steps) - 1, 1.02 * max(steps) + 1))
+        close_up.set_ylim(_within(by_step.get_ylim(), low - margin, high + 3 * margin))
     labels = [group.name + " (unfinished)" * (not stats.finals(group, "loss")) for group in groups]
     if ends and abs(min(loss.mean for _, loss in ends) - target) < 1:  # far from the curves it would only squash them
         handles.append([panel.axhline(target, color="0.3", linestyle=":", linewidth=1) for panel in panels][0])
