@@ -768,7 +768,7 @@ LAPTOP = replace(
     hashes=(Hash(row_factors=(36313, 27191), sign_factors=(48271, 30011)),),
     groups=PR_393.groups
     | {
-        "head": replace(PR_393.groups["head"], lr_mul=2, betas=(0, 0.99)),
+        "head": replace(PR_393.groups["head"], lr_mul=1.4, betas=(0, 0.99)),
         "ngram": replace(PR_393.groups["ngram"], lr_mul=150, slows=False),
     },
     step_counts=dict(steps=1053, extension_steps=4, long_average_steps=210, short_average_steps=210),
@@ -807,7 +807,7 @@ SIZES: dict[str, dict[str, Any]] = {
         val_every=200, val_tokens=16_384, val_micro_tokens=2048,
     ),
 }  # fmt: skip
-SHARE_OF_STEPS = {"tiny": 0.1457, "laptop": 0.49}  # these sizes take only so much of the recipe's steps
+SHARE_OF_STEPS = {"tiny": 0.1457, "laptop": 0.55}  # these sizes take only so much of the recipe's steps
 
 ADD_ONS: dict[str, dict[str, Any]] = {
     "recurrent": dict(
