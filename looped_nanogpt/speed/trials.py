@@ -56,7 +56,7 @@ def _capped_attention(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, cu_seql
 def _exercise_flex(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
     q, k, v, grad = _random(kernels, 4, 300, 2, head_dim)
     cu_seqlens = torch.tensor([0, 1, 70, 300, 300], dtype=torch.int32, device=kernels.device)
-    attend = torch.compile(_capped_attention) if kernels.flex else _capped_attention
+    attend = replace(kernels, backend="inductor").compiled(_capped_attention) if kernels.flex else _capped_attention
     y = attend(kernels, 0.3 * q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), cu_seqlens)
     return y, *torch.autograd.grad(y, (q, k, v), grad)
 
@@ -135,12 +135,12 @@ def _exercise_pointer(kernels: Kernels, head_dim: int = 8, size: float = 1) -> S
     return masses, *torch.autograd.grad(masses, inputs, torch.stack(grad, 1))
 
 
-def _exercise_adam(kernels: FastKernels) -> Sequence[Tensor]:
+def _exercise_adam(kernels: FastKernels, config: Config) -> Sequence[Tensor]:
     weight, grad = _random(kernels, 2, 24, 40)
     state = {"mean": torch.randn(24, 40), "variance": torch.rand(24, 40)}
     parameters = Parameters(weight, weight, grad, state, *torch.rand(6, 24, 1).add(0.1).clamp(max=1))
     before = weight.clone()
-    kernels.compiled(adam_step)(parameters, Config(adam_lr=1), StepScalars(*torch.ones(len(StepScalars._fields))))
+    kernels.compiled(adam_step)(parameters, config, StepScalars(*torch.ones(len(StepScalars._fields))))
     return weight - before, *state.values()
 
 
@@ -152,7 +152,7 @@ def _exercise_c_kernels(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]
         *_exercise_pointer(kernels, head_dim),
         *_exercise_head(kernels, head_dim),
     ]
-    return [*results, *_exercise_adam(kernels)]
+    return [*results, *_exercise_adam(kernels, Config(adam_lr=1))]
 
 
 def _outputs(exercise: Callable[..., Sequence[Tensor]], *args: Any) -> Sequence[Tensor]:

@@ -28,7 +28,7 @@ def alone(tmp_path_factory):
 
 @pytest.mark.parametrize("recipe", [None, *tg.RECIPES])
 def test_it_trains_to_the_checkouts_losses_on_one_rank_and_on_two(recipe, alone, data, tmp_path):
-    settings = dict(preset=[recipe] if recipe else [], steps=8, micro_batches=2, data=data, out=tmp_path)
+    settings = dict(preset=["tiny", recipe] if recipe else ["tiny"], steps=8, micro_batches=2, data=data, out=tmp_path)
     if recipe != "record88":
         settings["candidates"] = 80, 96, 112
     flags = toy_flags(**settings)

@@ -98,11 +98,13 @@ def test_the_advice_for_two_folders_of_data_works(tmp_path, monkeypatch, capsys)
     assert {"a", "b"} <= set(tg.load_tokenizer().decode(start.tolist()).replace("<|endoftext|>", " ").split())
 
 
-@pytest.mark.parametrize("size", tg.SIZES)
-@pytest.mark.parametrize("recipe", tg.RECIPES)
-def test_the_rule_leaves_the_presets_rates_alone(size, recipe):
-    config = config_of(f"--preset {size} --preset {recipe}")
-    near = config_of(f"--preset {size} --preset {recipe} --steps {config.steps * 11 // 10}")
+@pytest.mark.parametrize(
+    "presets",
+    ["laptop", *(f"{size} --preset {recipe}" for size in ("full", "small", "tiny") for recipe in tg.RECIPES)],
+)
+def test_the_rule_leaves_the_presets_rates_alone(presets):
+    config = config_of(f"--preset {presets}")
+    near = config_of(f"--preset {presets} --steps {config.steps * 11 // 10}")
     assert (config.lr_scale, config.head_lr_scale, near.lr_scale) == (1, 1, 1)
 
 

@@ -13,7 +13,9 @@ from tools import bench
 def test_run_sh_trains_and_refuses_in_one_line(data, tmp_path):
     line = [ROOT / "run.sh", *toy_flags(data=data, run_id="x", depth=2)]
     subprocess.run(line, cwd=tmp_path, env=ENV, check=True)
-    assert "Command: torchrun " in (tmp_path / "logs" / "x.txt").read_text().split("=" * 100)[1]
+    assert (
+        "Command: python " in (tmp_path / "logs" / "x.txt").read_text().split("=" * 100)[1]
+    )  # one process needs no more
     again = subprocess.run(line, cwd=tmp_path, env=ENV, capture_output=True, text=True)
     assert again.returncode == 1 and "Traceback" not in again.stderr
     assert "belongs to an earlier run" in again.stderr.splitlines()[-1]

@@ -65,7 +65,7 @@ DIALECTS = {
 def test_dialects(name, tmp_path):
     text, expected = DIALECTS[name]
     (tmp_path / "log.txt").write_bytes(text.encode())
-    assert [(r.status, *(r.final or (None, None))) for r in read_log(tmp_path / "log.txt")] == expected
+    assert [(r.status, *(r.final or (None, None))[:2]) for r in read_log(tmp_path / "log.txt")] == expected
 
 
 def group(folder, logs):
@@ -210,7 +210,9 @@ def test_the_public_logs(capsys, monkeypatch):
         "loss"
     ]
     assert (round(gap["mean"], 5), round(gap["p"], 4), gap["test"]) == (-0.00309, 0.0041, "Welch")
-    found = {path.stem: [r.final for r in read_log(path)] for path in (SHARED / "logs" / "other").iterdir()}
+    found = {
+        path.stem: [r.final and r.final[:2] for r in read_log(path)] for path in (SHARED / "logs" / "other").iterdir()
+    }
     assert len(found["seconds_several_runs"]) == 10 and found["seconds_several_runs"][-1] == (3.2763, 485.043)
     assert [found[name] for name in ("llmc_style", "nan_step_avg", "unfinished")] == [
         [(3.275959, None)],

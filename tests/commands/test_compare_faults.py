@@ -194,7 +194,7 @@ def test_a_launchers_prefix_changes_nothing(prefix):
     resumed = LOG.replace("step:10/10", "step:7/10 train_time:1ms\nresumed from step 5\nstep:6/10 a:1\nstep:10/10")
     assert read_log(put(Path("a"), prefixed(prefix, resumed))) == read_log(put(Path("a"), resumed))
     (run,) = read_log(put(Path("a"), prefixed(prefix, resumed[resumed.index("Running") :].replace("=" * 100, ""))))
-    assert (run.final, run.hardware, run.seed, run.peak_memory_mib) == ((3.25, 2.0), "1 x CPU", 1, 7)
+    assert (run.final[:2], run.hardware, run.seed, run.peak_memory_mib) == ((3.25, 2.0), "1 x CPU", 1, 7)
 
 
 def test_the_processes_of_one_file_are_told_apart():
@@ -238,7 +238,7 @@ def test_the_work_is_linear_in_a_logs_length(line):
         previous = sys.gettrace()
         sys.settrace(trace := lambda *_: events.append(1) or trace)
         try:
-            compare.report.describe_group(groups.read_group(str(path), print), 3.28)
+            compare.report.describe_group(groups.read_group(str(path), print))
         finally:
             sys.settrace(previous)
         return len(events)

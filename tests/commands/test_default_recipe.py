@@ -82,9 +82,8 @@ def test_the_pair_mask_is_applied_only_where_it_holds(tmp_path, monkeypatch, cap
 def test_with_another_tokenizer_the_log_says_that_the_mask_is_off(tmp_path):
     path = text_checkpoint(tmp_path, small_tokenizer())
     (tmp_path / "data" / "train_0.bin").write_bytes((tmp_path / "data" / "val_0.bin").read_bytes())
-    assert (
-        full_run(["--init-from", str(path), "--out", str(tmp_path), "--run-id", "y", "--steps=4", "--repeat-data"]) == 0
-    )
+    flags = ["--out", str(tmp_path), "--run-id", "y", "--steps=4", "--repeat-data", "--set", "pair_mask=true"]
+    assert full_run(["--init-from", str(path), *flags]) == 0
     assert "\npair mask: left off, since the tokenizer is not GPT-2's\n" in body_of(tmp_path / "y.txt")
     assert "unmasked_val_loss" not in last_row(tmp_path / "y")
 

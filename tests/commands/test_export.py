@@ -18,7 +18,7 @@ from checkpoint_support import (
     write_items,
 )
 from forks import after, load_fork
-from support import ENV, ROOT, inputs_of, learnable_tokens, losses_of_every_id, refusal, val_losses
+from support import ENV, ROOT, START, inputs_of, learnable_tokens, losses_of_every_id, refusal
 
 import train_gpt as tg
 from tools import export
@@ -27,6 +27,7 @@ from tools.hf.linear_modules import move_into_modules
 from tools.inference import hellaswag
 
 TOKENS = learnable_tokens(1, 80)
+TOKENS[1:][TOKENS[1:] == START] = 0  # one document, since only the trainer's attention stops at a start
 
 # Run in a process of its own, where the project and the trainer's other packages cannot be imported.
 WITHOUT_THE_PROJECT = """
@@ -63,7 +64,7 @@ def trainers_logits(run, module=tg, **changes):
     states = run.model(batch, plan, run.model.tables(plan, ngram_rows))
     if not run.model.pointer:
         return run.model.logits(states)
-    logits = -losses_of_every_id(run.model, states, batch)
+    logits = run.model.logits(states).logsumexp(1, keepdim=True) - losses_of_every_id(run.model, states, batch)
     logits[:, run.config.vocab_size] = -1e4  # the gate
     return logits
 
@@ -275,12 +276,11 @@ def test_gpt2s_tokenizer_and_classes_are_exported_and_padding_is_never_generated
     assert tokenizer.decode(ids[1:]) == text
     assert str(text_run.parent) not in (folder / "config.json").read_text()
 
+    expected_loss = load(text_run).losses([ids]).mean().item()
     model = from_pretrained(folder)
     monkeypatch.setattr(sys.modules[type(model.gpt).__module__], "load_tokenizer", pytest.fail)
-    tokens = torch.tensor(tg.open_shard(text_run.parent / "data" / "toy_val_0.bin")[:601].astype(int))
-    runs = [tokens[None, start : start + 257] for start in range(0, 600, 256)]  # as the run's validation cut them
-    nats = sum(model(run, labels=run).loss.item() * (run.shape[1] - 1) for run in runs)
-    assert nats / 600 == pytest.approx(val_losses(text_run.with_suffix(".txt"))[6], abs=1e-4)
+    document = torch.tensor([ids])
+    assert model(document, labels=document).loss.item() == pytest.approx(expected_loss, abs=1e-4)
 
     scores = model.generate(torch.tensor([ids]), max_new_tokens=1, output_scores=True, return_dict_in_generate=True)
     assert scores.scores[0][0].isfinite().nonzero()[:, 0].tolist() == list(range(50257))

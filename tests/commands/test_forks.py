@@ -50,8 +50,8 @@ def last_loss(folder):
     return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["val_loss"]
 
 
-def test_the_page_works_through_six_edits():
-    assert len(DOCUMENTED) == 6 and {"Grouped-query attention", "Another hash"} < set(DOCUMENTED)
+def test_the_page_works_through_eight_edits():
+    assert len(DOCUMENTED) == 8 and {"Grouped-query attention", "Another hash"} < set(DOCUMENTED)
 
 
 CASES = [(name, recipe) for name in DOCUMENTED for recipe in RECIPES] + [(name, "record88") for name in OTHERS]

@@ -113,8 +113,8 @@ def test_a_second_live_copy_is_refused(job, tmp_path, monkeypatch):
 def after_step(number, action, monkeypatch):
     step = FastTrainer.step
 
-    def stepped(trainer, work, plan, measure):
-        result = step(trainer, work, plan, measure)
+    def stepped(trainer, work, plan):
+        result = step(trainer, work, plan)
         if plan.step + 1 == number:
             action()
         return result

@@ -104,7 +104,8 @@ def test_bits_per_byte_come_from_its_sizes_file(capsys):
 
 
 def test_its_32_bit_shards_train_to_the_same_loss():
-    assert full_run([*RELEASED["wide"]["line"].split(), "--run-id", "wide"]) == 0
+    upgrade_step = "--document-start", "50256"  # the release took that id without being told
+    assert full_run([*RELEASED["wide"]["line"].split(), *upgrade_step, "--run-id", "wide"]) == 0
     assert val_losses(Path("logs/wide.txt"))[4] == pytest.approx(RELEASED["wide"]["final_loss"], abs=2e-4)
 
 

@@ -165,7 +165,7 @@ def test_a_short_book_trains_with_split_and_is_refused_with_cut(tmp_path, monkey
 def test_the_dropped_share_is_reported(tmp_path):
     for name in ("train.bin", "val.bin"):
         write_shard(tmp_path / name, ([START] + [1] * 999) * 400)
-    _, lines = check_data(config_88(data=str(tmp_path), long_documents="cut", steps=4))
+    lines = check_data(config_88(data=str(tmp_path), long_documents="cut", steps=4)).lines
     documents = 8 * (3 + 3 + 4 + 4)  # to fill 33, 65, 97 and 97 tokens, with at most 14, 32, 32 and 32 of each
     assert f"{1 - 2304 / (1000 * documents):.1%} of the tokens read are dropped" in lines[0]
 

@@ -70,6 +70,8 @@ def calls_by_way():
     attentions = [tg.Attention(config, layer) for layer in (tg.Layer(key_shift=True), tg.Layer(narrow_qk=True))]
     mlp, experts = tg.MLP(config), tg.Experts(config)
 
+    uncompiled = types.SimpleNamespace(device=CPU, dtype=torch.float32, compiled=lambda function: function)
+
     plain = tg.Targets(index[:, None], torch.ones(8, 1), candidates=None)
     pointing = plain._replace(gate=-1, copy_mass=torch.rand(8, 2))
     sampled = pointing._replace(candidates=torch.arange(16), head_grad_mask=index % 4 == 0)
@@ -84,7 +86,7 @@ def calls_by_way():
         "qkv": lambda: [y for attention in attentions for y in kernels.qkv(attention, x, *inputs)],
         "mlp": lambda: [kernels.mlp(mlp, x)],
         "training": lambda: [kernels.train_losses(model, x, its) for its in (plain, pointing, sampled)],
-        "adam": lambda: [y.requires_grad_() for y in trials._exercise_adam(STOCK.FastKernels(CPU))],
+        "adam": lambda: [y.requires_grad_() for y in trials._exercise_adam(uncompiled, config)],
         "validation": lambda: [kernels.val_losses(model, x, its) for its in (plain, pointing, masked)],
     }
 

@@ -15,6 +15,7 @@ from looped_nanogpt.run.log import RunLog
 from looped_nanogpt.run.start import full_run
 from looped_nanogpt.run.trainer import FastTrainer
 from looped_nanogpt.speed.fast import FastKernels
+from looped_nanogpt.speed.optimizer import FastOptimizer
 
 TABLES = ["bigram", "ngram"]
 
@@ -49,7 +50,7 @@ def short_run(data, out, table="bigram", **settings):
 def test_the_clock_counts_what_the_records_count(table, data, tmp_path, monkeypatch):
     time = FakeTime(monkeypatch)
     time.charge(FastTrainer, "step", 1)
-    time.charge(tg.Optimizer, "fetch_rows", 10)
+    time.charge(FastOptimizer, "fetch_rows", 10)
     time.charge(tg, "prefix_table", 1000)
     time.charge(start, "prefix_table", 1000)
     off_the_clock = [
@@ -83,7 +84,9 @@ def test_the_last_validations_batches_are_made_during_training_and_on_the_clock(
     assert full_run(short_run(data, tmp_path, "ngram", checkpoint_every=3)) == 0
     assert made_by == [3, 4]  # a CPU makes one round ahead
     seconds = [read_checkpoint(path)["progress"]["seconds"] for path in list_checkpoints(tmp_path / "x")]
-    assert seconds == [3 + 1000, 4 + 2000]
+    assert seconds == [3 + 1000, 4 + 1000]  # the last is written before its validation, which a resumed run repeats
+    last_row = json.loads((tmp_path / "x" / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last_row["train_time"] == 4 + 2000
 
 
 def test_a_resumed_run_is_not_charged_for_the_prefix_table_again(data, tmp_path, monkeypatch):

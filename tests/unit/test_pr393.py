@@ -45,7 +45,8 @@ def predicted(trainer, tokens=TOKENS):
     plan = tg.validation_plan(trainer.config, trainer.config.steps)
     batch, ngram_rows = inputs_of(trainer, tokens, plan)
     states = trainer.model(batch, plan, trainer.model.tables(plan, ngram_rows))
-    return logits_at(trainer.model, states, batch, torch.arange(len(states))), states, batch
+    logits = logits_at(trainer.model, states, batch, torch.arange(len(states)))
+    return logits - trainer.model.logits(states).logsumexp(1, keepdim=True), states, batch
 
 
 @torch.no_grad()
@@ -141,7 +142,7 @@ def test_a_forks_edit_takes_effect_and_is_noted(name, tmp_path):
     [
         ("kernels.linear_qkv(x, weight)", ".clamp(-30, 30)", "the Triton QK-norm and RoPE"),
         ("F.relu(F.linear(x, up))", ".clamp(max=30)", "a faster experts"),
-        ("scores.masked_fill(~visible, -math.inf)", ".clamp(max=30)", "a faster copy_mass"),
+        ("torch.cat((scores, sink_scores[:, None]), 1)", ".clamp(max=30)", "a faster copy_mass"),
     ],
 )
 def test_a_forks_far_clamp_is_noticed(line, clamp, note, tmp_path):

@@ -118,7 +118,7 @@ def test_a_cycle_is_fetched_once_and_cannot_be_dropped(data, monkeypatch):
         trainer.step(work, plan)
     assert exchanges == [0, 1, 2, 3, 4, 7, 8]  # out at a cycle's first step, and back at its last
     ((plan, work, _),) = trainer.loader.training(plans[9:], tg.Position())
-    with pytest.raises(tg.UsageError, match="one cycle"):
+    with pytest.raises(tg.UsageError, match="steps of a cycle"):
         trainer.step(work, plan)
 
 

@@ -53,14 +53,17 @@ def test_a_setting_of_several_values_given_again_is_replaced(line, name, values)
     assert getattr(config_of(line), name) == values
 
 
-@pytest.mark.parametrize("size", tg.SIZES)
+RECIPE_SIZES = [size for size in tg.SIZES if size != "laptop"]  # that one has a recipe of its own
+
+
+@pytest.mark.parametrize("size", RECIPE_SIZES)
 def test_a_size_alone_is_pr393_with_the_loop(size):
     loop = "--loop-passes 2 --loop-layers 5 --loop-carry restart --loop-backprop 1"
     assert config_of(f"--preset {size}") == config_of(f"--preset {size} --preset pr393 {loop} --fit-memory")
     assert (config_of(f"--preset {size}").recipe.name, config_of(f"--preset {size}").loop_gate) == ("pr393", "add")
 
 
-@pytest.mark.parametrize("size", tg.SIZES)
+@pytest.mark.parametrize("size", RECIPE_SIZES)
 @pytest.mark.parametrize("recipe", tg.RECIPES)
 def test_the_order_of_presets_never_matters(size, recipe):
     for names in ((size, recipe), (size, recipe, "recurrent"), (size, "recurrent")):
@@ -78,7 +81,7 @@ def test_the_tiny_size_takes_a_share_of_each_recipes_steps():
     assert steps == dict(pr393=153, pr391=150, record92=174, record88=200)
 
 
-@pytest.mark.parametrize("size", [None, *tg.SIZES])
+@pytest.mark.parametrize("size", [None, *RECIPE_SIZES])
 @pytest.mark.parametrize("recipe", tg.RECIPES)
 def test_the_same_presets_give_a_resumed_run_the_same_settings(size, recipe):
     given = {"device": "cpu", "preset": [name for name in (size, recipe, "recurrent") if name]}
@@ -86,7 +89,7 @@ def test_the_same_presets_give_a_resumed_run_the_same_settings(size, recipe):
     assert make_config(given, saved=config) == config
 
 
-@pytest.mark.parametrize("size", tg.SIZES)
+@pytest.mark.parametrize("size", RECIPE_SIZES)
 @pytest.mark.parametrize(
     ("extra", "stages"),
     [("", [0, 1, 1, 2, 2, 4]), ("--preset record88", [0, 0, 1, 2, 2, 3]), ("--preset record92", [0, 1, 1, 2, 2, 4])],
@@ -98,7 +101,7 @@ def test_every_preset_accepts_a_run_of_six_steps(size, extra, stages):
     assert all(len(plan.micro_tokens) == 8 for plan in plans)
 
 
-@pytest.mark.parametrize("size", tg.SIZES)
+@pytest.mark.parametrize("size", RECIPE_SIZES)
 def test_a_later_recipe_undoes_an_earlier_one(size):
     for first, second in itertools.permutations(tg.RECIPES, 2):
         both = config_of(f"--preset {size} --preset {first} --preset {second}")
@@ -287,9 +290,18 @@ def test_a_gpu_that_torch_was_not_built_for_is_named(monkeypatch):
         select_kernels(tg.Config(compile=False), torch.device("cuda"))
 
 
-def test_a_cpu_trains_in_float32_unless_told_otherwise(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    assert select_kernels(tg.Config(compile=False), torch.device("cpu")).dtype == torch.float32
+@pytest.mark.parametrize(
+    ("instructions", "size", "dtype"),
+    [
+        ({"avx512_bf16": True}, "laptop", torch.bfloat16),
+        ({"avx512_bf16": True}, "tiny", torch.float32),
+        ({"avx2": True}, "laptop", torch.float32),
+    ],
+)
+def test_a_cpu_trains_in_bfloat16_only_where_that_is_faster(instructions, size, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: instructions)
+    config = config_of(f"--preset {size} --no-compile --no-c-kernels")
+    assert select_kernels(config, torch.device("cpu")).dtype == dtype
 
 
 def test_an_old_tiktoken_is_named(monkeypatch):
