@@ -5207,7 +5207,7 @@ def with_flags(config: Config, given: dict[str, Any], keep_cut: bool = False) ->
 
 
 def with_what_follows(config: Config, given: dict[str, Any]) -> Config:
-    """What a new run takes from its other settings: the default loop's layer, and the rates' scales."""
+    """What a new run takes from its other settings: the default loop's layer, and the rates."""
     if _has_default_loop(given) and config.loop_layers is None:
         layers = layer_table(config)
         attending = [i for i in loop_span(config) if layers[i].attention]
@@ -5219,8 +5219,13 @@ def with_what_follows(config: Config, given: dict[str, Any]) -> Config:
 
     _, recipe = named_presets(given)
     scales = rate_scales(config, preset_config(config.size, recipe))
-    unset = {name: scale for name, scale in scales.items() if name not in given}
-    return laid_over(config, {name: scale * getattr(config, name) for name, scale in unset.items()})
+    rates = {name: scale * getattr(config, name) for name, scale in scales.items()}
+
+    # `tiny` has little cooldown because it is so short. With twice the steps the rate ends half as high, and so on,
+    # until it ends as low as the recipe's own.
+    lowered = round(config.final_lr_frac * scales["lr_scale"] ** 4, 4)
+    rates["final_lr_frac"] = min(config.final_lr_frac, max(lowered, preset_config("full", recipe).final_lr_frac))
+    return laid_over(config, {name: rate for name, rate in rates.items() if name not in given})
 
 
 def _is_fineweb(folder: str) -> bool:

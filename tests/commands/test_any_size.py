@@ -108,6 +108,23 @@ def test_the_rule_leaves_the_presets_rates_alone(presets):
     assert (config.lr_scale, config.head_lr_scale, near.lr_scale) == (1, 1, 1)
 
 
+@pytest.mark.parametrize(
+    ("flags", "final_lr_frac"),
+    [
+        ("--steps 200", 0.8),
+        ("--steps 306", 0.4),
+        ("--steps 464", 0.3),
+        ("--train-tokens 1e6", 0.3),
+        ("--steps 464 --preset record92 --lr-scale 1", 0.4),
+        ("--steps 464 --final-lr-frac 0.8", 0.8),
+        ("--steps 5000 --preset record88", 0.15),
+        ("--steps 5000 --preset full", 0.3),
+    ],
+)
+def test_a_longer_tiny_run_cools_down_as_its_recipe_does(flags, final_lr_frac):
+    assert config_of(flags).final_lr_frac == final_lr_frac
+
+
 def test_the_rates_follow_the_width_and_the_length_unless_a_flag_says_otherwise(data, tmp_path):
     larger = "--preset full --preset record88 --heads 24 --steps 22000"
     assert (config_of(larger).lr_scale, config_of(larger).head_lr_scale) == (0.5, 0.5)

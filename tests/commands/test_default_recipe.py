@@ -79,11 +79,8 @@ def test_the_pair_mask_is_applied_only_where_it_holds(tmp_path, monkeypatch, cap
     assert "left off" in note and "would not write 1 of" in note and "unmasked_val_loss" not in row
 
 
-def test_with_another_tokenizer_the_log_says_that_the_mask_is_off(tmp_path):
-    path = text_checkpoint(tmp_path, small_tokenizer())
-    (tmp_path / "data" / "train_0.bin").write_bytes((tmp_path / "data" / "val_0.bin").read_bytes())
-    flags = ["--out", str(tmp_path), "--run-id", "y", "--steps=4", "--repeat-data", "--set", "pair_mask=true"]
-    assert full_run(["--init-from", str(path), *flags]) == 0
+def test_with_another_tokenizer_the_log_says_that_the_mask_is_off(data, tmp_path):
+    assert full_run(toy_flags(data=data, out=tmp_path, run_id="y", depth=2, steps=4)) == 0
     assert "\npair mask: left off, since the tokenizer is not GPT-2's\n" in body_of(tmp_path / "y.txt")
     assert "unmasked_val_loss" not in last_row(tmp_path / "y")
 

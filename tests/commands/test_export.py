@@ -18,7 +18,7 @@ from checkpoint_support import (
     write_items,
 )
 from forks import after, load_fork
-from support import ENV, ROOT, START, inputs_of, learnable_tokens, losses_of_every_id, refusal
+from support import ENV, ROOT, VOCAB, inputs_of, learnable_tokens, losses_of_every_id, refusal
 
 import train_gpt as tg
 from tools import export
@@ -27,7 +27,7 @@ from tools.hf.linear_modules import move_into_modules
 from tools.inference import hellaswag
 
 TOKENS = learnable_tokens(1, 80)
-TOKENS[1:][TOKENS[1:] == START] = 0  # one document, since only the trainer's attention stops at a start
+TOKENS[1:] %= VOCAB - 1  # one document, since only the trainer's attention stops at a start
 
 # Run in a process of its own, where the project and the trainer's other packages cannot be imported.
 WITHOUT_THE_PROJECT = """

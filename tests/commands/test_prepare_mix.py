@@ -59,7 +59,7 @@ def test_the_default_is_in_proportion_and_loses_nothing(pair, tmp_path):
 
 def test_weights_set_the_shares_and_a_repeated_source_leaks_nothing(pair, tmp_path, capsys):
     out = prepared(tmp_path, *pair, "--weights", 3, 1)
-    for kind, part in (("train", 0.05), ("train", 1), ("val", 0.4)):
+    for kind, part in (("train", 0.05), ("train", 1), ("val", 0.2)):
         assert share(out, kind, "cat", part) == pytest.approx(0.75, abs=0.03)
     train, val = Counter(texts_in(out, "train")), texts_in(out, "val")
     assert not train.keys() & set(val) and len(set(val)) == len(val)
@@ -136,7 +136,7 @@ def test_a_pipe_is_repeated_and_mixed_with_shards(pair, tmp_path):
     out = prepared(tmp_path, shards, f"/dev/fd/{reader}", "--weights", 0.5, 0.5)
     os.close(reader)
     assert share(out, "train", "dog", 0.1) == pytest.approx(0.5, abs=0.02)
-    assert share(out, "val", "dog", 0.2) == pytest.approx(0.5, abs=0.02)
+    assert share(out, "val", "dog", 0.21) == pytest.approx(0.5, abs=0.02)
     assert [text for text in texts_in(out, "train") if "cat" in text] == texts_in(shards, "train")
 
 

@@ -10,7 +10,7 @@ import torch
 from checkpoint_support import random_checkpoint, small_tokenizer, with_entries
 from experiment_support import compared
 from forks import after, load_fork, write_fork
-from support import ROOT, START, learnable_tokens, refusal, run, toy_flags, val_losses, write_data, write_shard
+from support import ROOT, VOCAB, learnable_tokens, refusal, run, toy_flags, val_losses, write_data, write_shard
 
 import train_gpt as tg
 from data import tasks
@@ -109,7 +109,7 @@ def test_the_benchmark_times_the_fork(call):
 
 def test_rank_0s_buffers_are_scored_and_exported(tmp_path, call, transformers, monkeypatch, capsys):
     data = write_data(tmp_path / "data")
-    write_shard(data / "toy_val_0.bin", [START, *(learnable_tokens(1, 100) % START)])  # one document
+    write_shard(data / "toy_val_0.bin", learnable_tokens(1, 101) % (VOCAB - 1))  # one document
     path, _ = random_checkpoint(tmp_path, trainer=load_fork(tmp_path, BUFFER), depth=2, data=str(data), val_tokens=100)
     (zeros,) = read_checkpoint(path)["buffers"]
     moved = {name: torch.linspace(-2, 2, len(buffer)) for name, buffer in zeros.items()}

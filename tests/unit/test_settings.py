@@ -25,7 +25,7 @@ import train_gpt as tg
 from docs import flag_table
 from looped_nanogpt.run.settings import make_config
 from looped_nanogpt.run.start import full_run
-from looped_nanogpt.speed.choice import select_kernels
+from looped_nanogpt.speed.choice import chosen_precision, select_kernels
 
 SETTINGS = [item.name for item in fields(tg.Config) if item.name not in ("recipe", "size", "own_tokenizer")]
 LOOPED = tg.preset_config("full", "record88")  # record 88, with the plain loop
@@ -291,17 +291,17 @@ def test_a_gpu_that_torch_was_not_built_for_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("instructions", "size", "dtype"),
+    ("instructions", "size", "precision"),
     [
-        ({"avx512_bf16": True}, "laptop", torch.bfloat16),
-        ({"avx512_bf16": True}, "tiny", torch.float32),
-        ({"avx2": True}, "laptop", torch.float32),
+        ({"avx512_bf16": True}, "laptop", "bf16"),
+        ({"avx512_bf16": True}, "tiny", "fp32"),
+        ({"avx2": True}, "laptop", "fp32"),
     ],
 )
-def test_a_cpu_trains_in_bfloat16_only_where_that_is_faster(instructions, size, dtype, monkeypatch):
+def test_a_cpu_trains_in_bfloat16_only_where_that_is_faster(instructions, size, precision, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: instructions)
-    config = config_of(f"--preset {size} --no-compile --no-c-kernels")
-    assert select_kernels(config, torch.device("cpu")).dtype == dtype
+    config = config_of(f"--preset {size}")
+    assert chosen_precision(config, capability=None) == precision
 
 
 def test_an_old_tiktoken_is_named(monkeypatch):
