@@ -44,6 +44,7 @@ LINEAR_GROUPS = (
 )
 
 DOCUMENTED = documented_edits()
+SOFTMAX_CHANGES = "A cap on attention's scores", "Learned sinks"
 OTHERS = {
     "inserted layer": last_row("    Layer(),\n" + LAST_ROW),
     "appended layer": last_row(LAST_ROW + "    Layer(),\n"),
@@ -63,7 +64,7 @@ OTHERS = {
     ],
     "head bias": [
         after("  # the LM head\n", "            self.head_bias = constant(0, config.padded_vocab)\n"),
-        ("softcap(F.linear(states, head),", "softcap(F.linear(states, head, self.head_bias),"),
+        ("raw_logits = F.linear(states, head)", "raw_logits = F.linear(states, head, self.head_bias)"),
         after("    # Scalars\n", '    "bias": Group("head_bias", "adam", betas=(0.9, 0.95), lr_mul=50),\n'),
     ],
     "nn.Linear": [*NEW_LINEAR, after("    # Scalars\n", f"    {LINEAR_GROUPS}\n")],

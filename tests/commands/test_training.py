@@ -57,7 +57,7 @@ def test_compiled_equals_eager_and_nothing_compiles_after_warm_up(data, tmp_path
     monkeypatch.setattr("looped_nanogpt.run.start.train", train_without_compiling)
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    assert full_run(toy_flags(run_id="compiled", compile=True, **settings)) == 0
+    assert full_run(toy_flags(run_id="compiled", compile=True, c_kernels=False, **settings)) == 0
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 8
     assert val_losses(tmp_path / "compiled.txt") == pytest.approx(val_losses(tmp_path / "eager.txt"), abs=1e-3)
 

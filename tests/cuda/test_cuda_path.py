@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from forks import DOCUMENTED, OTHERS, load_fork
+from forks import DOCUMENTED, OTHERS, SOFTMAX_CHANGES, load_fork
 from support import ROOT, STOCK, take_steps, write_shard
 from torch._dynamo.utils import counters
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -30,7 +30,7 @@ def meta_trainer(module, folder, backend="aot_eager", **settings):
     tokens[::700] = 50256
     write_shard(folder / "train.bin", tokens)
     config = module.make_config({"preset": ["full"], "data": str(folder), "repeat_data": True} | settings)
-    fast = dict.fromkeys(module.OPTION_NAMES, True) | {"flash_attention_3": False}
+    fast = dict.fromkeys(module.OPTION_NAMES, True) | {"flash_attention_3": False, "c_kernels": False}
     fast |= dict.fromkeys(("fp8_layers", "triton_qkv"), config.fp8_layers)
     kernels = module.FastKernels(META, torch.bfloat16, backend, fp8_head=config.recipe.fp8_head, **fast)
     with META:
@@ -59,7 +59,8 @@ def test_one_graph_of_the_whole_model_serves_every_stage(settings, tmp_path):
 
 @pytest.mark.slow
 def test_the_documented_edits_trace_and_drop_only_what_they_change(tmp_path):
-    fork = load_fork(tmp_path, *DOCUMENTED.values(), OTHERS["auxiliary loss"])
+    edits = [edit for name, edit in DOCUMENTED.items() if name not in SOFTMAX_CHANGES]  # `meta` has no FlexAttention
+    fork = load_fork(tmp_path, *edits, OTHERS["auxiliary loss"])
     trainer = meta_trainer(
         fork, tmp_path, preset=["full", "record88"], depth=5, loop_passes=2, loop_layers="1", step_tokens=16_384
     )

@@ -6,7 +6,7 @@ import re
 import check
 import pytest
 from emulated import EMULATOR, LOOP, MAIN_MODEL, OLDEST_TORCH, emulate, run_check, small_flags
-from forks import DOCUMENTED, write_fork
+from forks import DOCUMENTED, SOFTMAX_CHANGES, write_fork
 from support import run, val_losses, write_shard
 
 from looped_nanogpt.speed.fast import OPTION_NAMES
@@ -67,9 +67,6 @@ CASES = {
 def test_a_run_agrees(name):
     flags, options = CASES[name]
     assert run_check(flags, *options.split()).endswith("passed\n")
-
-
-SOFTMAX_CHANGES = "A cap on attention's scores", "Learned sinks"
 
 
 def test_a_cap_and_sinks_agree_and_keep_the_compiled_model_and_its_graphs(tmp_path):

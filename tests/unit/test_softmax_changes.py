@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from forks import DOCUMENTED, load_fork
+from forks import DOCUMENTED, SOFTMAX_CHANGES, load_fork
 from support import VOCAB, learnable_tokens, opened_trainer, run, toy_config, toy_flags, toy_settings, write_data
 
 import train_gpt as tg
@@ -46,7 +46,7 @@ def test_the_kv_cache_follows_a_change_by_distance(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("name", ["A cap on attention's scores", "Learned sinks"])
+@pytest.mark.parametrize("name", SOFTMAX_CHANGES)
 def test_the_guides_examples_export_and_generate_with_the_cache(name, tmp_path, transformers, recwarn):
     fork = load_fork(tmp_path, DOCUMENTED[name])
     assert fork.GPT(fork.make_config(toy_settings(depth=3))).blocks[0].attention.changes_softmax
