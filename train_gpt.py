@@ -807,7 +807,7 @@ SIZES: dict[str, dict[str, Any]] = {
         val_every=200, val_tokens=16_384, val_micro_tokens=2048,
     ),
 }  # fmt: skip
-SHARE_OF_STEPS = {"tiny": 0.1457, "laptop": 0.43}  # these sizes take only so much of the recipe's steps
+SHARE_OF_STEPS = {"tiny": 0.1457, "laptop": 0.38}  # these sizes take only so much of the recipe's steps
 
 ADD_ONS: dict[str, dict[str, Any]] = {
     "recurrent": dict(

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import importlib.metadata
 import importlib.util
+import mmap
 import os
 import platform
 import re
@@ -30,12 +32,25 @@ def _cpu_gains_from_bfloat16(config: Config) -> bool:
     return bool(offers.get("avx512_bf16") or offers.get("amx_bf16")) and config.c_kernels and config.dim >= 128
 
 
-def _keep_freed_memory() -> None:
-    """glibc gives each large tensor back to the system, and the next one then faults in every page again."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)  # the most that it takes
-        ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
+@functools.cache
+def _tune_the_heap() -> None:
+    """A step makes and frees a thousand tensors, and with glibc's defaults much of its time goes to their pages."""
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    libc = ctypes.CDLL(None)
+
+    # Keep freed memory. Otherwise each large tensor goes back to the system, and the next faults in every page again.
+    trim_threshold, mmap_threshold = -1, -3
+    libc.mallopt(mmap_threshold, 32 << 20)  # the most that it takes
+    libc.mallopt(trim_threshold, 512 << 20)
+
+    # Ask for huge pages where the heap will grow next. These blocks are never touched, and so take no memory yet.
+    libc.malloc.restype = ctypes.c_void_p
+    size = 16 << 20
+    for block in [libc.malloc(size) for _ in range(24)]:
+        if block:
+            libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+            libc.free(ctypes.c_void_p(block))
 
 
 def chosen_precision(config: Config, capability: tuple[int, int] | None) -> str:
@@ -106,7 +121,7 @@ def select_kernels(config: Config, device: torch.device) -> FastKernels:
     if capability:
         kernels.assembler = choose_assembler(capability)
     else:
-        _keep_freed_memory()
+        _tune_the_heap()
     if config.compile:
         _require_compiler(gpu)
         kernels.backend = "inductor"

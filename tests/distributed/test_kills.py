@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -65,7 +66,9 @@ def test_a_killed_run_resumes_to_the_same_end(number, ranks, resumed_ranks, data
 @pytest.mark.parametrize(("number", "victim"), [(signal.SIGUSR1, "launcher"), (signal.SIGKILL, "rank")])
 def test_run_sh_ends_with_the_status_of_the_signal_and_no_traceback(number, victim, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, run_id="x", depth=2, steps=2000, repeat_data=True)
-    child = start([ROOT / "run.sh", *flags], tmp_path / "x.txt", "step:1/")
+    as_on_several_gpus = [sys.executable, ROOT / "tools/torchrun.py", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = [ROOT / "run.sh"] if victim == "launcher" else [*as_on_several_gpus, ROOT / "train_gpt.py"]
+    child = start([*launcher, *flags], tmp_path / "x.txt", "step:1/")
     os.kill(child.pid if victim == "launcher" else workers(child)[0], number)
     errors = child.communicate(timeout=120)[1]
     assert child.returncode == 128 + number and "Traceback" not in errors
