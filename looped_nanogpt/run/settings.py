@@ -50,6 +50,7 @@ from train_gpt import (
     tokenizer_text,
     validation_plan,
     vocabulary_of,
+    wants_gpu,
     window_history,
     with_flags,
     with_presets,
@@ -238,6 +239,17 @@ def _inherited_config(path: Path) -> Config:
     )
 
 
+def _suits_only_tiny(given: dict[str, Any]) -> bool:
+    """For flags that have been refused: were they meant for the whole recipe, which a CPU's default size lacks?"""
+    if given.get("preset") or wants_gpu(given.get("device", "auto")):
+        return False
+    try:
+        make_config(given | {"preset": ["tiny"]})
+    except UsageError:
+        return False
+    return True
+
+
 def resolve(given: dict[str, Any], resume: str | None = None) -> tuple[Config, Path | None, str | None]:
     """A command's settings, the checkpoint to go on from, and the text of the tokenizer."""
     if resume == "auto":
@@ -265,7 +277,12 @@ def resolve(given: dict[str, Any], resume: str | None = None) -> tuple[Config, P
         require(value is not None or name in given, f"{flag(name)} is needed: the tokenizer has no one special token")
         agrees = value is None or given.get(name, value) == value
         require(agrees, f"{flag(name)} {given.get(name)} does not suit the data's tokenizer; drop that flag")
-    config = make_config(follows | given, saved, new_run=path is None)
+    try:
+        config = make_config(follows | given, saved, new_run=path is None)
+    except UsageError as error:
+        if saved or "--preset tiny" in str(error) or not _suits_only_tiny(follows | given):
+            raise
+        raise UsageError(f"{error} (a CPU's default size is laptop; these flags suit --preset tiny)") from None
     if path and saved:
         require_same_run(config_data(saved), config, path)
     return config, path, tokenizer

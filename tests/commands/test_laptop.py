@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from forks import write_fork
-from support import ENV, command, run, val_losses
+from support import ENV, command, refusal, run, val_losses
 
 import train_gpt as tg
 from data import prepare
@@ -87,3 +87,11 @@ def test_a_terminal_gets_a_line_for_each_validation_a_sample_and_the_longer_comm
     assert "A sample:\r\nThe" in shown
     _, *longer = shlex.split(shown.partition("To train five times as long: ")[2])
     assert longer == [word for word in flags if word not in ("--steps", "8")] + ["--steps", "40"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "hinted"), [("--set layers.4.window=long", True), ("--candidates 32 48 64", True), ("--heads 3", False)]
+)
+def test_flags_for_the_whole_recipe_are_told_of_the_tiny_size(flags, hinted, monkeypatch, capsys):
+    message = refusal(tg.main, monkeypatch, capsys, "--device", "cpu", *flags.split())
+    assert message.endswith("these flags suit --preset tiny)") == hinted

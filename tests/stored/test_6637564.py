@@ -120,7 +120,8 @@ def test_its_logs_and_its_sweep_compare(capsys):
 def test_its_sweep_goes_on_with_the_flags_of_the_changelog(monkeypatch, capsys):
     logs = {path: path.read_bytes() for path in Path("sweep").glob("*/seed*.txt")}
     line = RELEASED["sweep"]["line"].replace("--seeds 2", "--seeds 2 3").split()
-    assert "another value of" in refusal(sweep.main, monkeypatch, capsys, *line)
+    assert "--preset tiny" in refusal(sweep.main, monkeypatch, capsys, *line)
+    assert "another value of" in refusal(sweep.main, monkeypatch, capsys, *line, "--preset", "tiny")
 
     sweep.run([*line, *DEFAULT_THEN])
     assert len(logs) == 2

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 from forks import OTHERS, write_fork
-from support import LOOPED_88, ROOT, refusal, run, toy_flags, val_losses
+from support import LOOPED_88, ROOT, refusal, run, toy_flags, val_losses, write_shard
 
 import train_gpt as tg
 from looped_nanogpt.run.checkpoints import read_checkpoint
@@ -60,12 +60,12 @@ def score(capsys, *arguments):
     return json.loads(printed.out)[0]["val_loss"]
 
 
-def exported_loss(folder):
+def exported_loss(folder, shard="data/val_000000.bin"):
     """On the run's validation tokens, cut as the run cut them."""
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
-    tokens = torch.tensor(tg.open_shard(Path("data/val_000000.bin"))[:1001].astype(int))
+    tokens = torch.tensor(tg.open_shard(Path(shard))[:1001].astype(int))
     total = 0
     for start in range(0, 1000, 256):
         piece = tokens[start : start + 257]
@@ -83,7 +83,12 @@ def test_a_checkpoint_scores_samples_and_exports_as_it_is(name, stored, transfor
     printed = capsys.readouterr()
     assert printed.out == expected["sample"] and "KV cache" not in printed.err
     export.run([path, "--out", "anew"])
-    assert exported_loss("anew") == pytest.approx(expected["score"], abs=1e-4)
+
+    # A new export's attention goes on past a document start, so it is held against a text that has none.
+    tokens = tg.open_shard(Path("data/val_000000.bin"))
+    shard = write_shard(Path("data/one_document.bin"), tokens[tokens != tokens[0]][:1001])
+    unbroken_score = score(capsys, path, "--data", shard)
+    assert exported_loss("anew", shard) == pytest.approx(unbroken_score, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", RUNS)

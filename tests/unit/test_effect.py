@@ -26,7 +26,7 @@ IGNORED = {
         "--narrow-attention-scale 0.2", "--ngram-rows 500", "--mix-groups 2", "--slow-average-from 2",
         "--slow-tables-from 2", "--sampled-softmax", "--candidates 48 64 80", "--average-weights",
         "--long-average-steps 5", "--short-average-steps 40", "--short-average-rate 0.5", *LOOP_FLAGS,
-        "--expert-dim 8", "--pointer-dim 4", *ANVIL_FLAGS,
+        "--expert-dim 8", "--pointer-dim 4", "--weighted-negatives", *ANVIL_FLAGS,
     ],
     "record92": ["--bigram-rows 500", "--expert-dim 8", "--pointer-dim 4", *LOOP_FLAGS],
     "pr391": ["--expert-dim 8"],
