@@ -13,13 +13,15 @@ from looped_nanogpt.speed.fast import OPTION_NAMES
 
 UNCOMPILED = "--depth 3 --no-compile"
 SHORT = "--depth 2 --no-compile --steps 5"
+# Those that the stock model takes on an H100, and that its log names one by one.
+FAST_PATHS = [name for option, name in list(OPTION_NAMES.items())[4:] if option not in ("flex", "c_kernels")]
 
 
 def test_the_main_model_compiled(tmp_path):
     """One test, because each step finds the compiled code of the one before."""
     printed = run_check(f"{MAIN_MODEL} --steps 8")
     assert "precision=fp8 attention=flash loss=triton compile=inductor" in printed
-    assert all(f"using {name}" in printed for name in list(OPTION_NAMES.values())[4:])
+    assert all(f"using {name}" in printed for name in FAST_PATHS)
     assert "using FlashAttention-3" in printed and "assembled by ptxas 13.1" in printed
     assert "split keys" not in printed
     assert "; 0 graphs traced anew, 0 graph breaks" in run_check(f"{MAIN_MODEL} --steps 8", "--exact")
@@ -29,7 +31,7 @@ def test_the_main_model_compiled(tmp_path):
 def test_the_main_model_compiled_on_the_oldest_torch():
     printed = run_check(f"{MAIN_MODEL} --steps 8", "--torch", OLDEST_TORCH, "--attention", "FA2")
     assert "compile=inductor; assembled by ptxas 13.0" in printed and ", 0 graph breaks" in printed
-    assert all(f"using {name}" in printed for name in list(OPTION_NAMES.values())[4:])
+    assert all(f"using {name}" in printed for name in FAST_PATHS)
 
 
 def test_the_script_alone_is_one_compiled_graph_and_agrees_with_the_cpu(tmp_path):
