@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import io
 import os
 import shlex
 import subprocess
@@ -99,7 +100,7 @@ def run(argv: Sequence[str]) -> int:
             print(f"\nTo train five times as long: {_five_times_as_long(typed, config)}")
         return status
 
-    with contextlib.redirect_stdout(None):  # refusals come now, and once, rather than from every rank
+    with contextlib.redirect_stdout(io.StringIO()):  # refusals come now, and once, rather than from every rank
         full_run([*argv, "--dry-run"])
     torchrun = [sys.executable, str(ROOT / "tools" / "torchrun.py"), "--standalone", "--local-addr=127.0.0.1"]
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(tg.patience(config)))  # time for a last checkpoint
