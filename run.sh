@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # ./run.sh [flags]             set up, get data and train; ./run.sh --help lists the flags
-# ./run.sh test [pytest args]  lint, check types and test: about 8 minutes
-# ./run.sh test quick          lint, and the unit tests: about a minute
+# ./run.sh test [pytest args]  lint, check types and test: about 10 minutes
+# ./run.sh test quick          lint, and the unit tests
 # ./run.sh test all            with the slow tests too: kills, fuzzing, the wheel, lm-eval, compiled forks
 # ./run.sh test cuda           the CUDA path, on an emulated H100; installs 10 GB once
 # ./run.sh loop-demo           see the loop solve what an unlooped model cannot
