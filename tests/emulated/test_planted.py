@@ -17,7 +17,7 @@ BUGS = {
         "FAILED: not using the Triton MLP",
     ),
     "Muon's rate baked into its graph": (
-        ("(plan)), apply, bank", "(plan)), lambda x: apply(torch.cat((x.new_full((1,), plan.lr), x[1:]))), bank"),
+        ("(plan)), apply, bank", "(plan)), lambda x: apply(x[:1].fill_(plan.lr)._base), bank"),
         (RECORD88,),
         "FAILED: update_norm/",
     ),

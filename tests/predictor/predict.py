@@ -65,8 +65,9 @@ def schedule_of(script: Path, flags: Sequence[str]) -> list[int]:
     with bound_to(script):
         trainer = importlib.import_module("train_gpt")
         try:
-            given = vars(trainer.settings_parser("").parse_args(["--preset", "full", *flags]))
-            for name in ("data", "init_from", "out", "device"):
+            given = vars(trainer.training_parser().parse_args(["--preset", "full", *flags]))
+            given.pop("alone", None)
+            for name in ("data", "init_from", "resume", "dry_run", "out", "device"):
                 trainer.require(name not in given, f"{trainer.flag(name)}: a prediction makes up its own data and GPU")
             config = trainer.with_flags(trainer.with_presets(given), given)
             if "train_tokens" in given:
