@@ -146,7 +146,10 @@ def seconds_by(report: dict[str, Any], key: str) -> collections.Counter[str]:
 
 
 def show(report: dict[str, Any], top: int) -> None:
-    print(f"Predicted on {report['ranks']} x H100: {report['seconds']:.1f} s for {sum(report['schedule'])} steps")
+    time = f"{report['seconds']:.1f} s for {sum(report['schedule'])} steps"
+    if report["unpriced"]:
+        time = f"no whole time, since {' and '.join(report['unpriced'])} cannot be priced. All the rest takes {time}"
+    print(f"Predicted on {report['ranks']} x H100: {time}")
     print(f"Peak memory: {report['peak_allocated_mib']} MiB allocated, {report['peak_reserved_mib']} MiB reserved\n")
     rows = {"Steps, in each part of the run": report["schedule"]}
     for title, key in (("ms a step", "step_ms"), ("  of which waiting for other GPUs", "exposed_wire_ms")):
@@ -197,7 +200,8 @@ def run(argv: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(dir=args.work) as folder:
         run_trainer(args, flags, python, device, Path(folder))
         prices = costs.Prices(site / "triton/backends/nvidia/bin/nvdisasm", args.attention, {})
-        report = costs.report(Path(folder), schedule, prices) | {"lost": lost_paths(Path(folder, "log.txt"))}
+        report = costs.report(Path(folder), schedule, prices)
+        report |= {"lost": lost_paths(Path(folder, "log.txt")), "unpriced": sorted(prices.unpriced)}
     if args.json:
         print(json.dumps(report, indent=1))
     else:

@@ -27,3 +27,14 @@ def test_a_bad_flag_is_refused_before_anything_is_installed(flags, words, monkey
     monkeypatch.delattr(predict, "install")
     with pytest.raises(tg.UsageError, match=words):
         predict.run(flags.split())
+
+
+@pytest.mark.parametrize("unpriced", [[], ["FlexAttention"]])
+def test_a_time_that_lacks_a_kernel_is_not_given_as_the_whole(unpriced, capsys):
+    stage = dict(step_ms=1.0, exposed_wire_ms=0.0, bound="device", classes={}, by_kernel={})
+    memory = dict(peak_allocated_mib=1, peak_reserved_mib=2)
+    report = dict(ranks=8, seconds=3.0, schedule=[5], stages=[stage], lost=[], warnings=[], unpriced=unpriced, **memory)
+    predict.show(report, top=1)
+    first_line = capsys.readouterr().out.splitlines()[0]
+    assert (first_line == "Predicted on 8 x H100: 3.0 s for 5 steps") == (not unpriced)
+    assert all(name in first_line for name in unpriced)
