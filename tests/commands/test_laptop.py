@@ -90,7 +90,7 @@ def test_a_terminal_gets_a_line_for_each_validation_a_sample_and_the_longer_comm
 
 
 @pytest.mark.parametrize(
-    ("flags", "hinted"), [("--set layers.4.window=long", True), ("--candidates 32 48 64", True), ("--heads 3", False)]
+    ("flags", "hinted"), [("--set layers.5.window=long", True), ("--candidates 32 48 64", True), ("--heads 3", False)]
 )
 def test_flags_for_the_whole_recipe_are_told_of_the_tiny_size(flags, hinted, monkeypatch, capsys):
     message = refusal(tg.main, monkeypatch, capsys, "--device", "cpu", *flags.split())

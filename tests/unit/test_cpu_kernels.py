@@ -42,7 +42,7 @@ def test_attention_takes_any_window_and_narrow_keys(window):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)])
 def test_the_loss_and_adam_agree_with_torchs(dtype, tolerance):
     assert relative_error(*both_ways(trials._exercise_head, 8, dtype=dtype)) < tolerance
-    assert relative_error(*both_ways(trials._exercise_adam, dtype=dtype)) < tolerance
+    assert relative_error(*both_ways(trials._exercise_adam, tg.Config(adam_lr=1), dtype=dtype)) < tolerance
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
