@@ -238,6 +238,7 @@ class Config:
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto: a GPU if there is one", free=True)
     precision: Literal["auto", "fp32", "bf16", "fp8"] = setting("auto", "auto: the device's fastest", free=True)
     fp8_layers: bool = setting(True, "with FP8, use it for q k v and the whole MLP, both ways", free=True)
+    fp8_logits: bool = setting(True, "with FP8 in the layers, store the logits in it too", free=True, was=False)
     compile: bool = setting(True, "use torch.compile", free=True)
     c_kernels: bool = setting(True, "on a CPU, compile the loss, Adam, attention and the pointer from C", free=True)
     fuse: int = setting(1, "micro-batches that share a forward pass: less overhead, more memory", least=1, free=True)
@@ -249,6 +250,7 @@ class Config:
     triton_qkv: bool = setting(True, "with FP8 in the layers, do QK-norm and RoPE in one kernel each way", free=True)
     triton_experts: bool = setting(True, "on a GPU, run all of a layer's experts in each launch", free=True)
     triton_pointer: bool = setting(True, "on a GPU, never store the copy pointer's scores", free=True)
+    triton_rows: bool = setting(True, "on a GPU, update the n-gram table's rows in place, in one kernel", free=True)
 
     # Output
     out: str = setting("logs", "folder for the log and the checkpoints", free=True)
@@ -1354,8 +1356,9 @@ class GPT(nn.Module):
 
         # There is one set of targets, unless --fuse has joined micro-batches that each have a sampled softmax.
         lengths = [len(targets.ids) for targets in batch.targets]
+        parts = states.split(lengths) if len(lengths) > 1 else [states]  # a split's backward pass makes a copy
         masses = [None] * len(lengths) if copy_mass is None else copy_mass.split(lengths)
-        for its_states, its_mass, targets in zip(states.split(lengths), masses, batch.targets, strict=True):
+        for its_states, its_mass, targets in zip(parts, masses, batch.targets, strict=True):
             targets = targets._replace(copy_mass=its_mass)
             losses = self.kernels.train_losses(self, its_states, targets)  # self.train_losses, in chunks
             loss = loss + losses.sum()
@@ -1681,7 +1684,7 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = rms(x)
-        routing = F.linear(x, self.router.to(x.dtype)).float().softmax(1)  # (T, E)
+        routing = context.kernels.linear_router(x, self.router.to(x.dtype)).float().softmax(1)  # (T, E)
         context.routing[self] = routing  # for balance_loss
         choice = self.choose(routing)
 
@@ -2188,6 +2191,10 @@ class Kernels:
 
     def linear_qkv(self, x: Tensor, weight: Tensor) -> Tensor:
         """For a normalised x. The faster way has all its products in FP8, with --fp8-layers."""
+        return F.linear(x, weight)
+
+    def linear_router(self, x: Tensor, weight: Tensor) -> Tensor:
+        """For a weight of a few rows. The faster way never stores the gradient of x."""
         return F.linear(x, weight)
 
     def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Attend:
@@ -3226,6 +3233,11 @@ class World:
         out = rows.new_empty(sum(received), rows.shape[1]) if out is None else out
         return out, dist.all_to_all_single(out, rows, received, sent, async_op=True)
 
+    def start_gather(self, whole: Tensor, share: Tensor) -> Any:
+        """All-gather: every rank gets the ranks' equal shards, end to end. Returns something to wait for."""
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        return all_gather(whole, share, async_op=True)
+
     def collect(self, item: Any) -> list[Any]:
         """Every rank's item on rank 0, and nothing elsewhere."""
         if self.size == 1:
@@ -3241,6 +3253,11 @@ class World:
         whole = share.new_empty(self.size * len(share) if self.rank == 0 else 0, *share.shape[1:])
         dist.gather(share, list(whole.chunk(self.size)) if self.rank == 0 else None)
         return whole.cpu()
+
+    def join_in_turn(self, share: Tensor) -> Tensor:
+        """The same where a shard is every `size`-th row of a table. The result is in the table's order."""
+        shares = self.join(share).unflatten(0, (self.size, len(share) if self.rank == 0 else 0))
+        return shares.transpose(0, 1).flatten(0, 1).contiguous()
 
     def on_first(self, action: Callable[[], Any]) -> Any:
         """Do something on rank 0 alone. All ranks get its result, or its error."""
@@ -3437,8 +3454,7 @@ class Bank:
         """Start to give every rank the new weights. Returns something to wait for."""
         if not (self.world.connected and self.sharded):
             return None
-        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        return all_gather(self.weights, self.weight, async_op=True)
+        return self.world.start_gather(self.weights, self.weight)
 
     def join(self, own: Tensor) -> Tensor:
         """From this rank's weights or state to all ranks', in rank 0's host memory."""
@@ -3570,10 +3586,8 @@ class RowBank(Bank):
         unused: Any = None
         arguments = self._rule_arguments(plan, numbers, unused, unused, unused, state)
         weight = self.run(_updated_rows, self.rule.step, self.weight, rows, self.grads, sources, arguments)
-        self.store(rows, sources, weight, state)
 
-    def store(self, rows: Tensor, sources: Tensor, weight: Tensor, state: dict[str, Tensor]) -> None:
-        """Not compiled: to tune a kernel that changes a tensor, Inductor first copies all of it."""
+        # Not compiled: to tune a kernel that changes a tensor, Inductor first copies all of it.
         self.weight.index_copy_(0, rows, weight)
         for key, tensor in self.state.items():
             tensor.index_copy_(0, rows, state[key])
@@ -3582,8 +3596,7 @@ class RowBank(Bank):
         pass
 
     def join(self, own: Tensor) -> Tensor:
-        shares = self.world.join(own).unflatten(0, (self.world.size, len(own) if self.world.rank == 0 else 0))
-        return shares.transpose(0, 1).flatten(0, 1).contiguous()  # in the table's order
+        return self.world.join_in_turn(own)
 
 
 def is_table(name: str, parameter: Tensor) -> bool:
@@ -5340,7 +5353,7 @@ _ALONE = (
 )
 _NEEDS_PACKAGE = """
     resume init_from dry_run train_tokens fit_memory checkpoint_every keep_checkpoints metrics_every tensorboard wandb
-    fp8_layers c_kernels cuda_graphs triton_*
+    fp8_* c_kernels cuda_graphs triton_*
 """
 
 

@@ -86,7 +86,10 @@ def adam_step_in_c(p: Parameters, config: Config, now: StepScalars) -> None:
     decay = lr * lr * config.adam_weight_decay * p.wd_mul
     by_row = p.beta1, p.beta2, lr * p.bias2.sqrt() / p.bias1, decay, torch.tensor(GRAD_SCALE)
     numbers = torch.stack([x.flatten().expand(rows) for x in by_row])
-    _call("adam", p.weight.dtype, p.weight, p.grad, p.state["mean"], p.state["variance"], numbers, rows, width)
+    weight = p.weight.contiguous()  # a SparseBank's shard is not
+    _call("adam", weight.dtype, weight, p.grad, p.state["mean"], p.state["variance"], numbers, rows, width)
+    if weight is not p.weight:
+        p.weight.copy_(weight)
 
 
 def _columns(x: Tensor) -> Tensor:

@@ -32,11 +32,14 @@ def amax_scale(x: Tensor, least: float = 1e-12) -> Tensor:
     return (x.abs().amax((-2, -1)).float() / 448).clamp(min=least)
 
 
-def fp8_matmul(a: Tensor, b: Tensor, a_scale: Tensor | float, b_scale: Tensor | float, fast: bool = False) -> Tensor:
-    """a @ b.T in bfloat16. The GPU wants both operands contiguous along the axis that is summed."""
+def fp8_matmul(
+    a: Tensor, b: Tensor, a_scale: Tensor | float, b_scale: Tensor | float,
+    fast: bool = False, dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:  # fmt: skip
+    """a @ b.T in `dtype`. The GPU wants both operands contiguous along the axis that is summed."""
     scales = [s if isinstance(s, Tensor) else torch.full((), s, device=a.device) for s in (a_scale, b_scale)]
     return torch._scaled_mm(
-        a.contiguous(), b.contiguous().T, scales[0], scales[1], out_dtype=torch.bfloat16, use_fast_accum=fast
+        a.contiguous(), b.contiguous().T, scales[0], scales[1], out_dtype=dtype, use_fast_accum=fast
     )
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from looped_nanogpt.kernels.cpu import sweep_logits
-from looped_nanogpt.kernels.fp8 import FP8_STATE_SCALE, fp8_matmul
+from looped_nanogpt.kernels.fp8 import E4M3, FP8_STATE_SCALE, fp8_matmul
 from looped_nanogpt.kernels.operators import triton_jit
 from train_gpt import CAP_SHIFT, CAP_WIDTH, Targets, round_up
 
@@ -174,6 +174,13 @@ def _centred_sigmoid(
         return 2 * tl.sigmoid(2 * half) - 1
 
 
+@functools.cache
+def _e4m3_table(cap: float, device: torch.device) -> Tensor:
+    """(2, 256): for each byte that an e4m3 logit can be, its odds, and those times 4 s (1 - s)."""
+    s, odds = capped_odds(torch.arange(256, dtype=torch.uint8).view(E4M3).double(), cap)
+    return torch.stack((odds, odds * 4 * s * (1 - s))).to(device, torch.float32)
+
+
 @triton_jit
 def _pointer_mixture(
     softmax: tl.tensor, alpha: tl.tensor, weight: tl.tensor, copy: tl.tensor, copy_grad: tl.tensor
@@ -198,14 +205,16 @@ def _pointer_mixture(
 @triton_jit
 def loss_kernel(
     logits: tl.tensor, ids: tl.tensor, weights: tl.tensor, losses: tl.tensor, grad: tl.tensor,
-    copy: tl.tensor, copy_grad: tl.tensor, V: tl.constexpr, K: tl.constexpr, GATE: tl.constexpr,
+    copy: tl.tensor, copy_grad: tl.tensor, table: tl.tensor, V: tl.constexpr, K: tl.constexpr, GATE: tl.constexpr,
     CAP: tl.constexpr, SHIFT: tl.constexpr, WIDTH: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One position's loss, and its gradient over SCALE. In terms of t, odds = exp(CAP t / 2) and 4 s (1 - s) = 1 - t^2.
 
-    The two sweeps over V know nothing of the targets, whose K entries are written again at the end.
+    The two sweeps over V know nothing of the targets, whose K entries are written again at the end. With logits in
+    e4m3 they look each term up in `table`: a tanh and an exponential for each would take longer than the memory does.
     """
-    APPROXIMATE: tl.constexpr = grad.dtype.element_ty != tl.float32  # a narrow gradient is coarser than the tanh
+    # A narrow gradient is coarser than the GPU's tanh. But the targets' odds must agree with the table's.
+    APPROXIMATE: tl.constexpr = grad.dtype.element_ty != tl.float32 and table is None
     EXPONENT: tl.constexpr = CAP / 2 / 0.6931471805599453  # for exp2
     SLOPE: tl.constexpr = CAP / WIDTH / 4 / SCALE
     row = tl.program_id(0).to(tl.int64)
@@ -217,8 +226,12 @@ def loss_kernel(
     partial_sums = tl.zeros([BLOCK], tl.float32)
     for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        t = _centred_sigmoid(tl.load(logits + columns, columns < V, 0.0), SHIFT, WIDTH, APPROXIMATE)
-        partial_sums += tl.where(columns < V, tl.exp2(EXPONENT * t), 0.0)
+        block = tl.load(logits + columns, columns < V, 0.0)
+        if table is None:
+            odds = tl.exp2(EXPONENT * _centred_sigmoid(block, SHIFT, WIDTH, APPROXIMATE))
+        else:
+            odds = tl.load(table + block.to(tl.uint8, bitcast=True).to(tl.int32))
+        partial_sums += tl.where(columns < V, odds, 0.0)
     total = tl.sum(partial_sums)
 
     k = tl.arange(0, triton.next_power_of_2(K + 1))
@@ -239,8 +252,12 @@ def loss_kernel(
 
     for start in range(0, V, BLOCK):  # this finds the row still in the cache
         columns = start + tl.arange(0, BLOCK)
-        t = _centred_sigmoid(tl.load(logits + columns, columns < V, 0.0), SHIFT, WIDTH, APPROXIMATE)
-        slopes = tl.exp2(EXPONENT * t) * odds_factor * (1 - t * t)
+        block = tl.load(logits + columns, columns < V, 0.0)
+        if table is None:
+            t = _centred_sigmoid(block, SHIFT, WIDTH, APPROXIMATE)
+            slopes = tl.exp2(EXPONENT * t) * odds_factor * (1 - t * t)
+        else:
+            slopes = tl.load(table + 256 + block.to(tl.uint8, bitcast=True).to(tl.int32)) * odds_factor
         tl.store(grad + columns, slopes.to(grad.dtype.element_ty), columns < V)
 
     # A token may be several of the targets.
@@ -260,7 +277,8 @@ def triton_loss(
     copy = None if targets.copy_mass is None else targets.copy_mass.contiguous()
     copy_grad = None if copy is None else torch.empty_like(copy)
     if not logits.is_meta:
-        tensors = logits, targets.ids, targets.weights, losses, grad, copy, copy_grad
+        table = _e4m3_table(cap, logits.device) if logits.dtype == E4M3 else None
+        tensors = logits, targets.ids, targets.weights, losses, grad, copy, copy_grad, table
         constants = vocab, targets.ids.shape[1], (targets.gate or 0) % vocab, cap, CAP_SHIFT, CAP_WIDTH, scale
         loss_kernel[(rows,)](*tensors, *constants, **loss_launch(vocab))
     return losses, grad, copy_grad

@@ -18,13 +18,13 @@ with contextlib.suppress(ImportError):  # only CUDA builds of torch install Trit
     import triton.language as tl
 
 
-def _fp8_qkv(x: Tensor, weight: Tensor, tiled: bool) -> tuple[Tensor, Sequence[Tensor]]:
-    """F.linear in FP8, and what its backward pass needs."""
+def _fp8_qkv(x: Tensor, weight: Tensor, tiled: bool, cuts: Sequence[int] = ()) -> tuple[list[Tensor], Sequence[Tensor]]:
+    """F.linear in FP8, with its columns cut into contiguous tensors; and what its backward pass needs."""
     weight_scale = amax_scale(weight)
     x, x_transposed = both_layouts(x, QKV_INPUT_SCALE, tiled)
     weight, weight_transposed = both_layouts(weight, weight_scale, tiled)
-    qkv = fp8_matmul(x, weight, QKV_INPUT_SCALE, weight_scale, fast=True)
-    return qkv, (x_transposed, weight_transposed, weight_scale)
+    parts = [fp8_matmul(x, rows, QKV_INPUT_SCALE, weight_scale, fast=True) for rows in weight.tensor_split(cuts)]
+    return parts, (x_transposed, weight_transposed, weight_scale)
 
 
 def _fp8_qkv_grads(grad: Tensor, grad_transposed: Tensor, saved: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -38,7 +38,7 @@ class _Fp8QKV(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, tiled: bool) -> Tensor:
-        qkv, saved = _fp8_qkv(x, weight, tiled)
+        (qkv,), saved = _fp8_qkv(x, weight, tiled)
         ctx.tiled = tiled
         ctx.save_for_backward(*saved)
         return qkv
@@ -138,9 +138,10 @@ def _rope_backward_kernel(
     qk: tl.tensor, cos_sin: tl.tensor, scale: tl.tensor, first: tl.tensor,
     q_grad: tl.tensor, k_grad: tl.tensor, v_grad: tl.tensor, out: tl.tensor, out_transposed: tl.tensor,
     T: tl.tensor, ROW: tl.constexpr, H: tl.constexpr, Q: tl.constexpr, D: tl.constexpr, OUT: tl.constexpr,
-    GRAD_SCALE: tl.constexpr, TILE: tl.constexpr,
+    V: tl.constexpr, GRAD_SCALE: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The gradient of the whole product, (T, ROW), over GRAD_SCALE and in both layouts."""
+    """The gradient of the whole product, (T, ALL), over GRAD_SCALE and in both layouts. V is the width of v's heads."""
+    ALL: tl.constexpr = H * (2 * D + V)
     head, start, token, inside, cos, sin = _rope_tile(cos_sin, T, H, Q, TILE)
     for is_key in tl.static_range(2):
         grad = (k_grad if is_key else q_grad) + (token * H + head) * OUT
@@ -166,15 +167,17 @@ def _rope_backward_kernel(
         factor *= (1.0 if is_key else tl.load(scale)) / GRAD_SCALE
         for i in tl.static_range(D // Q):
             piece = factor * (grads[i] - along * _load_piece(x + i * Q, inside, Q))
-            _store_fp8_piece(out, out_transposed, piece, token, column + i * Q, T, ROW, Q)
+            _store_fp8_piece(out, out_transposed, piece, token, column + i * Q, T, ALL, Q)
 
-    V: tl.constexpr = ROW // H - 2 * D
     values = _load_piece(v_grad + (token * H + head) * V, inside, V)
-    _store_fp8_piece(out, out_transposed, values * (1 / GRAD_SCALE), token, 2 * H * D + head * V, T, ROW, V)
+    _store_fp8_piece(out, out_transposed, values * (1 / GRAD_SCALE), token, 2 * H * D + head * V, T, ALL, V)
 
 
 def _launch_rope(kernel: Any, qkv: Tensor, sizes: list[int], *tensors: Any, **constants: float) -> None:
-    """`sizes` are H, the width of q's heads, and that of v's. The first of the tensors is cos_sin."""
+    """`sizes` are H, the width of q's heads, and that of v's. The first of the tensors is cos_sin.
+
+    The kernels do not read v, so `qkv` may lack its columns.
+    """
     heads, qk_dim, v_dim = sizes
     programs = math.ceil(len(qkv) / _ROPE_LAUNCH["TILE"]) * heads
     kernel[(programs,)](
@@ -201,41 +204,50 @@ def rope_outputs(
 def launch_rope_backward(
     qkv: Tensor, cos_sin: Tensor, scale: Tensor, first: Tensor | None, sizes: list[int], grads: list[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    outputs = rope_backward_outputs(qkv)
+    outputs = rope_backward_outputs(qkv, cos_sin, scale, first, sizes)
     q_grad, k_grad, v_grad = (grad.contiguous() for grad in grads)
     tensors = cos_sin.contiguous(), scale, first, q_grad[..., : sizes[1]], k_grad[..., : sizes[1]], v_grad, *outputs
-    _launch_rope(_rope_backward_kernel, qkv, sizes, *tensors, GRAD_SCALE=QKV_GRAD_SCALE)
+    _launch_rope(_rope_backward_kernel, qkv, sizes, *tensors, V=sizes[2], GRAD_SCALE=QKV_GRAD_SCALE)
     return outputs
 
 
-def rope_backward_outputs(qkv: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return qkv.new_empty(qkv.shape, dtype=E4M3), qkv.new_empty(qkv.shape[::-1], dtype=E4M3)
+def rope_backward_outputs(
+    qkv: Tensor, cos_sin: Tensor, scale: Tensor, first: Tensor | None, sizes: list[int], *_: Any
+) -> tuple[Tensor, Tensor]:
+    heads, qk_dim, v_dim = sizes
+    shape = qkv.shape[0], heads * (2 * qk_dim + v_dim)
+    return qkv.new_empty(shape, dtype=E4M3), qkv.new_empty(shape[::-1], dtype=E4M3)
 
 
 class _Fp8QKVWithRope(torch.autograd.Function):
-    """All of Attention.qkv. Narrow queries and keys come out as wide as v, as FlashAttention wants them."""
+    """All of Attention.qkv. Narrow queries and keys come out as wide as v, as FlashAttention wants them.
+
+    With `v_apart`, v has a product of its own, and so is contiguous. Paired heads would otherwise need a copy of it.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, cos_sin: Tensor, scale: Tensor, first: Tensor | None,
-        sizes: list[int], tiled: bool,
+        sizes: list[int], tiled: bool, v_apart: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
         heads, qk_dim, v_dim = ctx.sizes = sizes
-        qkv, saved = _fp8_qkv(x, weight, tiled)
+        parts, saved = _fp8_qkv(x, weight, tiled, cuts=[2 * heads * qk_dim] if v_apart else [])
+        qkv = parts[0]
+        v = parts[-1][:, -heads * v_dim :]
         ctx.save_for_backward(qkv, cos_sin, scale, first, *saved)
         q, k = torch.ops.looped_nanogpt.rope(qkv, cos_sin, scale, first, sizes)
-        return q, k, qkv[:, 2 * heads * qk_dim :].unflatten(1, (heads, v_dim))
+        return q, k, v.unflatten(1, (heads, v_dim))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         qkv, cos_sin, scale, first, *saved = ctx.saved_tensors
         contiguous = [grad.contiguous() for grad in grads]
         grad, transposed = torch.ops.looped_nanogpt.rope_backward(qkv, cos_sin, scale, first, ctx.sizes, contiguous)
-        return *_fp8_qkv_grads(grad, transposed, saved), None, None, None, None, None
+        return *_fp8_qkv_grads(grad, transposed, saved), None, None, None, None, None, None
 
 
 fp8_qkv_with_rope_op = as_operator(
     _Fp8QKVWithRope,
-    "Tensor x, Tensor weight, Tensor cos_sin, Tensor scale, Tensor? first, int[] sizes, bool tiled",
+    "Tensor x, Tensor weight, Tensor cos_sin, Tensor scale, Tensor? first, int[] sizes, bool tiled, bool v_apart",
     results="(Tensor, Tensor, Tensor)",
 )

@@ -37,6 +37,8 @@ def idle_settings(c: Config) -> dict[str, str]:
         "narrow_attention_scale": (any(layer.narrow_qk for layer in attending), "a layer with narrow q and k"),
         "bigram_rows": (c.bigram and not c.ngram, "a bigram table; an n-gram table has --ngram-rows"),
         "ngram_rows": (c.ngram, "an n-gram table; a bigram table has --bigram-rows"),
+        "triton_rows": (c.ngram, "an n-gram table"),
+        "fp8_logits": (c.fp8_layers and c.triton_loss, "--fp8-layers and --triton-loss"),
         "bigram_dim sign_rows": (c.bigram, "the bigram hash"),
         "mix_groups": (c.wide_output, "--wide-output"),
         "loop_layers": (gated or looped, "the loop"),

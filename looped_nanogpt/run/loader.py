@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from looped_nanogpt.common import in_background
 from looped_nanogpt.run.data import still_is
 from looped_nanogpt.run.terminal import phase
+from looped_nanogpt.speed.banks import routes_tokens
 from train_gpt import (
-    UPDATE_RULES,
     Config,
     Loader,
     LocalBatches,
@@ -24,8 +28,14 @@ from train_gpt import (
     Route,
     World,
     distinct_below,
+    interleaved_row,
     require,
 )
+
+
+@functools.cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 class RunLoader(Loader):
@@ -36,11 +46,17 @@ class RunLoader(Loader):
         # By the step at which a run is resumed, and then by kind of table: each rank's rows whose gradients wait.
         self.carried: dict[int, dict[str, list[np.ndarray]]] = {}
 
-        # Sparse tables share the n-gram table's cycles, or else travel whole.
-        groups = config.recipe.groups.values()
-        routed = [group for group in groups if group.sparse or group == self.table_group]
-        paces = {(UPDATE_RULES[group.optimizer].every, group.slows) for group in routed}
-        self._routes_tokens = world.connected and len(paces) == 1 and any(group.sparse for group in groups)
+    def upload(self, array: np.ndarray) -> Tensor:
+        """On a stream of its own, so that the copy runs beside the kernels of an earlier step, not between them."""
+        device = self.world.device
+        if device.type != "cuda":
+            return super().upload(array)
+        computing = torch.cuda.current_stream(device)
+        with torch.cuda.stream(_upload_stream(device)):
+            tensor = super().upload(array)
+        computing.wait_stream(_upload_stream(device))
+        tensor.record_stream(computing)  # or a later upload could take its memory while a kernel has yet to read it
+        return tensor
 
     def shard_paths(self, kind: str) -> list[Path]:
         """Only those that the run began with."""
@@ -78,11 +94,14 @@ class RunLoader(Loader):
             return [[*rows, *carried.get(kind, [])[rank : rank + 1]] for rank, rows in enumerate(by_rank)]
 
         route, slots = self.route_ngram_rows(with_carried(self.ngram_rows_read(steps), "ngram"))
-        if training and self._routes_tokens:
-            vocab = self.config.padded_vocab
+        if training and routes_tokens(self.config, self.world):
+            vocab, ranks = self.config.padded_vocab, self.world.size
+            shard = math.ceil(vocab / ranks)
             ids = [[distinct_below(tokens, vocab) for tokens in runs] for runs in self.inputs_by_rank(steps)]
-            token_route, _ = self.route_rows(with_carried(ids, "tokens"), vocab)
-            route = route._replace(tokens=token_route)
+            places = [[interleaved_row(x, ranks, shard) for x in arrays] for arrays in with_carried(ids, "tokens")]
+            by_token, _ = self.route_rows(places, vocab)
+            wanted = interleaved_row(by_token.wanted, shard, ranks)  # token ids again: each rank has the whole table
+            route = route._replace(tokens=by_token._replace(wanted=wanted))
         return route, slots
 
     def prepare_validation(self, plan: Plan) -> Future[list[LocalBatches]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from looped_nanogpt.run.checkpoints import read_checkpoint
 from looped_nanogpt.run.trainer import FastTrainer
-from looped_nanogpt.speed.banks import FastRowBank
+from looped_nanogpt.speed.banks import FastRowBank, SparseBank
 from train_gpt import (
     GPT,
     PIECE_BYTES,
@@ -53,7 +53,7 @@ def pending_grads(optimizer: Optimizer) -> dict[str, tuple[Tensor, Tensor]]:
 
 def _copy_share(bank: Bank, name: str, own: Tensor, saved: Tensor) -> None:
     """Copy this rank's part of a parameter, or of its optimizer state, into the bank's tensor `own`."""
-    if isinstance(bank, RowBank):
+    if isinstance(bank, RowBank | SparseBank):
         share = saved[bank.world.rank :: bank.world.size]
         count = max(1, PIECE_BYTES // own[0].nbytes)  # on their way to a GPU, they are first made contiguous
         for target, piece in zip(own[: len(share)].split(count), share.split(count), strict=True):

@@ -1,26 +1,29 @@
-"""Two of the script's banks, in forms that send less between the GPUs and that suit CUDA graphs."""
+"""The script's banks, in forms that send less between the GPUs and that suit CUDA graphs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from looped_nanogpt.kernels.lookup import grad_sums
+from looped_nanogpt.kernels.rows import row_adam_in_place
+from looped_nanogpt.speed.fast import FastKernels
 from train_gpt import (
     UPDATE_RULES,
     Bank,
     Config,
+    MatrixBank,
     Plan,
     Route,
     RowBank,
+    World,
     group_of,
     interleaved_row,
     micro_batch_lengths,
-    require,
+    row_adam_step,
     row_sources,
     sum_rows,
     wait,
@@ -31,10 +34,20 @@ def _sum_rows_into(out: Tensor, arrived: Tensor, sources: Tensor) -> None:
     out.copy_(sum_rows(arrived, sources) if len(arrived) else torch.zeros_like(out))
 
 
+def routes_tokens(config: Config, world: World) -> bool:
+    """Do the groups that are `sparse` travel by row? They share the n-gram table's cycles, or else travel whole."""
+    sparse = [group for group in config.recipe.groups.values() if group.sparse]
+    if not (world.connected and config.ngram and sparse):
+        return False
+    routed = *sparse, group_of("ngram.table", config.recipe.groups)
+    return len({(UPDATE_RULES[group.optimizer].every, group.slows) for group in routed}) == 1
+
+
 class SparseBank(Bank):
     """A table with a row for each token id, of which only the rows in use travel, in both directions.
 
     Every rank has a whole copy. But the rows of other ranks' shards are up to date only once they have been fetched.
+    A shard is every `world.size`-th row. In blocks, rank 0 would own the commonest tokens, and all would wait for it.
     """
 
     route: Route | None = None  # of this cycle. Without one, the table travels whole
@@ -42,15 +55,18 @@ class SparseBank(Bank):
     stale = False
 
     def allocate(self) -> None:
-        for name, shape in self.shapes.items():
-            has_token_rows = shape[:1] == (self.config.padded_vocab,)
-            require(has_token_rows, f"the recipe calls {name} sparse, but it has no row per token")
         super().allocate()
+        self.own = slice(self.world.rank, len(self.weights), self.world.size)
+        self.weight = self.weights[self.own].detach()  # `grad` stays a block of `grads`, which their sums overwrite
+
+    def _by_shard(self, table: Tensor) -> Tensor:
+        """A view, (ranks, rows of a shard, d)."""
+        return table.unflatten(0, (-1, self.world.size)).transpose(0, 1)
 
     def fetch(self, route: Route | None) -> Any:
         """Start to bring this cycle's rows up to date or, without a route, all rows. Returns what finishes that."""
         if route is None and self.stale:
-            wait([self.gather()])
+            self.gather()
         if not torch.is_grad_enabled() or route is self.route:
             return None
         self.route = route
@@ -67,6 +83,7 @@ class SparseBank(Bank):
 
     def reduce(self) -> Any:
         if self.route is None:
+            self.grads.copy_(self._by_shard(self.grads).flatten(0, 1))
             return super().reduce()
         used = self.grads.index_select(0, self.route.wanted)
         self.arrived, transfer = self.world.start_exchange(used, self.route.received, self.route.sent)
@@ -87,9 +104,14 @@ class SparseBank(Bank):
         self.stale = True
         super().update(plan, numbers)
 
-    def gather(self) -> Any:
+    def gather(self) -> None:
         self.stale = False
-        return super().gather()
+        shards = torch.empty_like(self.weights)
+        wait([self.world.start_gather(shards, self.weight.contiguous())])
+        self._by_shard(self.weights.data).copy_(shards.unflatten(0, (self.world.size, -1)))
+
+    def join(self, own: Tensor) -> Tensor:
+        return self.world.join_in_turn(own.contiguous())
 
 
 def most_rows_in_use(config: Config, ranks: int) -> int:
@@ -100,16 +122,18 @@ def most_rows_in_use(config: Config, ranks: int) -> int:
     return min(config.ngram_rows, len(config.recipe.hashes) * steps * longest * math.ceil(config.micro_batches / ranks))
 
 
-def _measured_rows(table: Tensor, rows: Tensor, arrived: Tensor, sources: Tensor, new: Tensor) -> Sequence[Tensor]:
-    """For each row, the norm of its gradient and that of its change."""
-    return [x.float().norm(dim=1, keepdim=True) for x in (sum_rows(arrived, sources), table[rows] - new)]
+def _gradient_norms(arrived: Tensor, sources: Tensor) -> Tensor:
+    return sum_rows(arrived, sources).norm(dim=1, keepdim=True)
+
+
+def _change_norms(table: Tensor, rows: Tensor, before: Tensor) -> Tensor:
+    return (before - table[rows]).float().norm(dim=1, keepdim=True)
 
 
 class FastRowBank(RowBank):
     """The n-gram table, with its fetched rows at a fixed address, and their gradients in float16 on a GPU."""
 
-    measuring = False  # whether an update leaves its rows' norms in `measured`
-    measured: Sequence[Tensor] = ()
+    kernels: FastKernels
 
     def allocate(self) -> None:
         super().allocate()
@@ -156,7 +180,28 @@ class FastRowBank(RowBank):
             others.zero_()
         return sums[: sum(self.route.received)]
 
-    def store(self, rows: Tensor, sources: Tensor, weight: Tensor, state: dict[str, Tensor]) -> None:
-        if self.measuring:
-            self.measured = self.run(_measured_rows, self.weight, rows, self.grads, sources, weight)
-        super().store(rows, sources, weight, state)
+    def update(self, plan: Plan, numbers: Tensor) -> None:
+        if not (self.kernels.triton_rows and self.rule.step is row_adam_step):
+            return super().update(plan, numbers)
+        rows, inverse = self.route.served
+        unused: Any = None
+        arguments = self._rule_arguments(plan, numbers, self.weight, self.weight, unused, self.state)
+        return row_adam_in_place(*arguments, rows, self.grads, row_sources(inverse, len(rows), self.route.sent))
+
+    def measured_update(self, plan: Plan) -> tuple[Tensor, Tensor]:
+        """Update. For each row in use, returns the norm of its gradient and that of its change."""
+        rows, inverse = self.route.served
+        gradients = self.run(_gradient_norms, self.grads, row_sources(inverse, len(rows), self.route.sent))
+        before = self.weight.index_select(0, rows)
+        self.update(plan, self.numbers(plan))
+        return gradients, self.run(_change_norms, self.weight, rows, before)
+
+
+class FastMatrixBank(MatrixBank):
+    """Where each update has a single backward pass, that pass overwrites the gradients, so none has to be zeroed."""
+
+    overwritten = False  # GraphedPass decides
+
+    def clear_grads(self) -> None:
+        if not self.overwritten:
+            super().clear_grads()

@@ -139,18 +139,21 @@ def select_kernels(config: Config, device: torch.device) -> FastKernels:
         "flash_attention_3": hopper and config.flash_attention and importlib.util.find_spec("flash_attn_interface"),
         "fp8": fp8,
         "fp8_layers": config.fp8_layers,
+        "fp8_logits": config.fp8_logits,
         "triton_transpose": gpu and config.triton_transpose,
         "triton_mlp": hopper and config.triton_mlp,
         "triton_qkv": gpu and config.triton_qkv,
         "triton_experts": gpu and config.triton_experts and any(layer.experts for layer in layer_table(config)),
         "fp8_experts": True,
         "triton_pointer": gpu and config.triton_pointer and config.recipe.pointer,
+        "triton_rows": gpu and config.triton_rows and config.ngram,
         "flex": config.compile and (Attention.score_mod or Attention.with_log_z),
         "c_kernels": device.type == "cpu" and config.c_kernels,
     }
     builds_on = {
         "flex": ["flash_attention"],  # without that, the model is not one graph
         "fp8_layers": ["fp8"],
+        "fp8_logits": ["fp8_layers", "triton_loss"],
         "triton_transpose": ["fp8"],
         "triton_qkv": ["fp8_layers"],
         "fp8_experts": ["fp8_layers", "triton_experts"],
@@ -166,7 +169,7 @@ def select_kernels(config: Config, device: torch.device) -> FastKernels:
         else:
             adopt(kernels, option, (option == "triton_pointer" and config.pointer_dim) or config.head_dim)
     if unsound and kernels.fp8 and not kernels.triton_transpose:  # Inductor may then write both layouts in one kernel
-        kernels.fp8_layers = False
+        kernels.fp8_layers = kernels.fp8_logits = False
         kernels.drop("fp8", f"with ptxas {kernels.assembler} it needs the Triton transpose; {remedy}")
     kernels.cuda_graphs = gpu and config.cuda_graphs  # tried in warm-up, on the whole model
     return kernels

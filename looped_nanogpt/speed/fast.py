@@ -16,6 +16,7 @@ from looped_nanogpt.kernels.attention import blocked_attention, tuned_flash_atte
 from looped_nanogpt.kernels.cpu import adam_step_in_c, attention_in_c, copy_mass_in_c
 from looped_nanogpt.kernels.experts import grouped_experts_op
 from looped_nanogpt.kernels.fp8 import (
+    E4M3,
     E5M2,
     FP8_STATE_SCALE,
     DelayedScales,
@@ -39,6 +40,7 @@ from looped_nanogpt.kernels.mlp import fp8_mlp_op, fused_mlp_op
 from looped_nanogpt.kernels.pointer import tiled_pointer_op
 from looped_nanogpt.kernels.qkv import fp8_qkv_op, fp8_qkv_with_rope_op
 from looped_nanogpt.kernels.registry import register_operators
+from looped_nanogpt.kernels.router import MOST_FUSED_EXPERTS, router_linear_op
 from looped_nanogpt.speed.forks import changed_ways, flash_branch_has_changed, is_stock_mlp, refuse_bypassed_edits
 from train_gpt import (
     GPT,
@@ -80,12 +82,14 @@ class FastKernels(CompiledKernels):
     flash_attention_3: bool = False
     fp8: bool = False
     fp8_layers: bool = False
+    fp8_logits: bool = False
     triton_transpose: bool = False
     triton_mlp: bool = False
     triton_qkv: bool = False
     triton_experts: bool = False
     fp8_experts: bool = False
     triton_pointer: bool = False
+    triton_rows: bool = False
     c_kernels: bool = False
     flex: bool = False
 
@@ -98,6 +102,7 @@ class FastKernels(CompiledKernels):
         self.fused_val_loss = False
 
         self.whole_graph_failed = False
+        self.in_stock_pass = False  # within one, each position's loss is known to have the gradient 1
         self.logits_buffer: Tensor | None = None
 
     def summary(self) -> str:
@@ -141,7 +146,7 @@ class FastKernels(CompiledKernels):
             reasons |= dict.fromkeys(("training", "validation"), f"it takes a softcap up to {LARGEST_FUSED_SOFTCAP}")
         self.changed = set(reasons)
 
-        for way in ("attention", "copy_mass", "experts", "linear", "linear_qkv", "lookup"):
+        for way in ("attention", "copy_mass", "experts", "linear", "linear_qkv", "linear_router", "lookup"):
             if way in reasons:
                 self.notes.append(f"not using a faster {way} ({reasons[way]})")
         if self.c_kernels and "adam" in reasons:
@@ -154,6 +159,8 @@ class FastKernels(CompiledKernels):
         self.triton_pointer &= "copy_mass" not in reasons
         if self.triton_qkv and "qkv" in reasons:
             self.drop("triton_qkv", reasons["qkv"])
+        if self.triton_rows and "rows" in reasons:
+            self.drop("triton_rows", reasons["rows"])
         if self.triton_mlp or self.fp8_layers:
             self._choose_mlps(model)
 
@@ -232,6 +239,12 @@ class FastKernels(CompiledKernels):
             return fp8_qkv_op(x, weight, self.triton_transpose)
         return super().linear_qkv(x, weight)
 
+    def linear_router(self, x: Tensor, weight: Tensor) -> Tensor:
+        fuses = x.is_cuda and torch.compiler.is_compiling() and weight.shape[0] <= MOST_FUSED_EXPERTS
+        if fuses and "linear_router" not in self.changed:
+            return router_linear_op(x, weight)
+        return super().linear_router(x, weight)
+
     def attention(self, cu_seqlens: Tensor, length: int, max_seqlen: int, window: int) -> Attend:
         if "attention" in self.changed:
             return super().attention(cu_seqlens, length, max_seqlen, window)
@@ -249,7 +262,9 @@ class FastKernels(CompiledKernels):
         weight = attention.qkv_scale * torch.cat((attention.q, attention.k, attention.v))
         sizes = [attention.heads, attention.qk_dim, attention.v_dim]
         shift = first if attention.layer.key_shift else None
-        return fp8_qkv_with_rope_op(x, weight, inputs.cos_sin, inputs.scale, shift, sizes, self.triton_transpose)
+        v_apart = attention.layer.paired and not attention.layer.value_embed and len(attention.v) % 16 == 0
+        options = sizes, self.triton_transpose, v_apart
+        return fp8_qkv_with_rope_op(x, weight, inputs.cos_sin, inputs.scale, shift, *options)
 
     def experts(self, experts: Experts, x: Tensor, choice: Tensor) -> Tensor:
         if self.triton_experts:
@@ -337,13 +352,18 @@ class FastKernels(CompiledKernels):
         targets = targets._replace(
             candidates=None, copy_mass=None if targets.copy_mass is None else targets.copy_mass.detach()
         )
-        head_grad = torch.zeros_like(head)
         weights: Any = self.compiled(head_to_fp8)(head, self.fp8_head, self.triton_transpose) if self.fp8 else head
         learn_chunk = self._learn_in_fp8 if self.fp8 else self._learn
-        results = [learn_chunk(weights, head_grad, x[part], its, cap) for part, its in self.chunks(targets, len(head))]
+        head_grad = None  # of the chunks so far
+        results = []
+        for part, its_targets in self.chunks(targets, len(head)):
+            *result, head_grad = learn_chunk(weights, head_grad, x[part], its_targets, cap)
+            results.append(result)
         return [*map(_joined, zip(*results, strict=True)), head_grad]
 
-    def _learn(self, head: Tensor, head_grad: Tensor, x: Tensor, targets: Targets, cap: float) -> Sequence[Any]:
+    def _learn(self, head: Tensor, head_grad: Tensor | None, x: Tensor, targets: Targets, cap: float) -> Sequence[Any]:
+        if head_grad is None:
+            head_grad = torch.zeros_like(head)
         grad = logits = self._raw_logits(x, head)
         if self.triton_loss and targets.stands_for is None:
             losses, grad, copy_grad = triton_loss(logits, targets, self.dtype, 1.0, cap)
@@ -357,16 +377,18 @@ class FastKernels(CompiledKernels):
         else:
             drawn, rest = split_head_grad(grad, x, targets)
             head_grad.addmm_(grad[drawn].T, x[drawn], alpha=4).add_(rest)
-        return losses, x_grad, copy_grad
+        return losses, x_grad, copy_grad, head_grad
 
     def _learn_in_fp8(
-        self, fp8_head: Sequence[Tensor], head_grad: Tensor, x: Tensor, targets: Targets, cap: float
+        self, fp8_head: Sequence[Tensor], head_grad: Tensor | None, x: Tensor, targets: Targets, cap: float
     ) -> Sequence[Any]:
         head, head_transposed, head_scale = fp8_head
         grad_scale, tiled = self.fp8_head.grad_scale, self.triton_transpose
         fp8_x = self.run(to_fp8, x, FP8_STATE_SCALE)  # of rms 1, so this scale holds them up to a width of 10,000
-        logits = fp8_matmul(fp8_x, head, FP8_STATE_SCALE, head_scale, fast=True)
-        if self.triton_loss and targets.stands_for is None:
+        in_triton = self.triton_loss and targets.stands_for is None
+        dtype = E4M3 if in_triton and self.fp8_logits else torch.bfloat16
+        logits = fp8_matmul(fp8_x, head, FP8_STATE_SCALE, head_scale, fast=True, dtype=dtype)
+        if in_triton:
             losses, grad, copy_grad = triton_loss(logits, targets, E5M2, grad_scale, cap)
         else:
             losses, factor, copy_grad = plain_loss(logits, targets, self, cap)
@@ -377,10 +399,11 @@ class FastKernels(CompiledKernels):
             operands = [
                 transposed_copy(t, True) if tiled else self.run(transposed_copy, t, False) for t in (grad, fp8_x)
             ]
-            head_grad += fp8_matmul(operands[0], operands[1], grad_scale, FP8_STATE_SCALE)
+            its_grad = fp8_matmul(operands[0], operands[1], grad_scale, FP8_STATE_SCALE)
         else:
-            head_grad += self.compiled(split_head_grad_in_fp8)(grad, fp8_x, targets, grad_scale, tiled)
-        return losses, fp8_matmul(grad, head_transposed, grad_scale, head_scale), copy_grad
+            its_grad = self.compiled(split_head_grad_in_fp8)(grad, fp8_x, targets, grad_scale, tiled)
+        head_grad = its_grad if head_grad is None else head_grad.add_(its_grad)
+        return losses, fp8_matmul(grad, head_transposed, grad_scale, head_scale), copy_grad, head_grad
 
 
 def _joined(chunks: Sequence[Any]) -> Any:
@@ -431,6 +454,8 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         states, *grads = ctx.saved_tensors
+        if ctx.model.kernels.in_stock_pass:
+            return None, None, *grads
         if upstream.stride(0) == 0:  # the losses were summed, so all share one factor
             factor = upstream[0].to(states.dtype)
             return None, None, *(None if grad is None else grad * factor for grad in grads)
@@ -447,12 +472,14 @@ OPTION_NAMES = {
     "flash_attention_3": "FlashAttention-3",
     "fp8": "FP8",
     "fp8_layers": "FP8 in the layers",
+    "fp8_logits": "FP8 logits",
     "triton_transpose": "the Triton transpose",
     "triton_mlp": "the Triton MLP",
     "triton_qkv": "the Triton QK-norm and RoPE",
     "triton_experts": "the Triton experts",
     "fp8_experts": "FP8 in the experts",
     "triton_pointer": "the Triton pointer",
+    "triton_rows": "the Triton update of rows",
     "flex": "FlexAttention",
     "c_kernels": "the C kernels",
     "cuda_graphs": "CUDA graphs",

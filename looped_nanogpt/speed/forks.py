@@ -26,6 +26,7 @@ STANDS_FOR = {
     "lookup": "Kernels.lookup",
     "linear": "Kernels.linear",
     "linear_qkv": "Kernels.linear_qkv",
+    "linear_router": "Kernels.linear_router",
     "attention": "Kernels.attention",
     "experts": "Kernels.experts",
     "copy_mass": "Kernels.copy_mass",
@@ -34,6 +35,7 @@ STANDS_FOR = {
     "training": "Kernels.train_losses GPT.train_losses GPT.logits",
     "validation": "Kernels.val_losses GPT.val_losses GPT.logits",
     "adam": "adam_step",
+    "rows": "row_adam_step row_adam_state RowBank.update",
 }
 
 
@@ -43,6 +45,13 @@ FOLLOWED = {"CAP_SHIFT", "CAP_WIDTH"}  # the faster ways read these themselves
 # The script's CompiledKernels has its own form of these two, which FastKernels replaces.
 CHUNKED_LOSSES = "CompiledKernels.train_losses", "CompiledKernels.val_losses"
 FLASH_BRANCH = "Kernels.attention.flash"
+
+# As long as these are stock, a step runs one backward pass for each batch, from the plain sum of its losses, and
+# nothing else touches the gradients.
+STEP = (
+    "train", "Trainer.step", "Trainer.accumulate", "Trainer.forward_backward", "GPT.loss",
+    "Optimizer.step", "Bank.clear_grads",
+)  # fmt: skip
 
 NOT_IN_LAPTOP = "LAYERS_393", "STAGES_393", "HASHES_393"  # a CPU's default size has tables of its own for these
 
@@ -133,13 +142,17 @@ def all_checksums() -> dict[str, str]:
     found = {name: checksum for way in STANDS_FOR for name, checksum in checksums(way).items()}
     found |= {
         name: _checksum(name, set())
-        for name in (FLASH_BRANCH, "Kernels.flex_attention", *CHUNKED_LOSSES, *NOT_IN_LAPTOP)
+        for name in (FLASH_BRANCH, "Kernels.flex_attention", *CHUNKED_LOSSES, *STEP, *NOT_IN_LAPTOP)
     }
     return dict(sorted(found.items()))
 
 
 def flash_branch_has_changed() -> bool:
     return _checksum(FLASH_BRANCH, set()) not in (CHECKSUMS[FLASH_BRANCH], "unknown")
+
+
+def has_stock_step(model: GPT) -> bool:
+    return _has_stock_methods(model, GPT, "loss") and all(_checksum(name, set()) == CHECKSUMS[name] for name in STEP)
 
 
 def refuse_bypassed_edits() -> None:

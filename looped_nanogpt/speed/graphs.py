@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from looped_nanogpt.kernels.lookup import grad_sums
+from looped_nanogpt.speed.banks import FastMatrixBank
 from looped_nanogpt.speed.fast import FastKernels
+from looped_nanogpt.speed.forks import has_stock_step
 from looped_nanogpt.speed.optimizer import FastOptimizer
 from train_gpt import (
     GPT,
@@ -25,6 +27,7 @@ from train_gpt import (
     Trainer,
     is_table,
     keeping_buffers,
+    micro_batch_lengths,
     one_line,
     per_step_scalars,
     to_device,
@@ -40,15 +43,24 @@ def _for_each(operation: Callable[..., Any], pairs: Sequence[tuple[Any, Any]]) -
 
 
 @contextlib.contextmanager
-def _grouped_accumulation(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """Add a backward pass's gradients to the earlier ones in a few launches, where autograd takes one for each."""
+def _grouped_accumulation(parameters: Sequence[Tensor], overwritten: set[Tensor]) -> Iterator[None]:
+    """Add a backward pass's gradients to the earlier ones in a few launches, where autograd takes one for each.
+
+    For the parameters in `overwritten`, they take the place of the earlier ones.
+    """
     totals = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         parameter.grad = None
     try:
         yield
-        pairs = [(total, p.grad) for total, p in zip(totals, parameters, strict=True) if p.grad is not None]
-        _for_each(torch._foreach_add_, pairs)
+        copies, sums = [], []
+        for total, parameter in zip(totals, parameters, strict=True):
+            if parameter in overwritten:
+                copies.append((total, torch.zeros_like(parameter) if parameter.grad is None else parameter.grad))
+            elif parameter.grad is not None:
+                sums.append((total, parameter.grad))
+        _for_each(torch._foreach_copy_, copies)
+        _for_each(torch._foreach_add_, sums)
     finally:
         for parameter, total in zip(parameters, totals, strict=True):
             parameter.grad = total
@@ -122,6 +134,18 @@ def _why_not_compiled(problem: Exception) -> str:
     return one_line(problem)
 
 
+def _banks_of_one_pass(trainer: Trainer) -> list[FastMatrixBank]:
+    """The banks of matrices whose every update has the gradients of exactly one pass from this rank."""
+    config, world = trainer.config, trainer.world
+    for stage in config.recipe.stages:
+        micro_batches = micro_batch_lengths(config, stage)[world.rank :: world.size]
+        if not 1 <= len(micro_batches) <= config.fuse:
+            return []
+    banks = [bank for bank in trainer.optimizer.banks if isinstance(bank, FastMatrixBank)]
+    banks = [bank for bank in banks if bank.every == 1 and not bank.slows]
+    return [bank for bank in banks if not any(is_table(*member) for member in bank.parameters.items())]
+
+
 class GraphedPass:
     """Calls Trainer.forward_backward: on a GPU as a CUDA graph, once warm-up has captured one."""
 
@@ -135,6 +159,13 @@ class GraphedPass:
         self.not_tables: list[Tensor] = [p for name, p in model.named_parameters() if not is_table(name, p)]
         if kernels.delayed_scales:
             self.not_tables += kernels.delayed_scales.leaves
+
+        # A fork's step may scale the loss, run another pass, or read the gradients after the update.
+        self.is_stock = kernels.device.type == "cuda" and has_stock_step(model)
+        self.overwritten: set[Tensor] = set()
+        for bank in _banks_of_one_pass(trainer) if self.is_stock else ():
+            bank.overwritten = True
+            self.overwritten.update(bank.parameters.values())
 
     def __call__(self, batch: Batch, plan: Plan, ngram_rows: Tensor | None) -> Tensor:
         if self.kernels.device.type == "cpu" and not self.kernels.cuda_graphs:
@@ -154,8 +185,12 @@ class GraphedPass:
             its_plan = plan._replace(
                 **dict(zip(numbers, tensors, strict=False)), future_weights=tensors[len(numbers) :]
             )
-            with _grouped_accumulation(self.not_tables):
-                return Trainer.forward_backward(self.trainer, batch, its_plan, ngram_rows)
+            self.kernels.in_stock_pass = self.is_stock
+            try:
+                with _grouped_accumulation(self.not_tables, self.overwritten):
+                    return Trainer.forward_backward(self.trainer, batch, its_plan, ngram_rows)
+            finally:
+                self.kernels.in_stock_pass = False
 
         if self.replays and self.replays.capturing and _python_state(self.model) != self.captured_state:
             remedy = "make that a float field of Plan, or a buffer that changes in place"

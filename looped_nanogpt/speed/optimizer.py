@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from looped_nanogpt.speed.banks import FastRowBank, SparseBank
+from looped_nanogpt.speed.banks import FastMatrixBank, FastRowBank, SparseBank, routes_tokens
 from train_gpt import (
     GATE_CHANNELS,
     GPT,
@@ -65,8 +65,14 @@ class FastOptimizer(Optimizer):
     def bank_type(self, kind: type[Bank], members: dict[str, tuple[Tensor, Group]]) -> type[Bank]:
         if kind is RowBank:
             return FastRowBank
+        if kind is MatrixBank:
+            return FastMatrixBank
         if kind is Bank and all(group.sparse for _, group in members.values()):
-            return SparseBank
+            for name, (parameter, _) in members.items():
+                has_token_rows = parameter.shape[:1] == (self.config.padded_vocab,)
+                require(has_token_rows, f"the recipe calls {name} sparse, but it has no row per token")
+            if routes_tokens(self.config, self.world):
+                return SparseBank
         return kind
 
     def fetch_rows(self, work: LocalBatches) -> Tensor | None:
@@ -103,10 +109,7 @@ class FastOptimizer(Optimizer):
     def _measured_update(self, bank: Bank, plan: Plan) -> Sequence[Tensor]:
         """Returns the gradient that the rule was given, and the change that it made."""
         if isinstance(bank, FastRowBank):  # it is too large to copy
-            bank.measuring = True
-            self.apply_rule(bank, plan)
-            bank.measuring = False
-            return bank.measured
+            return bank.measured_update(plan)
         before = bank.master.clone()
         self.apply_rule(bank, plan)
         return bank.grad, before.sub_(bank.master)
@@ -118,6 +121,19 @@ class FastOptimizer(Optimizer):
         for bank in self.sparse:
             bank.stale = True  # and the next fetch is warmed up
 
+    def copy_head_to_embed(self) -> None:
+        if self.head.own == self.embed.own:
+            return super().copy_head_to_embed()
+        # One of the two is sparse, so its shard has other rows.
+        wait([self.head.gather()])
+        self.embed.weights.copy_(self.head.weights)
+        for key, state in self.embed.state.items():
+            whole = state.new_zeros(len(self.head.weights), *state.shape[1:])
+            whole[self.head.own] = self.head.state[key]
+            state.copy_(self.world.all_reduce(whole)[self.embed.own])
+        return None
+
     def move_to_average(self) -> None:
-        wait([bank.gather() for bank in self.sparse])
+        for bank in self.sparse:
+            bank.gather()
         super().move_to_average()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from looped_nanogpt.common import relative_error
 from looped_nanogpt.kernels.registry import register_operators
+from looped_nanogpt.kernels.rows import row_adam_in_place
 from looped_nanogpt.speed.fast import OPTION_NAMES, FastKernels
 from looped_nanogpt.speed.forks import edited_definition
 from train_gpt import (
@@ -28,7 +29,9 @@ from train_gpt import (
     require,
     rms,
     rotary_cos_sin,
+    row_adam_step,
     seeded,
+    sum_rows,
 )
 
 
@@ -144,6 +147,28 @@ def _exercise_adam(kernels: FastKernels, config: Config) -> Sequence[Tensor]:
     return weight - before, *state.values()
 
 
+def _exercise_rows(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
+    """Three ranks' gradients for 12 of a table's 20 rows, which have missed up to 3 updates."""
+    table, arrived = _random(kernels, 2, 20, 40)
+    rows = torch.randperm(20)[:12].to(kernels.device)
+    sources = torch.randint(-20, 20, (12, 3), dtype=torch.int32).clamp(min=-1).to(kernels.device)
+    state = {"variance": torch.rand(20, 1) / 16, "age": 2.0 * torch.randint(4, (20, 1))}
+    state = {key: tensor.to(kernels.device) for key, tensor in state.items()}
+    rates = (0.5 + 0.4 * torch.rand(6, 1, 1)).to(kernels.device)
+    now = StepScalars(*torch.tensor([0.7, 0, 0, 0, 2, 8], device=kernels.device))
+    config = Config(adam_lr=1, adam_weight_decay=1)
+
+    before = table.clone()
+    if kernels.triton_rows:
+        row_adam_in_place(Parameters(table, table, arrived, state, *rates), config, now, rows, arrived, sources)
+        return table - before, *state.values()
+    weight = table[rows].float()
+    its_state = {key: tensor[rows] for key, tensor in state.items()}
+    row_adam_step(Parameters(weight, weight, sum_rows(arrived, sources), its_state, *rates), config, now)
+    table[rows] = weight.to(table.dtype)
+    return table - before, *(state[key].index_copy(0, rows, its_state[key]) for key in state)
+
+
 def _exercise_c_kernels(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
     """A fork's own pointer or Adam is no measure of theirs, and takes their place anyway."""
     kernels.changed = {way for way in ("copy_mass", "adam") if edited_definition(way)}
@@ -174,12 +199,14 @@ TRIALS = {
     "flex": Trial(_exercise_flex, 0.03),
     "fp8": Trial(_exercise_fp8, 0.15),
     "fp8_layers": Trial(_exercise_layers, 0.15),
+    "fp8_logits": Trial(_exercise_head, 0.15),
     "triton_transpose": Trial(_exercise_head, 0.01),
     "triton_mlp": Trial(_exercise_mlp, 0.03, tolerance_with_fp8_layers=0.05),
     "triton_qkv": Trial(_exercise_qkv, 0.05),
     "triton_experts": Trial(_exercise_experts, 0.03),
     "fp8_experts": Trial(_exercise_experts, 0.15),
     "triton_pointer": Trial(_exercise_pointer, 0.03),
+    "triton_rows": Trial(_exercise_rows, 0.01),
     "c_kernels": Trial(_exercise_c_kernels, 0.03),
 }
 

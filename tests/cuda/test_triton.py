@@ -34,7 +34,9 @@ from looped_nanogpt.kernels.qkv import (
     _rope_kernel,
     launch_rope_backward,
     launch_rope_forward,
+    rope_backward_outputs,
 )
+from looped_nanogpt.kernels.rows import ROW_LAUNCH, row_adam_kernel
 from looped_nanogpt.speed.choice import choose_assembler
 from looped_nanogpt.speed.fast import FastKernels
 from looped_nanogpt.speed.trials import TRIALS, _outputs, adopt
@@ -69,6 +71,23 @@ def check_loss():
     assert trial_error("triton_loss") < 1e-5
 
 
+def check_loss_from_a_table():
+    """Every finite e4m3 value is a logit here. The targets' are normal ones: the interpreter misreads the others."""
+    codes = torch.arange(256, dtype=torch.uint8)
+    logits = codes[codes % 128 != 127].repeat(5, 9).view(torch.float8_e4m3fn)
+    ids = torch.randint(60, 95, (5, 4)) + 127 * torch.randint(2, (5, 4))
+    plain = tg.Targets(ids, torch.rand(5, 4), None)
+    for cap, targets in ((23, plain), (40, plain._replace(gate=100, copy_mass=torch.rand(5, 2) / 2))):
+        got = triton_loss(logits, targets, torch.float32, 0.5, cap)
+        torch.testing.assert_close(
+            got, triton_loss(logits.float(), targets, torch.float32, 0.5, cap), atol=1e-5, rtol=1e-4
+        )
+
+
+def check_rows():
+    assert trial_error("triton_rows") < 1e-5
+
+
 def check_transpose():
     x = torch.randn(144, 400).to(torch.float8_e5m2)  # whole tiles and parts, along both axes
     assert torch.equal(launch_transpose(x, None).float(), x.float().T)
@@ -81,8 +100,8 @@ def check_experts_and_pointer():
     assert trial_error("triton_pointer") < 1e-5
 
 
-def rope_backward_outputs_in_float32(qkv):
-    return torch.empty_like(qkv), qkv.new_empty(qkv.shape[::-1])
+def rope_backward_outputs_in_float32(*args):
+    return [tensor.float() for tensor in rope_backward_outputs(*args)]
 
 
 @mock.patch("looped_nanogpt.kernels.qkv.rope_backward_outputs", rope_backward_outputs_in_float32)
@@ -104,6 +123,9 @@ def check_rope():
         grad, transposed = launch_rope_backward(qkv.detach(), cos_sin, scale, shift, sizes, grads)
         torch.testing.assert_close(QKV_GRAD_SCALE * grad, torch.autograd.grad((q, k, v), qkv, grads)[0])
         assert torch.equal(transposed, grad.T)
+        without_v = qkv.detach()[:, : 8 * qk_dim].contiguous()
+        torch.testing.assert_close(launch_rope_forward(without_v, cos_sin, scale, shift, sizes), (q, k))
+        assert torch.equal(launch_rope_backward(without_v, cos_sin, scale, shift, sizes, grads)[0], grad)
 
 
 def check_mlp():
@@ -171,14 +193,19 @@ def build(kernel, types, constants, options):
 
 
 @pytest.mark.parametrize(("vocab", "pointer"), [(50304, False), (50304, True), (10240, True)])
-@pytest.mark.parametrize(("logits", "grad"), [("bf16", "fp8e5"), ("bf16", "bf16"), ("fp32", "fp32")])
+@pytest.mark.parametrize(
+    ("logits", "grad"), [("fp8e4nv", "fp8e5"), ("bf16", "fp8e5"), ("bf16", "bf16"), ("fp32", "fp32")]
+)
 def test_the_loss_compiles_without_spills(logits, grad, vocab, pointer):
     types = {"logits": f"*{logits}", "ids": "*i64", "weights": "*fp32", "losses": "*fp32", "grad": f"*{grad}"}
     launch, scale = loss_launch(vocab), tg.RECORD_88.fp8_head.grad_scale
     constants = dict(V=vocab, K=4, GATE=vocab - 1, CAP=23.0, SHIFT=5.0, WIDTH=7.5, SCALE=scale)
     (types if pointer else constants).update(dict.fromkeys(("copy", "copy_grad"), "*fp32" if pointer else None))
+    from_table = logits == "fp8e4nv"
+    (types if from_table else constants)["table"] = "*fp32" if from_table else None
     ptx = build(loss_kernel, types, constants | {"BLOCK": launch.pop("BLOCK")}, launch).asm["ptx"]
-    assert "ld.global.v4" in ptx and ("tanh.approx" in ptx) == (grad != "fp32")
+    assert ("ld.global.v2" if from_table else "ld.global.v4") in ptx  # 8 logits at a time
+    assert ("tanh.approx" in ptx) == (grad != "fp32" and not from_table)
 
 
 def build_with(kernel, launch, **arguments):
@@ -187,6 +214,14 @@ def build_with(kernel, launch, **arguments):
     constants = {name: value for name, value in (launch | arguments).items() if name in kernel.arg_names}
     options = {name: value for name, value in launch.items() if name not in kernel.arg_names}
     return build(kernel, types, {name: x for name, x in constants.items() if name not in types}, options).asm["ptx"]
+
+
+@pytest.mark.parametrize("ranks", [1, 8, 64])
+def test_the_update_of_rows_compiles_to_wide_loads_and_stores(ranks):
+    numbers = dict.fromkeys(("variances", "ages", "lr", "decay", "beta2", "bias2", "age", "slowdown"), "*fp32")
+    tensors = dict(old="*bf16", new="*bf16", rows="*i64", arrived="*fp16", sources="*i32")
+    ptx = build_with(row_adam_kernel, ROW_LAUNCH, **tensors, **numbers, D=768, RANKS=ranks, SCALE=1 / 8)
+    assert "ld.global.v4" in ptx and "st.global.v4" in ptx
 
 
 @pytest.mark.parametrize(("words", "source"), [("*u8", None), ("*u8", "*i32"), ("*bf16", "*i32")])
@@ -201,7 +236,7 @@ def test_rope_compiles_without_spills(qk_dim, v_dim, first):
     common |= dict(ROW=6 * (2 * qk_dim + v_dim), H=6, Q=32, D=qk_dim, OUT=v_dim)
     assert "st.global.v4" in build_with(_rope_kernel, _ROPE_LAUNCH, **common, q_out="*bf16", k_out="*bf16")
     common |= dict.fromkeys(("q_grad", "k_grad", "v_grad"), "*bf16") | dict(out="*fp8e4nv", out_transposed="*fp8e4nv")
-    ptx = build_with(_rope_backward_kernel, _ROPE_LAUNCH, **common, GRAD_SCALE=1 / 448)
+    ptx = build_with(_rope_backward_kernel, _ROPE_LAUNCH, **common, V=v_dim, GRAD_SCALE=1 / 448)
     assert "cvt.rn.satfinite" in ptx and "st.global.b8" not in ptx
 
 

@@ -19,13 +19,23 @@ RECURRENT = dict(
 )  # fmt: skip
 NGRAM = LOOPED_88 | dict(set="table=ngram")
 LOOPED_92 = dict(preset="record92", candidates=(32, 48, 96), loop_passes=2)
+# The embedding's shards then have other rows than the head's, whose optimizer state it takes over.
+OWN_EMBEDDING = 'groups.embed={"members": "embed", "optimizer": "adam", "betas": [0.5, 0.95], "sparse": true}'
+SPARSE_EMBEDDING = LOOPED_92 | dict(
+    set=["groups.head.members=head", OWN_EMBEDDING, "groups.ngram.slows=false", "groups.value_embed.slows=false"]
+)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "sizes"),
-    [(RECURRENT, [1, 2, 3]), (NGRAM | {"depth": 3}, [3]), (LOOPED_92 | {"depth": 3}, [2])],
-    ids=["recurrent", "Muon and an n-gram table", "record92 with the loop"],
+    [
+        (RECURRENT, [1, 2, 3]),
+        (NGRAM | {"depth": 3}, [3]),
+        (LOOPED_92 | {"depth": 3}, [2]),
+        (SPARSE_EMBEDDING | {"depth": 3}, [3]),
+    ],
+    ids=["recurrent", "Muon and an n-gram table", "record92 with the loop", "a sparse embedding"],
 )
 def test_world_sizes_agree(settings, sizes, data, tmp_path):
     flags = toy_flags(data=data, out=tmp_path, repeat_data=True, **settings)

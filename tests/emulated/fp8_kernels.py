@@ -5,6 +5,7 @@ on a CPU's tensors, and each is compiled in place of being run. So a new kernel,
 """
 
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -30,12 +31,19 @@ ARCH = int(sys.argv[1])
 CPU = torch.device("cpu")
 ROWS = 128  # tokens. Their number is not compiled in
 
+
+def blocks_in_code(x):
+    """Of the loss's sweep: one, or all if the assembler has unrolled it. A conversion makes up to two bytes."""
+    in_one_block = x["BLOCK"] // (32 * x["num_warps"]) // 2
+    return 1 if x["conversions"] <= in_one_block + 1 else math.ceil(x["V"] / x["BLOCK"])
+
+
 # The bytes that a program should store, from its arguments.
 WANTED = {
     "_experts_kernel": lambda x: 2 * x["TILE"] ** 2,
     "_fp8_hidden_kernel": lambda x: 2 * x["out"].block_shape[0] ** 2,
-    "_rope_backward_kernel": lambda x: 2 * x["TILE"] * x["ROW"] // x["H"],
-    "loss_kernel": lambda x: x["BLOCK"] + 32 * x["num_warps"],  # a block of the sweep, and a target in each thread
+    "_rope_backward_kernel": lambda x: 2 * x["TILE"] * (2 * x["D"] + x["V"]),
+    "loss_kernel": lambda x: blocks_in_code(x) * x["BLOCK"] + 32 * x["num_warps"],  # and a target in each thread
 }
 launches = {}
 launch = triton.JITFunction.run
@@ -51,6 +59,7 @@ def compile_only(kernel, *values, grid, warmup, **named):
 def as_in_the_trials(kernels):
     for option in ("fp8", "triton_mlp", "triton_qkv", "fp8_experts"):
         _outputs(TRIALS[option].exercise, replace(kernels), 128)
+    _outputs(TRIALS["fp8"].exercise, replace(kernels, fp8_logits=False), 128)
 
 
 def as_at_full_size(kernels):
@@ -71,8 +80,9 @@ def as_at_full_size(kernels):
         targets = targets._replace(
             gate=config.vocab_size if vocab == config.padded_vocab else -1, copy_mass=torch.ones(1, 2)
         )
-        logits = torch.zeros(1, vocab, dtype=torch.bfloat16)
-        triton_loss(logits, targets, E5M2, config.recipe.fp8_head.grad_scale, config.softcap)
+        for dtype in (torch.bfloat16, E4M3):
+            logits = torch.zeros(1, vocab, dtype=dtype)
+            triton_loss(logits, targets, E5M2, config.recipe.fp8_head.grad_scale, config.softcap)
 
 
 def report(built, arguments):
@@ -80,6 +90,7 @@ def report(built, arguments):
         file.write(built.asm["cubin"])
         file.flush()
         listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+    arguments |= {"conversions": listing.count("SATFINITE.E5M2")}
     wanted = WANTED[built.name](arguments) // (32 * arguments["num_warps"])
     return dict(kernel=built.name, stored=stored_fp8_bytes(listing), wanted=wanted)
 

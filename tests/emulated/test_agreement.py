@@ -92,6 +92,13 @@ def test_the_documented_forks_agree_and_drop_only_what_they_change(tmp_path):
     ]
 
 
+def test_a_fork_that_runs_two_passes_or_scales_its_loss_keeps_every_gradient(tmp_path):
+    """The stock step's one pass overwrites the matrices' gradients, and takes the loss's own gradient to be 1."""
+    once = "            loss += self.forward_backward(batch, plan, ngram_rows)\n"
+    write_fork(tmp_path, [(once, 2 * once), ("        loss.backward()\n", "        (3 * loss).backward()\n")])
+    assert run_check(f"--preset record92 {SHORT}", "--script", "fork.py", checkout=tmp_path).endswith("passed\n")
+
+
 def test_a_softmax_that_is_first_met_in_mid_run_compiles_outside_a_capture(tmp_path):
     """Warm-up's batch has too many distinct targets for 96 candidates. Some later ones do not."""
     chance = random.Random(1)

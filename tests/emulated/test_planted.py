@@ -34,6 +34,11 @@ BUGS = {
         (RECORD92, "--ranks", 2),
         "non-finite",
     ),
+    "no wait for the loader's uploads": (
+        ("        computing.wait_stream(_upload_stream(device))\n", ""),
+        (RECORD88,),
+        "the CUDA path ended with status 70",  # a kernel reads a row at an index that has yet to arrive
+    ),
     "the loss read before its copy's event": (
         ("            arrival.synchronize()\n", "            pass\n"),
         (RECORD88,),
