@@ -239,6 +239,7 @@ class Config:
     precision: Literal["auto", "fp32", "bf16", "fp8"] = setting("auto", "auto: the device's fastest", free=True)
     fp8_layers: bool = setting(True, "with FP8, use it for q k v and the whole MLP, both ways", free=True)
     fp8_logits: bool = setting(True, "with FP8 in the layers, store the logits in it too", free=True, was=False)
+    fp8_gather: bool = setting(True, "with FP8 in the layers, the GPUs share the MLPs' weights in FP8", free=True)
     compile: bool = setting(True, "use torch.compile", free=True)
     c_kernels: bool = setting(True, "on a CPU, compile the loss, Adam, attention and the pointer from C", free=True)
     fuse: int = setting(1, "micro-batches that share a forward pass: less overhead, more memory", least=1, free=True)

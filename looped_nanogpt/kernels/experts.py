@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from looped_nanogpt.kernels.fp8 import E4M3, E5M2, MLP_GRAD_SCALE, MLP_INPUT_SCALE, amax_scale, to_fp8, transposed_copy
+from looped_nanogpt.kernels.fp8 import E4M3, E5M2, MLP_GRAD_SCALE, MLP_INPUT_SCALE, cast_weight, to_fp8, transposed_copy
 from looped_nanogpt.kernels.operators import as_operator, product_dtype, stored_once, triton_jit
 from train_gpt import round_up
 
@@ -175,12 +176,15 @@ def experts_weight_grad_output(a: Tensor, b: Tensor, factor: Tensor, row_starts:
     return a.new_empty(row_starts.shape[0] - 1, a.shape[0], b.shape[0], dtype=product_dtype(a))
 
 
-def _expert_weights(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """(E, hidden, d) in that dtype, then as (E, d, hidden), and each expert's scale."""
-    scales = amax_scale(weight) if dtype == E4M3 else torch.ones(weight.shape[0], device=weight.device)
-    weight = stored_once(to_fp8(weight, scales[:, None, None], dtype))
+def _transposed_experts(weight: Tensor) -> Tensor:
+    """(E, hidden, d) -> (E, d, hidden), contiguous along the last axis."""
     transposed = transposed_copy(weight.flatten(0, 1), tiled=True)  # (d, E hidden)
-    return weight, transposed.unflatten(1, weight.shape[:2]).transpose(0, 1), scales
+    return transposed.unflatten(1, weight.shape[:2]).transpose(0, 1)
+
+
+def _unscaled(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As cast_weight, for a dtype that needs no scale."""
+    return stored_once(weight.to(dtype)), torch.ones(weight.shape[0], device=weight.device)
 
 
 class _GroupedExperts(torch.autograd.Function):
@@ -189,13 +193,15 @@ class _GroupedExperts(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, choice: Tensor, up: Tensor, down: Tensor, hidden_scale: Tensor, pre_scale: Tensor,
-        fp8: bool,
+        cast: list[Tensor], fp8: bool,
     ) -> Tensor:  # fmt: skip
         operators = torch.ops.looped_nanogpt
         dtype, ctx.grad_dtype = (E4M3, E5M2) if fp8 else (x.dtype, x.dtype)
         source, owner, row_starts = _expert_rows(choice, up.shape[0])
-        up, up_transposed, up_scales = _expert_weights(up, dtype)
-        down, down_transposed, down_scales = _expert_weights(down, dtype)
+        operand = cast_weight if fp8 else functools.partial(_unscaled, dtype=dtype)
+        up, up_scales, down, down_scales = cast or (*operand(up), *operand(down))
+        up_transposed = _transposed_experts(up)
+        down_transposed = _transposed_experts(down)
         x = stored_once(to_fp8(x, MLP_INPUT_SCALE, dtype))
 
         factors = MLP_INPUT_SCALE * up_scales
@@ -221,9 +227,10 @@ class _GroupedExperts(torch.autograd.Function):
         pre, pre_transposed, pre_amax = operators.experts_hidden(grad, down, factors, source, owner, pre_scale, hidden)
         x_grad = operators.experts_out(pre, up_transposed, pre_scale * up_scales, source, owner, grad.shape[0])
         up_grad = operators.experts_weight_grad(pre_transposed, x_transposed, pre_scale * MLP_INPUT_SCALE, row_starts)
-        return x_grad, None, up_grad, down_grad, amax.amax(), pre_amax.amax(), None
+        return x_grad, None, up_grad, down_grad, amax.amax(), pre_amax.amax(), None, None
 
 
 grouped_experts_op = as_operator(
-    _GroupedExperts, "Tensor x, Tensor choice, Tensor up, Tensor down, Tensor hidden_scale, Tensor pre_scale, bool fp8"
+    _GroupedExperts,
+    "Tensor x, Tensor choice, Tensor up, Tensor down, Tensor hidden_scale, Tensor pre_scale, Tensor[] cast, bool fp8",
 )

@@ -32,6 +32,12 @@ def amax_scale(x: Tensor, least: float = 1e-12) -> Tensor:
     return (x.abs().amax((-2, -1)).float() / 448).clamp(min=least)
 
 
+def cast_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A matrix, or each of a stack, in e4m3 at the scale at which it just fits; and that scale."""
+    scale = amax_scale(weight)
+    return stored_once(to_fp8(weight, scale[..., None, None])), scale
+
+
 def fp8_matmul(
     a: Tensor, b: Tensor, a_scale: Tensor | float, b_scale: Tensor | float,
     fast: bool = False, dtype: torch.dtype = torch.bfloat16,

@@ -17,8 +17,10 @@ from looped_nanogpt.kernels.fp8 import (
     MLP_INPUT_SCALE,
     amax_scale,
     both_layouts,
+    cast_weight,
     fp8_matmul,
     to_fp8,
+    transposed_copy,
 )
 from looped_nanogpt.kernels.operators import as_operator, product_dtype, triton_jit
 from train_gpt import round_up
@@ -176,17 +178,19 @@ class _Fp8MLP(torch.autograd.Function):
 
     The two scales are those of the hidden activations, and of the gradient before the relu. In place of a gradient
     each is given its amax of this pass, so that no state changes inside a compiled graph: see DelayedScales.
+
+    `cast` is what cast_weight gives for `up` and then for `down`, if that is at hand. They are then not read.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, up: Tensor, down: Tensor, hidden_scale: Tensor, pre_scale: Tensor, fused: bool, tiled: bool
-    ) -> Tensor:
-        up_scale = amax_scale(up)
-        down_scale = amax_scale(down)
+        ctx: Any, x: Tensor, up: Tensor, down: Tensor, hidden_scale: Tensor, pre_scale: Tensor,
+        cast: list[Tensor], fused: bool, tiled: bool,
+    ) -> Tensor:  # fmt: skip
+        up, up_scale, down, down_scale = cast or (*cast_weight(up), *cast_weight(down))
+        up_transposed = transposed_copy(up, tiled)
+        down_transposed = transposed_copy(down, tiled)
         x, x_transposed = both_layouts(x, MLP_INPUT_SCALE, tiled)
-        up, up_transposed = both_layouts(up, up_scale, tiled)
-        down, down_transposed = both_layouts(down, down_scale, tiled)
 
         hidden_of = torch.ops.looped_nanogpt.fp8_hidden if fused else functools.partial(_fp8_hidden, tiled=tiled)
         factors = torch.stack((MLP_INPUT_SCALE * up_scale, hidden_scale))
@@ -212,9 +216,10 @@ class _Fp8MLP(torch.autograd.Function):
         pre, pre_transposed, pre_amax = hidden_of(grad, down, torch.stack((factor, pre_scale)), hidden)
         x_grad = fp8_matmul(pre, up_transposed, pre_scale, up_scale)
         up_grad = fp8_matmul(pre_transposed, x_transposed, pre_scale, MLP_INPUT_SCALE)
-        return x_grad, up_grad, down_grad, amax.amax(), pre_amax.amax(), None, None
+        return x_grad, up_grad, down_grad, amax.amax(), pre_amax.amax(), None, None, None
 
 
 fp8_mlp_op = as_operator(
-    _Fp8MLP, "Tensor x, Tensor up, Tensor down, Tensor hidden_scale, Tensor pre_scale, bool fused, bool tiled"
+    _Fp8MLP,
+    "Tensor x, Tensor up, Tensor down, Tensor hidden_scale, Tensor pre_scale, Tensor[] cast, bool fused, bool tiled",
 )

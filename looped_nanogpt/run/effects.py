@@ -38,6 +38,7 @@ def idle_settings(c: Config) -> dict[str, str]:
         "bigram_rows": (c.bigram and not c.ngram, "a bigram table; an n-gram table has --ngram-rows"),
         "ngram_rows": (c.ngram, "an n-gram table; a bigram table has --bigram-rows"),
         "triton_rows": (c.ngram, "an n-gram table"),
+        "fp8_gather": (c.fp8_layers, "--fp8-layers"),
         "fp8_logits": (c.fp8_layers and c.triton_loss, "--fp8-layers and --triton-loss"),
         "bigram_dim sign_rows": (c.bigram, "the bigram hash"),
         "mix_groups": (c.wide_output, "--wide-output"),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import numpy as np
+from typing import Any
+
 from torch import Tensor
 
-from looped_nanogpt.common import autograd_leaves
 from looped_nanogpt.run.loader import RunLoader
+from looped_nanogpt.run.probes import cut_off_parameters, read_outside
 from looped_nanogpt.run.terminal import phase
+from looped_nanogpt.speed.banks import FastMatrixBank
 from looped_nanogpt.speed.fast import FastKernels
 from looped_nanogpt.speed.graphs import GraphedPass, capture_updates
 from looped_nanogpt.speed.optimizer import FastOptimizer
@@ -19,29 +21,7 @@ from train_gpt import (
     Prefixes,
     Trainer,
     World,
-    keeping_buffers,
-    plan_step,
-    unpacked,
 )
-
-
-def _cut_off_parameters(trainer: FastTrainer) -> list[str]:
-    """Those that the loss does not depend on. It follows autograd's graph, since many gradients start at zero."""
-    config, kernels = trainer.config, trainer.kernels
-    plan = plan_step(config, config.steps - 1)._replace(tied=False)
-    micro_batches = [unpacked(config, np.zeros(17, np.int64))] * trainer.world.size
-    work = trainer.loader.work(micro_batches, plan, training=True)
-    ngram_rows = trainer.optimizer.fetch_rows(work)
-
-    # A compiled graph would seem to reach all its inputs, so this is uncompiled.
-    uncompiled = type(kernels)(kernels.device, kernels.dtype)
-    uncompiled.changed, uncompiled.triton_pointer = kernels.changed, kernels.triton_pointer
-    uncompiled.flash_attention, uncompiled.flash_attention_3 = kernels.flash_attention, kernels.flash_attention_3
-    with keeping_buffers(trainer.model):
-        reached = autograd_leaves(trainer.model.with_kernels(uncompiled).loss(work.batches[0], plan, ngram_rows))
-    if trainer.model.ngram and ngram_rows in reached:
-        reached.add(trainer.model.ngram.table)
-    return [name for name, p in trainer.model.named_parameters() if p.requires_grad and p not in reached]
 
 
 class FastTrainer(Trainer):
@@ -83,8 +63,10 @@ class FastTrainer(Trainer):
             return self._warm_up()
 
     def _warm_up(self) -> float:
-        if cut_off := _cut_off_parameters(self):
+        if cut_off := cut_off_parameters(self):
             self.notes.append(f"warning: these are cut off from the loss, and will not learn: {', '.join(cut_off)}")
+        if self.config.fp8_gather and self.kernels.delayed_scales and self.kernels.device.type == "cuda":
+            self._keep_mlps_in_fp8()
         jobs = self._warmed = []
         first_loss = super().warm_up()
         self._warmed = None
@@ -99,3 +81,23 @@ class FastTrainer(Trainer):
         if self.kernels.delayed_scales:
             self.kernels.delayed_scales.amaxes.zero_()
         return first_loss
+
+    def _keep_mlps_in_fp8(self) -> None:
+        """Let the optimizer cast the MLPs' and the experts' weights, in the banks that training reads no other way."""
+        if not self.graphed_forward_backward.is_stock:
+            self.notes.append("the MLPs' weights are cast to FP8 in each pass, since the training step has changed")
+            return
+        mlps: list[Any] = list(self.kernels.fast_mlps)
+        matrices = {matrix for mlp in mlps for matrix in (mlp.up, mlp.down)}
+        banks = [bank for bank in self.optimizer.banks if isinstance(bank, FastMatrixBank)]
+        banks = [bank for bank in banks if matrices.issuperset(bank.parameters.values())]
+
+        # An MLP takes both its matrices in FP8, or neither.
+        kept = {parameter for bank in banks for parameter in bank.parameters.values()}
+        split = any((mlp.up in kept) != (mlp.down in kept) for mlp in mlps)
+        mlps = [mlp for mlp in mlps if mlp.up in kept]
+        if split or kept & read_outside(self, mlps):
+            self.notes.append("the MLPs' weights are cast to FP8 in each pass, since some are needed in bfloat16 too")
+            return
+        cast = {parameter: views for bank in banks for parameter, views in bank.keep_in_fp8().items()}
+        self.kernels.cast_weights = {mlp: [*cast[mlp.up], *cast[mlp.down]] for mlp in mlps}

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from looped_nanogpt.kernels.fp8 import E4M3, cast_weight
 from looped_nanogpt.kernels.lookup import grad_sums
 from looped_nanogpt.kernels.rows import row_adam_in_place
 from looped_nanogpt.speed.fast import FastKernels
@@ -197,11 +199,59 @@ class FastRowBank(RowBank):
         return gradients, self.run(_change_norms, self.weight, rows, before)
 
 
-class FastMatrixBank(MatrixBank):
-    """Where each update has a single backward pass, that pass overwrites the gradients, so none has to be zeroed."""
+def _cast_shard(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """cast_weight. Each scale is there four times, because cuBLAS wants it aligned to 16 bytes."""
+    fp8, scales = cast_weight(weight)
+    return fp8, scales[:, None].repeat(1, 4)
 
-    overwritten = False  # GraphedPass decides
+
+class FastMatrixBank(MatrixBank):
+    """Matrices, with two savings that FastTrainer switches on where they are safe.
+
+    `overwritten`: each update has a single backward pass, which overwrites the gradients, so none has to be zeroed.
+    `keep_in_fp8`: training reads only an FP8 copy. Each rank casts its own shard, and sends half the bytes.
+    """
+
+    overwritten = False
+    in_fp8: tuple[Tensor, Tensor] | None = None  # the copy of `weights`, and its scales
+    stale = False  # of other ranks' shards, only that copy is up to date
 
     def clear_grads(self) -> None:
         if not self.overwritten:
             super().clear_grads()
+
+    def keep_in_fp8(self) -> dict[Tensor, tuple[Tensor, Tensor]]:
+        """Returns what cast_weight would give for each parameter, as views that every gather brings up to date."""
+        fp8 = torch.empty_like(self.weights, dtype=E4M3)
+        scales = self.weights.new_empty(len(fp8), 4, dtype=torch.float32)
+        self.in_fp8 = fp8, scales
+        wait([self.gather_in_fp8(alone=False)])
+        views = {}
+        for (name, parameter), count in zip(self.parameters.items(), self.counts, strict=True):
+            units = slice(self.offsets[name], self.offsets[name] + count)
+            views[parameter] = fp8[units].view(parameter.shape), scales[units, 0].view(parameter.shape[:-2])
+        return views
+
+    @torch.no_grad()
+    def gather_in_fp8(self, alone: bool = True) -> Any:
+        """Start to bring the copy up to date, `alone` or beside the weights. Returns something to wait for."""
+        assert self.in_fp8 is not None
+        shares = self.kernels.compiled(_cast_shard)(self.weight)
+        pairs = [
+            (whole.view(torch.uint8), own.view(torch.uint8)) for whole, own in zip(self.in_fp8, shares, strict=True)
+        ]
+        if not self.world.connected:
+            for whole, own in pairs:
+                whole.copy_(own)
+            return None
+        if alone and not self.stale:  # whoever reads them all the same gets no old weights in silence
+            self.weights[: self.own.start] = math.nan
+            self.weights[self.own.stop :] = math.nan
+        self.stale = alone
+        transfers = [self.world.start_gather(whole, own) for whole, own in pairs]
+        return SimpleNamespace(wait=lambda: wait(transfers))
+
+    def gather(self) -> Any:
+        if self.in_fp8:
+            wait([self.gather_in_fp8(alone=False)])
+        return super().gather()

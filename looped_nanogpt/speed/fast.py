@@ -98,6 +98,7 @@ class FastKernels(CompiledKernels):
         self.changed: set[str] = set()  # the methods of Kernels that a fork has changed
         self.fast_mlps: dict[nn.Module, Sequence[Tensor]] = {}  # stock MLPs and experts, with any delayed scales
         self.delayed_scales: DelayedScales | None = None
+        self.cast_weights: dict[nn.Module, list[Tensor]] = {}  # of those whose weights the optimizer keeps in FP8
         self.fused_train_loss = False
         self.fused_val_loss = False
 
@@ -266,12 +267,20 @@ class FastKernels(CompiledKernels):
         options = sizes, self.triton_transpose, v_apart
         return fp8_qkv_with_rope_op(x, weight, inputs.cos_sin, inputs.scale, shift, *options)
 
+    @property
+    def _training(self) -> bool:
+        """Uncompiled, the loop's early passes have gradients off."""
+        return torch.is_grad_enabled() or self.in_stock_pass
+
+    def _cast(self, mlp: nn.Module) -> list[Tensor]:
+        return self.cast_weights.get(mlp, []) if self.in_stock_pass else []
+
     def experts(self, experts: Experts, x: Tensor, choice: Tensor) -> Tensor:
         if self.triton_experts:
-            delayed_scales = self.fast_mlps.get(experts, ()) if torch.is_grad_enabled() else ()
+            delayed_scales = self.fast_mlps.get(experts, ()) if self._training else ()
             scales = delayed_scales or [torch.ones((), device=x.device) for _ in range(2)]
             fp8 = len(delayed_scales) > 0  # torch 2.11 cannot trace bool() of a list
-            return grouped_experts_op(x, choice, experts.up, experts.down, *scales, fp8)
+            return grouped_experts_op(x, choice, experts.up, experts.down, *scales, self._cast(experts), fp8)
         return super().experts(experts, x, choice)
 
     def copy_mass(self, q: Tensor, k: Tensor, sink_scores: Tensor, reach: CopyInputs) -> Tensor:
@@ -283,14 +292,16 @@ class FastKernels(CompiledKernels):
         return tiled_pointer_op(widened(q, width), widened(k, width), sink_scores, q.shape[1] ** -0.5, *reach)
 
     def mlp(self, mlp: MLP, x: Tensor) -> Tensor:
-        if mlp in self.fast_mlps and torch.is_grad_enabled():
-            return self.stock_mlp(rms(x), mlp.up, mlp.down, self.fast_mlps[mlp])
+        if mlp in self.fast_mlps and self._training:
+            return self.stock_mlp(rms(x), mlp.up, mlp.down, self.fast_mlps[mlp], self._cast(mlp))
         return self.fused(Kernels.mlp, self, mlp, x)
 
-    def stock_mlp(self, x: Tensor, up: Tensor, down: Tensor, delayed_scales: Sequence[Tensor]) -> Tensor:
+    def stock_mlp(
+        self, x: Tensor, up: Tensor, down: Tensor, delayed_scales: Sequence[Tensor], cast: Sequence[Tensor] = ()
+    ) -> Tensor:
         """relu(x @ up.T)^2 @ down."""
         if self.fp8_layers:
-            return fp8_mlp_op(x, up, down, *delayed_scales, self.triton_mlp, self.triton_transpose)
+            return fp8_mlp_op(x, up, down, *delayed_scales, list(cast), self.triton_mlp, self.triton_transpose)
         if self.triton_mlp:
             return fused_mlp_op(x, up, down, self.fp8)
         return F.relu(self.linear(x, up)).square() @ down

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from looped_nanogpt.speed.banks import FastMatrixBank, FastRowBank, SparseBank, routes_tokens
@@ -78,12 +79,17 @@ class FastOptimizer(Optimizer):
     def fetch_rows(self, work: LocalBatches) -> Tensor | None:
         for bank in self.banks:
             bank.reclaim_grads()
+        if not torch.is_grad_enabled():  # validation is in bfloat16
+            self._gather_stale_matrices()
         arrivals = [bank.fetch(work.route and work.route.tokens) for bank in self.sparse]
         ngram_rows, transfer = self.rows.fetch(work.route) if self.rows and work.route else (None, None)
         for finish in filter(None, arrivals):  # while the n-gram rows are on their way
             finish()
         wait([transfer])
         return ngram_rows
+
+    def _gather_stale_matrices(self) -> None:
+        wait([bank.gather() for bank in self.banks if isinstance(bank, FastMatrixBank) and bank.stale])
 
     def squared_grad_norm(self, banks: Sequence[Bank], plan: Plan) -> Tensor:
         self.unclipped = super().squared_grad_norm(banks, plan)
@@ -94,6 +100,8 @@ class FastOptimizer(Optimizer):
             self.watcher(bank, *self._measured_update(bank, plan))
         else:
             self.apply_rule(bank, plan)
+        if isinstance(bank, FastMatrixBank) and bank.in_fp8:
+            return bank.gather_in_fp8()
         return None if bank in self.sparse else bank.gather()  # those are fetched as they are needed
 
     def apply_rule(self, bank: Bank, plan: Plan) -> None:
@@ -136,4 +144,5 @@ class FastOptimizer(Optimizer):
     def move_to_average(self) -> None:
         for bank in self.sparse:
             bank.gather()
+        self._gather_stale_matrices()
         super().move_to_average()
