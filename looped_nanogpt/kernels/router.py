@@ -31,8 +31,7 @@ class _RouterLinear(torch.autograd.Function):
 
         # Each in a tensor of its own: with strided reads, that kernel would sweep its row twice, and store the sum.
         columns = [stored_once(column.float()) for column in grad.unbind(1)]  # E of (T,)
-        rows = [stored_once(row.float()) for row in weight.unbind(0)]  # E of (d,)
-        terms = (column[:, None] * row for column, row in zip(columns, rows, strict=True))
+        terms = (column[:, None] * row.float() for column, row in zip(columns, weight.unbind(0), strict=True))
         return functools.reduce(torch.add, terms).to(x.dtype), grad.T @ x
 
 

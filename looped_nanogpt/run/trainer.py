@@ -85,7 +85,7 @@ class FastTrainer(Trainer):
     def _keep_mlps_in_fp8(self) -> None:
         """Let the optimizer cast the MLPs' and the experts' weights, in the banks that training reads no other way."""
         if not self.graphed_forward_backward.is_stock:
-            self.notes.append("the MLPs' weights are cast to FP8 in each pass, since the training step has changed")
+            self.notes.append("not using the FP8 gather (the training step has changed)")
             return
         mlps: list[Any] = list(self.kernels.fast_mlps)
         matrices = {matrix for mlp in mlps for matrix in (mlp.up, mlp.down)}
@@ -97,7 +97,7 @@ class FastTrainer(Trainer):
         split = any((mlp.up in kept) != (mlp.down in kept) for mlp in mlps)
         mlps = [mlp for mlp in mlps if mlp.up in kept]
         if split or kept & read_outside(self, mlps):
-            self.notes.append("the MLPs' weights are cast to FP8 in each pass, since some are needed in bfloat16 too")
+            self.notes.append("not using the FP8 gather (training needs some of those weights in bfloat16 too)")
             return
         cast = {parameter: views for bank in banks for parameter, views in bank.keep_in_fp8().items()}
         self.kernels.cast_weights = {mlp: [*cast[mlp.up], *cast[mlp.down]] for mlp in mlps}

@@ -148,8 +148,8 @@ def _exercise_adam(kernels: FastKernels, config: Config) -> Sequence[Tensor]:
 
 
 def _exercise_rows(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
-    """Three ranks' gradients for 12 of a table's 20 rows, which have missed up to 3 updates."""
-    table, arrived = _random(kernels, 2, 20, 40)
+    """Three ranks' gradients for 12 of a table's 20 rows, which have missed up to 3 updates. A row is 6 heads wide."""
+    table, arrived = _random(kernels, 2, 20, 6 * head_dim)
     rows = torch.randperm(20)[:12].to(kernels.device)
     sources = torch.randint(-20, 20, (12, 3), dtype=torch.int32).clamp(min=-1).to(kernels.device)
     state = {"variance": torch.rand(20, 1) / 16, "age": 2.0 * torch.randint(4, (20, 1))}

@@ -5,10 +5,12 @@ import re
 
 import check
 import pytest
+import torch
 from emulated import EMULATOR, LOOP, MAIN_MODEL, OLDEST_TORCH, emulate, run_check, small_flags
 from forks import DOCUMENTED, SOFTMAX_CHANGES, write_fork
 from support import run, val_losses, write_shard
 
+from looped_nanogpt.run.checkpoints import read_checkpoint
 from looped_nanogpt.speed.fast import OPTION_NAMES
 
 UNCOMPILED = "--depth 3 --no-compile"
@@ -96,7 +98,24 @@ def test_a_fork_that_runs_two_passes_or_scales_its_loss_keeps_every_gradient(tmp
     """The stock step's one pass overwrites the matrices' gradients, and takes the loss's own gradient to be 1."""
     once = "            loss += self.forward_backward(batch, plan, ngram_rows)\n"
     write_fork(tmp_path, [(once, 2 * once), ("        loss.backward()\n", "        (3 * loss).backward()\n")])
-    assert run_check(f"--preset record92 {SHORT}", "--script", "fork.py", checkout=tmp_path).endswith("passed\n")
+    printed = run_check(f"--preset record92 {SHORT}", "--script", "fork.py", checkout=tmp_path, status=1)
+    assert re.findall(r"FAILED: (.*)", printed) == ["not using the FP8 gather (the training step has changed)"]
+
+
+def test_a_fork_that_reads_an_mlps_weights_gets_them_fresh_on_every_rank(tmp_path):
+    last = "        return rms(self.mix_output(x, context))\n"
+    write_fork(tmp_path, [(last, f"        x = x + self.blocks[-1].mlp.down[0]\n{last}")])
+    printed = run_check(f"--preset record92 {SHORT}", "--script", "fork.py", "--ranks", 2, checkout=tmp_path, status=1)
+    (failure,) = set(re.findall(r"FAILED: (.*)", printed))  # each rank says it
+    assert failure.startswith("not using the FP8 gather (training needs")
+
+
+def test_the_fp8_gather_changes_no_bit(tmp_path):
+    flags = small_flags(f"--preset pr393 --depth 4 --no-compile --steps 6 --checkpoint-at-end --out {tmp_path}")
+    for name in ("fp8-gather", "no-fp8-gather"):
+        emulate("train_gpt.py", *flags, f"--{name}", "--run-id", name, options=("--ranks", 2))
+    got, expected = (read_checkpoint(tmp_path / name / "step_000006.pt") for name in ("fp8-gather", "no-fp8-gather"))
+    torch.testing.assert_close(got["weights"], expected["weights"], atol=0, rtol=0)
 
 
 def test_a_softmax_that_is_first_met_in_mid_run_compiles_outside_a_capture(tmp_path):

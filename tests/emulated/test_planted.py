@@ -37,7 +37,12 @@ BUGS = {
     "no wait for the loader's uploads": (
         ("        computing.wait_stream(_upload_stream(device))\n", ""),
         (RECORD88,),
-        "the CUDA path ended with status 70",  # a kernel reads a row at an index that has yet to arrive
+        "the CUDA path ended with status 70",
+    ),
+    "validation on weights that have travelled only in FP8": (
+        ("in bfloat16\n            self._gather_stale_matrices()\n", "in bfloat16\n            pass\n"),
+        (f"{RECORD92} --val-every 3", "--ranks", 2),
+        "non-finite validation loss",
     ),
     "the loss read before its copy's event": (
         ("            arrival.synchronize()\n", "            pass\n"),

@@ -106,7 +106,8 @@ def traffic(trainer: FastTrainer, ranks: int) -> int:
             units = len(trainer.config.recipe.hashes) * cycle * sum(plan.micro_tokens) // ranks
         else:
             units = tg.round_up(sum(bank.counts), ranks if bank.sharded else 1)
-        total += 2 * (ranks - 1) / ranks * units * bank.weight[0].nbytes / cycle
+        both_ways = 1.5 if getattr(bank, "in_fp8", None) else 2  # the gradients go one way, and the weights the other
+        total += both_ways * (ranks - 1) / ranks * units * bank.weight[0].nbytes / cycle
     return round(total)
 
 

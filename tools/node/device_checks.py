@@ -210,7 +210,7 @@ class KernelChecks:
         return _near(self.experts_job(fastest("bf16"))(), self.experts_job(PLAIN)(), 0.02)
 
     def check_fp8(self) -> list[str]:
-        """A product, the head, the MLP of each recipe, q k v and the experts."""
+        """A product, the head and the MLP of each recipe, q k v and the experts."""
         if not _has_fp8():
             return ["this GPU has no FP8"]
         kernels, in_layers = fastest("fp8"), _compiled(fastest("fp8", fp8_layers=True))
@@ -218,6 +218,7 @@ class KernelChecks:
         return [
             _near([kernels.linear(x, weight)], [x.float() @ weight.float().T], 0.06),
             _near(self.head_job(_compiled(kernels))(), self.head_job(PLAIN)(), 0.12),
+            _near(self.head_job(in_layers)(), self.head_job(PLAIN)(), 0.15),  # its logits are rounded to FP8 too
             _near(self.mlp_job(kernels)(), self.mlp_job(PLAIN)(), 0.12),
             _near(self.mlp_job(in_layers)(), self.mlp_job(PLAIN)(), 0.12),
             _near(self.qkv_job(in_layers)(), self.qkv_job(PLAIN)(), 0.12),
@@ -247,6 +248,12 @@ class KernelChecks:
         if _has_fp8():
             places += [
                 ("record 92's MLP", fastest("fp8", True), self.mlp_job, ["triton_mlp", "triton_transpose"]),
+                (
+                    "record 92's head",
+                    fastest("fp8", True),
+                    functools.partial(self.head_job, rows=16_384),
+                    ["fp8_logits"],
+                ),
                 ("q k v", fastest("fp8", True), self.qkv_job, ["triton_qkv"]),
                 ("the experts", fastest("fp8", True), self.experts_job, ["triton_experts"]),
             ]
