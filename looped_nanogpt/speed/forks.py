@@ -35,7 +35,7 @@ STANDS_FOR = {
     "training": "Kernels.train_losses GPT.train_losses GPT.logits",
     "validation": "Kernels.val_losses GPT.val_losses GPT.logits",
     "adam": "adam_step",
-    "rows": "row_adam_step row_adam_state RowBank.update",
+    "rows": "row_adam_step row_adam_state RowBank.update Bank.run Bank.slowdown Bank._rule_arguments",
 }
 
 

@@ -76,10 +76,24 @@ def calls_by_way():
     pointing = plain._replace(gate=-1, copy_mass=torch.rand(8, 2))
     sampled = pointing._replace(candidates=torch.arange(16), head_grad_mask=index % 4 == 0)
     masked = pointing._replace(pair_mask=torch.zeros(8, config.padded_vocab // 8, dtype=torch.uint8))
+
+    members = {"ngram.table": (torch.randn(8, 4), config.recipe.groups["ngram"])}
+    table = tg.RowBank(members, (4,), True, config, kernels, tg.World(CPU))
+    table.route, table.grads = tg.Route(tg.Rows(index, index), sent=[8], received=[8]), torch.randn(8, 4)
+    plan = tg.plan_step(config, 1)
+    numbers = table.numbers(plan)
+
+    def update_rows():
+        tg.row_adam_state(table.weight)
+        table.update(plan, numbers)
+        return [x]
+
     return {
         "lookup": lambda: [kernels.lookup(x, tg.Rows(index, index))],
         "linear": lambda: [kernels.linear(x, x)],
         "linear_qkv": lambda: [kernels.linear_qkv(x, x)],
+        "linear_router": lambda: [kernels.linear_router(x, x)],
+        "rows": update_rows,
         "attention": lambda: [its.attention(*documents)(heads, heads, heads) for its in (kernels, flash)],
         "experts": lambda: [kernels.experts(experts, its, index) for its in (x, x.as_subclass(OffTheCpu))],
         "copy_mass": lambda: [kernels.copy_mass(x, x, x[:, 0], tg.CopyInputs(index, index, 0 * index))],
@@ -100,6 +114,14 @@ def test_a_definition_enters_no_function_that_lacks_a_checksum(way, monkeypatch)
     known = set().union(*map(with_inner_functions, functions_among(forks.checksums(way))))
     assert [code.co_name for code in entered - known] == []
     assert functions_among(forks.STANDS_FOR[way].split()) <= entered
+
+
+def test_an_edit_of_the_rows_rule_costs_its_kernel(tmp_path):
+    fork = load_fork(tmp_path, [("p.bias2.sqrt() * grad /", "grad /")])
+    kernels = fork.FastKernels(CPU, triton_rows=True)
+    kernels.adapt_to(model_of(fork))
+    assert not kernels.triton_rows
+    assert kernels.notes == ["not using the Triton update of rows (row_adam_step has changed)"]
 
 
 LM_LOSS = "def lm_loss(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:\n"
