@@ -50,7 +50,7 @@ FLASH_BRANCH = "Kernels.attention.flash"
 # nothing else touches the gradients.
 STEP = (
     "train", "Trainer.step", "Trainer.accumulate", "Trainer.forward_backward", "GPT.loss",
-    "Optimizer.step", "Bank.clear_grads",
+    "Optimizer.step", "Bank.clear_grads", "Bank.gather",
 )  # fmt: skip
 
 NOT_IN_LAPTOP = "LAYERS_393", "STAGES_393", "HASHES_393"  # a CPU's default size has tables of its own for these

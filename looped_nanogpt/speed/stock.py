@@ -5,6 +5,7 @@ CHECKSUMS = {
     "Attention.qkv": "f06d5423",
     "Bank._rule_arguments": "378b7910",
     "Bank.clear_grads": "aa2817a6",
+    "Bank.gather": "1ae0acc2",
     "Bank.run": "3b4419ff",
     "Bank.slowdown": "70e70cb6",
     "CompiledKernels.train_losses": "010e6f69",

@@ -56,6 +56,11 @@ def test_record88_with_the_loop_compiled():
 CASES = {
     "record88, bf16, 2 ranks": (f"--preset record88 {UNCOMPILED} --precision bf16 --steps 8", "--ranks 2"),
     "record88, recurrent, exact": (f"--preset record88 --preset recurrent {SHORT} --loop-min-passes 8", "--exact"),
+    # A bank is padded to a multiple of the ranks. Whatever a capture left in its padding would count in the norm.
+    "record88, clipped, exact, 3 ranks": (
+        f"--preset record88 {SHORT} --grad-clip 0.01 --micro-batches 3 --step-tokens 384",
+        "--exact --ranks 3",
+    ),
     "pr393, both passes trained, compiled": (f"--preset pr393 --depth 3 {LOOP} --steps 8", ""),
     "pr393, recurrent": ("--preset recurrent --depth 4 --no-compile --steps 5 --loop-min-passes 7", ""),
     "pr393, fp32": (f"--preset pr393 {UNCOMPILED} --precision fp32 {LOOP} --steps 8", ""),

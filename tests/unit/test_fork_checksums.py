@@ -35,7 +35,7 @@ def functions_among(names):
         value = operator.attrgetter(name)(tg)
         if isinstance(value, types.FunctionType):
             functions.append(value)
-        elif isinstance(value, type) and value.__module__ == "train_gpt":
+        elif isinstance(value, type) and issubclass(value, torch.autograd.Function):
             functions += [value.forward, value.backward]
     return {function.__code__ for function in functions}
 
