@@ -51,10 +51,10 @@ class RunLoader(Loader):
         device = self.world.device
         if device.type != "cuda":
             return super().upload(array)
-        computing = torch.cuda.current_stream(device)
-        with torch.cuda.stream(_upload_stream(device)):
+        computing, uploading = torch.cuda.current_stream(device), _upload_stream(device)
+        with torch.cuda.stream(uploading):
             tensor = super().upload(array)
-        computing.wait_stream(_upload_stream(device))
+        computing.wait_stream(uploading)
         tensor.record_stream(computing)  # or a later upload could take its memory while a kernel has yet to read it
         return tensor
 

@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 
 from looped_nanogpt.speed.fast import OPTION_NAMES, FastKernels
+from looped_nanogpt.speed.forks import edited_definition
 from looped_nanogpt.speed.trials import TRIALS, adopt
 from train_gpt import Attention, Config, World, layer_table, micro_batch_lengths, require
 
@@ -166,6 +167,8 @@ def select_kernels(config: Config, device: torch.device) -> FastKernels:
             continue
         if unsound and option in ("triton_qkv", "fp8_experts"):
             kernels.drop(option, f"ptxas {kernels.assembler} miscompiles that kernel; {remedy}")
+        elif option == "triton_rows" and (edited := edited_definition("rows")):  # the trial would call a fork's rule
+            kernels.drop(option, f"{edited} has changed")
         else:
             adopt(kernels, option, (option == "triton_pointer" and config.pointer_dim) or config.head_dim)
     if unsound and kernels.fp8 and not kernels.triton_transpose:  # Inductor may then write both layouts in one kernel

@@ -160,8 +160,6 @@ class FastKernels(CompiledKernels):
         self.triton_pointer &= "copy_mass" not in reasons
         if self.triton_qkv and "qkv" in reasons:
             self.drop("triton_qkv", reasons["qkv"])
-        if self.triton_rows and "rows" in reasons:
-            self.drop("triton_rows", reasons["rows"])
         if self.triton_mlp or self.fp8_layers:
             self._choose_mlps(model)
 

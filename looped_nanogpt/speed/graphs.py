@@ -289,8 +289,10 @@ def capture_updates(optimizer: FastOptimizer, plan: Plan, notes: list[str]) -> N
         with bank.restoring():
             bank.grad.copy_(torch.arange(bank.grad.numel(), device=bank.grad.device).square().sin().view_as(bank.grad))
             before = bank.master.clone()
-            optimizer.apply_rule(bank, plan)
-            bank.grad.zero_()  # no pass would overwrite the padding
+            try:
+                optimizer.apply_rule(bank, plan)
+            finally:
+                bank.grad.zero_()  # no pass would overwrite the padding
             return bank.master - before
 
     def give_up(reason: str) -> None:

@@ -95,7 +95,7 @@ def _exercise_layers(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
 
 def _exercise_qkv(kernels: Kernels, head_dim: int, config: Config | None = None, size: float = 1) -> Sequence[Tensor]:
     """With a run's `config`, each of its kinds of layer."""
-    layers = [Layer(key_shift=True), Layer(narrow_qk=True), Layer(narrow_qk=True, narrow_v=True)]
+    layers = [Layer(key_shift=True), Layer(narrow_qk=True, paired=True), Layer(narrow_qk=True, narrow_v=True)]
     if config:
         layers = [layer for layer in dict.fromkeys(config.recipe.layers) if layer.attention]
     config = replace(config or Config(heads=2), head_dim=head_dim, vocab_size=2)
@@ -155,7 +155,8 @@ def _exercise_rows(kernels: FastKernels, head_dim: int) -> Sequence[Tensor]:
     state = {"variance": torch.rand(20, 1) / 16, "age": 2.0 * torch.randint(4, (20, 1))}
     state = {key: tensor.to(kernels.device) for key, tensor in state.items()}
     rates = (0.5 + 0.4 * torch.rand(6, 1, 1)).to(kernels.device)
-    now = StepScalars(*torch.tensor([0.7, 0, 0, 0, 2, 8], device=kernels.device))
+    numbers = dict.fromkeys(StepScalars._fields, 0.0) | dict(lr=0.7, slowdown=2.0, age=8.0)
+    now = StepScalars(*torch.tensor(list(numbers.values()), device=kernels.device))
     config = Config(adam_lr=1, adam_weight_decay=1)
 
     before = table.clone()

@@ -115,6 +115,16 @@ def test_a_fork_that_reads_an_mlps_weights_gets_them_fresh_on_every_rank(tmp_pat
     assert failure.startswith("not using the FP8 gather (training needs")
 
 
+def test_a_fork_of_the_rows_rule_with_a_state_of_its_own_costs_only_that_kernel(tmp_path):
+    state = '"age": zeros.sum(1, keepdim=True)'
+    step = "update = lr * p.bias2.sqrt() * grad /"
+    write_fork(
+        tmp_path, [(state, f'{state}, "mean": zeros'), (step, step.replace("grad", 'p.state["mean"].lerp_(grad, 0.5)'))]
+    )
+    printed = run_check(f"--preset record92 {SHORT}", "--script", "fork.py", checkout=tmp_path, status=1)
+    assert re.findall(r"FAILED: (.*)", printed) == ["not using the Triton update of rows (row_adam_step has changed)"]
+
+
 def test_the_fp8_gather_changes_no_bit(tmp_path):
     flags = small_flags(f"--preset pr393 --depth 4 --no-compile --steps 6 --checkpoint-at-end --out {tmp_path}")
     for name in ("fp8-gather", "no-fp8-gather"):

@@ -35,7 +35,7 @@ BUGS = {
         "non-finite",
     ),
     "no wait for the loader's uploads": (
-        ("        computing.wait_stream(_upload_stream(device))\n", ""),
+        ("        computing.wait_stream(uploading)\n", ""),
         (RECORD88,),
         "the CUDA path ended with status 70",
     ),

@@ -116,14 +116,6 @@ def test_a_definition_enters_no_function_that_lacks_a_checksum(way, monkeypatch)
     assert functions_among(forks.STANDS_FOR[way].split()) <= entered
 
 
-def test_an_edit_of_the_rows_rule_costs_its_kernel(tmp_path):
-    fork = load_fork(tmp_path, [("p.bias2.sqrt() * grad /", "grad /")])
-    kernels = fork.FastKernels(CPU, triton_rows=True)
-    kernels.adapt_to(model_of(fork))
-    assert not kernels.triton_rows
-    assert kernels.notes == ["not using the Triton update of rows (row_adam_step has changed)"]
-
-
 LM_LOSS = "def lm_loss(logits: Tensor, ids: Tensor, weights: Tensor) -> Tensor:\n"
 LOG_Z = "    log_z = logits.logsumexp(1, keepdim=True)\n"
 RELU = "        hidden = F.relu(hidden).square()\n"
