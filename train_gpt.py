@@ -238,7 +238,7 @@ class Config:
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto: a GPU if there is one", free=True)
     precision: Literal["auto", "fp32", "bf16", "fp8"] = setting("auto", "auto: the device's fastest", free=True)
     fp8_layers: bool = setting(True, "with FP8, use it for q k v and the whole MLP, both ways", free=True)
-    fp8_logits: bool = setting(True, "with FP8 in the layers, store the logits in it too", free=True, was=False)
+    fp8_logits: bool = setting(True, "with FP8 in the layers, store the logits in it too", free=True)
     fp8_gather: bool = setting(True, "with FP8 in the layers, the GPUs share the MLPs' weights in FP8", free=True)
     compile: bool = setting(True, "use torch.compile", free=True)
     c_kernels: bool = setting(True, "on a CPU, compile the loss, Adam, attention and the pointer from C", free=True)

@@ -55,7 +55,7 @@ def row_adam_in_place(
     p: Parameters, config: Config, now: StepScalars, rows: Tensor, arrived: Tensor, sources: Tensor
 ) -> None:
     """Update some distinct `rows` of a table. `p` has all of it and its state, and the rest is as for sum_rows."""
-    if len(rows) == 0:
+    if len(rows) == 0 or rows.is_meta:
         return
     lr = config.adam_lr * now.lr * p.lr_mul
     decay = lr * lr * config.adam_weight_decay * p.wd_mul
