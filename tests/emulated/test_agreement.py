@@ -61,7 +61,8 @@ CASES = {
         f"--preset record88 {SHORT} --grad-clip 0.01 --micro-batches 3 --step-tokens 384",
         "--exact --ranks 3",
     ),
-    "pr393, both passes trained, compiled": (f"--preset pr393 --depth 3 {LOOP} --steps 8", ""),
+    # At depth 3, mix_gain's gradient is a small difference of large terms, and FP8 logits move its update by a third.
+    "pr393, both passes trained, compiled": (f"--preset pr393 --depth 3 {LOOP} --steps 8 --no-fp8-logits", ""),
     "pr393, recurrent": ("--preset recurrent --depth 4 --no-compile --steps 5 --loop-min-passes 7", ""),
     "pr393, fp32": (f"--preset pr393 {UNCOMPILED} --precision fp32 {LOOP} --steps 8", ""),
     "pr393, bf16, FA2, 3 ranks": (
