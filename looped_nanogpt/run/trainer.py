@@ -11,6 +11,7 @@ from looped_nanogpt.run.probes import cut_off_parameters, read_outside
 from looped_nanogpt.run.terminal import phase
 from looped_nanogpt.speed.banks import FastMatrixBank
 from looped_nanogpt.speed.fast import FastKernels
+from looped_nanogpt.speed.forks import refuse_replaced_edits
 from looped_nanogpt.speed.graphs import GraphedPass, capture_updates
 from looped_nanogpt.speed.optimizer import FastOptimizer
 from train_gpt import (
@@ -34,6 +35,7 @@ class FastTrainer(Trainer):
     origin: dict[str, str] = {}  # what tells this run from others of its name, for the log and the checkpoints
 
     def __init__(self, config: Config, world: World, kernels: FastKernels, prefixes: Prefixes) -> None:
+        refuse_replaced_edits("RunHooks", "RunLog", "RunLoader", "FastTrainer", "FastKernels")
         super().__init__(config, world, kernels, RunLoader(config, world, prefixes, padded=kernels.cuda_graphs))
         kernels.adapt_to(self.model)  # sees which of its faster ways still compute what this model does
         self.graphed_forward_backward = GraphedPass(self, kernels)

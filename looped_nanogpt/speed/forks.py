@@ -53,6 +53,21 @@ STEP = (
     "Optimizer.step", "Bank.clear_grads", "Bank.gather",
 )  # fmt: skip
 
+# Each of the package's subclasses -> the script's methods that it replaces outright, with no way to step aside.
+REPLACES = {
+    "RunHooks": (
+        "Hooks.running Hooks.owes_validation Hooks.started Hooks.stepped Hooks.pair_mask Hooks.catch_up Hooks.save "
+        "Hooks.validated Hooks.end_pause"
+    ),
+    "RunLog": "Log.line",
+    "RunLoader": "Loader.route_cycle",
+    "FastTrainer": "Trainer.new_optimizer",
+    "FastKernels": "CompiledKernels.summary CompiledKernels.whole_graph CompiledKernels.compiles_pointer",
+    "FastOptimizer": "Optimizer.bank_type Optimizer.fetch_rows Optimizer.update",
+    "FastRowBank": "RowBank.begin_cycle RowBank.rows_grad",
+    "SparseBank": "Bank.reduce Bank.gather Bank.join",
+}
+
 NOT_IN_LAPTOP = "LAYERS_393", "STAGES_393", "HASHES_393"  # a CPU's default size has tables of its own for these
 
 
@@ -98,6 +113,7 @@ def _own_names(code: types.CodeType) -> set[str]:
 def _definition(value: Any, names: set[str]) -> Any:
     """What a function, a class or a constant is made of. The globals that it reads are added to `names`."""
     value = getattr(value, "__func__", value)  # of a static method
+    value = getattr(value, "fget", value)  # of a property
     if isinstance(value, type) and value.__module__ == train_gpt.__name__:
         methods = {name: x for name, x in vars(value).items() if isinstance(x, staticmethod | types.FunctionType)}
         return [(name, _definition(x, names)) for name, x in methods.items() if name in ("forward", "backward")]
@@ -140,9 +156,10 @@ def checksums(way: str) -> dict[str, str]:
 def all_checksums() -> dict[str, str]:
     """For the stock script, these are CHECKSUMS."""
     found = {name: checksum for way in STANDS_FOR for name, checksum in checksums(way).items()}
+    replaced = " ".join(REPLACES.values()).split()
     found |= {
         name: _checksum(name, set())
-        for name in (FLASH_BRANCH, "Kernels.flex_attention", *CHUNKED_LOSSES, *STEP, *NOT_IN_LAPTOP)
+        for name in (FLASH_BRANCH, "Kernels.flex_attention", *CHUNKED_LOSSES, *STEP, *replaced, *NOT_IN_LAPTOP)
     }
     return dict(sorted(found.items()))
 
@@ -163,6 +180,16 @@ def refuse_bypassed_edits() -> None:
         if definition.partition(".")[2] in vars(train_gpt.CompiledKernels):
             stock = _checksum(override, set()) == CHECKSUMS.get(override)
             train_gpt.require(stock, f"the package would bypass your {override}; edit {definition}, or pass --alone")
+
+
+def refuse_replaced_edits(*subclasses: str) -> None:
+    """A fork's edit of a method that these replace would never run."""
+    for subclass in subclasses:
+        for name in REPLACES[subclass].split():
+            own = f"{subclass}.{name.partition('.')[2]}"
+            advice = f"make that edit in its {own} instead, or pass --alone"
+            stock = _checksum(name, set()) == CHECKSUMS[name]
+            train_gpt.require(stock, f"the package would bypass your {name}; {advice}")
 
 
 def edited_definition(way: str) -> str | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from looped_nanogpt.speed.banks import FastMatrixBank, FastRowBank, SparseBank, routes_tokens
+from looped_nanogpt.speed.forks import refuse_replaced_edits
 from train_gpt import (
     GATE_CHANNELS,
     GPT,
@@ -59,12 +60,14 @@ class FastOptimizer(Optimizer):
     watcher: Watcher | None = None  # whoever wants to see the next step's gradients and updates
 
     def __init__(self, config: Config, model: GPT, world: World, kernels: CompiledKernels) -> None:
+        refuse_replaced_edits("FastOptimizer")
         _require_a_group_for_each(model)
         super().__init__(config, model, world, kernels)
         self.sparse = [bank for bank in self.banks if isinstance(bank, SparseBank)]
 
     def bank_type(self, kind: type[Bank], members: dict[str, tuple[Tensor, Group]]) -> type[Bank]:
         if kind is RowBank:
+            refuse_replaced_edits("FastRowBank")
             return FastRowBank
         if kind is MatrixBank:
             return FastMatrixBank
@@ -73,6 +76,7 @@ class FastOptimizer(Optimizer):
                 has_token_rows = parameter.shape[:1] == (self.config.padded_vocab,)
                 require(has_token_rows, f"the recipe calls {name} sparse, but it has no row per token")
             if routes_tokens(self.config, self.world):
+                refuse_replaced_edits("SparseBank")
                 return SparseBank
         return kind
 

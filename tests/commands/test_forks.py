@@ -190,6 +190,47 @@ def test_an_edit_that_cannot_work_gets_one_line(edit, words, data, tmp_path, mon
     assert not (tmp_path / "logs").exists()
 
 
+IN_A_HOOK = after(
+    "    def validated(self, plan: Plan, losses: dict[str, float]) -> None:\n", '        self.log.line("my figure")\n'
+)
+OWN_OPTIMIZER = "return Optimizer(self.config, self.model,", "return Optimizer(replace(self.config), self.model,"
+AFTER_AN_UPDATE = after("        bank.update(plan, bank.numbers(plan))\n", "        bank.weight.clamp_(-1, 1)\n")
+ROWS_GRAD = "        return self.rows_in_use.grad\n", "        return self.rows_in_use.grad.clamp(-1, 1)\n"
+
+
+@pytest.mark.parametrize(
+    ("edit", "name", "own"),
+    [
+        (IN_A_HOOK, "Hooks.validated", "RunHooks.validated"),
+        (OWN_OPTIMIZER, "Trainer.new_optimizer", "FastTrainer.new_optimizer"),
+        (AFTER_AN_UPDATE, "Optimizer.update", "FastOptimizer.update"),
+        (ROWS_GRAD, "RowBank.rows_grad", "FastRowBank.rows_grad"),
+    ],
+    ids=["a hook", "the optimizer", "an update", "the rows"],
+)
+def test_an_edit_of_a_method_that_the_package_replaces_is_an_error(
+    edit, name, own, data, tmp_path, monkeypatch, capsys
+):
+    flags = toy_flags(data=data, out=tmp_path / "logs", **LOOPED_88, set="table=ngram")
+    message = refusal(load_fork(tmp_path, [edit]).main, monkeypatch, capsys, *flags)
+    assert f"would bypass your {name}; make that edit in its {own} instead, or pass --alone" in message
+    assert not (tmp_path / "logs").exists()
+
+
+def test_an_edit_of_a_hook_runs_alone_and_needs_no_script_in_the_tools(data, tmp_path):
+    flags = toy_flags(data=data, out=tmp_path, run_id="run", checkpoint_at_end=True)
+    assert "my figure" in run(write_fork(tmp_path, [IN_A_HOOK]), *flags, "--alone").stdout
+    assert "val_loss:" in run("tools/evaluate.py", tmp_path / "run", "--data", data).stdout
+
+
+def test_an_edit_of_the_gather_is_an_error_only_where_tables_travel_by_row(data, tmp_path):
+    gather = "        return self.world.start_gather(self.weights, self.weight)\n"
+    fork = write_fork(tmp_path, [(gather, '        print("my gather")\n' + gather)])
+    flags = toy_flags(data=data, out=tmp_path, preset="record92", candidates=(32, 48, 96))
+    assert "would bypass your Bank.gather" in run(fork, *flags, ranks=2, status=1).stderr
+    assert "my gather" in run(fork, *flags, "--set", "groups.value_embed.sparse=false", ranks=2).stdout
+
+
 def test_warm_up_names_what_is_cut_off_from_the_loss(data, tmp_path):
     edit = [("bare_x0 = rms(e)\n", "bare_x0 = rms(e.detach())\n")]
     _, log = train(load_fork(tmp_path, edit), data, tmp_path, depth=2)

@@ -115,7 +115,7 @@ sys.exit(tg.main())
 """
 MOMENTS = {  # and how many calls may pass first
     "warm-up": ("tg.Optimizer warm_up", 0, 1),
-    "a step": ("tg.Bank reduce", 0, 50),
+    "a step": ("tg.Bank numbers", 0, 50),
     "a validation": ("FastKernels val_losses", 0, 1),
     "a checkpoint's write": ("tg _append_table", 0, 1),
 }

@@ -1,6 +1,7 @@
 """A fork is known by its source: what counts as an edit of a definition, and what does not."""
 
 import contextlib
+import inspect
 import operator
 import sys
 import types
@@ -17,6 +18,21 @@ from looped_nanogpt.speed import forks, stock, trials
 def test_the_stored_checksums_are_the_scripts():
     assert forks.all_checksums() == stock.CHECKSUMS, "run: python -m looped_nanogpt.speed.forks"
     assert "unknown" not in stock.CHECKSUMS.values()
+
+
+def test_each_method_that_the_package_overrides_calls_the_scripts_or_is_known():
+    classes = {x for module in STOCK.package.values() for x in vars(module).values() if isinstance(x, type)}
+    unknown = []
+    for subclass in classes:
+        bases = [base for base in subclass.__mro__[1:] if base.__module__ == tg.__name__]
+        if not (bases and subclass.__module__.startswith("looped_nanogpt.")):
+            continue
+        source = inspect.getsource(subclass)
+        for name in vars(subclass):
+            base = next((base for base in bases if name in vars(base)), None)
+            if base and f"def {name}(" in source and f"super().{name}" not in source:
+                unknown += {f"{base.__name__}.{name}"} - stock.CHECKSUMS.keys()
+    assert STOCK.RunHooks in classes and not unknown, "add these to REPLACES"
 
 
 def model_of(build, kind=None):
