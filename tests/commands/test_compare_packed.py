@@ -116,7 +116,7 @@ def test_a_bad_archive_is_named(case, tmp_path, monkeypatch, capsys):
 
 
 def test_a_record_gives_the_table_in_its_readme():
-    folder = ROOT / "records" / "2026-12-29_little-data"
+    folder = ROOT / "records" / "2027-01-01_little-data"
     printed = run("tools/compare.py", folder / "loop", "--markdown").stdout
     rows = (folder / "README.md").read_text("utf-8").splitlines()
     figures = next(row for row in rows if row.startswith("| loop | 5 |")).split(" | ")[1:3]
